@@ -1,0 +1,10 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tenure)
+install(EXPORT tenure NAMESPACE tenure:: FILE tenureTargets.cmake DESTINATION ${package_dir}
+        CXX_MODULES_DIRECTORY modules COMPONENT development)
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
+                                 COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/tenureConfig.cmake cmake/TenurePlugin.cmake cmake/plugin.map
+              ${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
+        DESTINATION ${package_dir} COMPONENT development)

@@ -1,0 +1,2 @@
+include(${CMAKE_CURRENT_LIST_DIR}/tenureTargets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/TenurePlugin.cmake)

@@ -1,0 +1,69 @@
+module;
+#include <cstdio>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+module tenure.core;
+
+namespace tenure {
+namespace {
+
+struct HandlerSlot {
+  std::mutex mutex;
+  std::shared_ptr<const ErrorHandler> handler;
+};
+
+HandlerSlot& slot() {
+  static auto* const instance = new HandlerSlot;  // Static handles report after statics have gone.
+  return *instance;
+}
+
+void deliver(const std::exception& error) noexcept {
+  try {
+    std::unique_lock lock(slot().mutex);
+    const auto handler = slot().handler;
+    lock.unlock();
+    if (handler && *handler) {
+      (*handler)(error);
+      return;
+    }
+  } catch (...) {
+    std::fputs("tenure: the error handler threw\n", stderr);
+  }
+  std::fprintf(stderr, "tenure: %s\n", error.what());
+}
+
+}  // namespace
+
+Error::Error(const std::string& message) : std::runtime_error(message) {}
+Error::~Error() = default;
+UsageError::~UsageError() = default;
+Unavailable::~Unavailable() = default;
+OutOfMemory::~OutOfMemory() = default;
+DeviceError::DeviceError(const std::string& message, int code) : Error(message), code_(code) {}
+DeviceError::~DeviceError() = default;
+
+ErrorHandler set_error_handler(ErrorHandler handler) {
+  auto swapped = std::make_shared<const ErrorHandler>(std::move(handler));
+  {
+    const std::scoped_lock lock(slot().mutex);
+    swapped.swap(slot().handler);
+  }
+  return swapped ? *swapped : ErrorHandler{};
+}
+
+void report_current_exception() noexcept {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    deliver(error);
+  } catch (...) {
+    deliver(Error("a release or host call threw something that is not a std::exception"));
+  }
+}
+
+}  // namespace tenure

@@ -1,0 +1,57 @@
+module;
+#include <cstdint>
+#include <string>
+#include <string_view>
+export module tenure.core:kind;
+
+namespace tenure {
+
+/// When an owner is released, once its last handle has gone. Never in a callback or under a lock.
+export enum class Release : std::uint8_t {
+  /// When all the work that used it has finished.
+  after_use,
+  /// Like `after_use`, but if only the timeline that produced it still uses it, the release is
+  /// queued behind that work through `Owner::release_on`.
+  in_order,
+  /// After use, when its domain is also idle: for calls that stall other threads until then.
+  when_idle,
+  /// At once: work does not need the owner itself. What it depends on takes over its stamps.
+  at_drop,
+};
+
+export struct KindOptions {
+  Release release = Release::after_use;
+  /// Its code can be unloaded, so each owner must name an origin that keeps the code mapped.
+  bool needs_origin = false;
+};
+
+namespace detail {
+struct KindRecord {
+  std::string name;
+  KindOptions options;
+  int registrations = 0;
+};
+}  // namespace detail
+
+/// A sort of owner: a name for people and a release rule. A copy is one pointer, valid for ever.
+export class Kind {
+ public:
+  /// Registers the kind. Doing it again with the same name and options gives the same kind.
+  explicit Kind(std::string_view name, KindOptions options = {});
+
+  /// Throws `UsageError`, naming it, if no such kind is registered.
+  static Kind find(std::string_view name);
+
+  /// Undoes one registration. Owners of the kind are unaffected.
+  void unregister() const noexcept;
+
+  [[nodiscard]] inline const std::string& name() const noexcept { return record_->name; }
+  [[nodiscard]] inline const KindOptions& options() const noexcept { return record_->options; }
+
+ private:
+  explicit Kind(detail::KindRecord* record) noexcept : record_(record) {}
+
+  detail::KindRecord* record_;
+};
+
+}  // namespace tenure

@@ -1,0 +1,158 @@
+/// What happens to an owner when its last handle goes.
+module;
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <new>
+#include <utility>
+
+#include "support/text.hpp"
+module tenure.core;
+
+import :internal;
+
+namespace tenure {
+namespace detail {
+namespace {
+
+constinit thread_local ThreadState thread_state;
+
+struct Unfinished {
+  Clock* clock = nullptr;
+  Tick tick = 0;
+  bool only_on_producer = false;
+};
+
+/// One of the unfinished uses. Each gets a fence as soon as its timeline allows.
+Unfinished find_unfinished(Owner& owner) noexcept {
+  Unfinished found;
+  Graph::for_each_stamp(owner, [&](Clock& clock, Stamp& stamp) {
+    const Tick tick = stamp.used.load(std::memory_order_relaxed);
+    if (clock.reached(tick)) return;
+    const bool produced = stamp.ready.load(std::memory_order_relaxed) != 0;
+    if (found.clock != nullptr) found.clock->seal_wanted.store(true, std::memory_order_relaxed);
+    found = {.clock = &clock, .tick = tick, .only_on_producer = produced && found.clock == nullptr};
+  });
+  return found;
+}
+
+/// Nobody else can destroy or divert a private queue, so a drop may enqueue on it.
+bool try_release_in_order(Owner& owner, Clock& clock) noexcept {
+  const std::unique_lock lock(clock.mutex, std::try_to_lock);
+  return lock && clock.timeline != nullptr && !clock.exposed && !clock.maybe_diverted &&
+         Graph::release_in_order(owner, clock);
+}
+
+bool try_pass_stamps_down(Owner& owner) noexcept {
+  try {
+    Graph::for_each_edge(owner, [&](Owner& edge) { Graph::copy_stamps(owner, edge, &Stamp::used); });
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;  // Waiting as a whole is just as safe.
+  }
+}
+
+/// Whether the owner was parked because work still needs it.
+bool park_if_in_use(Owner& owner) noexcept {
+  const Release rule = owner.kind().options().release;
+  for (Unfinished use = find_unfinished(owner); use.clock != nullptr;
+       use = find_unfinished(owner)) {
+    if (rule == Release::at_drop && try_pass_stamps_down(owner)) return false;
+    const bool in_order = rule == Release::in_order && use.only_on_producer;
+    if (in_order && try_release_in_order(owner, *use.clock)) return false;
+    if (park(owner, *use.clock, use.tick, in_order)) return true;
+  }
+  return false;
+}
+
+void settle_dropped(ThreadState& thread) noexcept {
+  while (Link* link = thread.dropped) {
+    thread.dropped = link->next;
+    Graph::settle(Graph::owner(*link));
+  }
+}
+
+}  // namespace
+
+std::uint8_t process_generation = 0;
+
+ThreadState& this_thread() noexcept { return thread_state; }
+
+void end_deferral(ThreadState& thread) noexcept {
+  if (thread.deferrals == 1) settle_dropped(thread);
+  --thread.deferrals;
+}
+
+void require_free_thread(const char* operation) {
+  require_outside_callback(operation);
+  if (thread_state.enqueuing) {
+    throw UsageError(
+        text("{}: not allowed inside another enqueue; do it before or after", operation));
+  }
+}
+
+void Graph::settle(Owner& owner) noexcept {
+  if (owner.first_clock_.load(std::memory_order_relaxed) != nullptr && park_if_in_use(owner)) return;
+  if (owner.kind_.options().release == Release::when_idle && park_until_idle(owner)) return;
+  release(owner);
+}
+
+bool Graph::release_in_order(Owner& owner, Clock& clock) noexcept {
+  try {
+    owner.release_on(*clock.timeline);
+    return true;
+  } catch (...) {
+    return false;  // It is tried again, without the queue, after the last use.
+  }
+}
+
+void Graph::release(Owner& owner) noexcept {
+  if (owner.charged_) uncharge(owner);
+  if (owner.tracked_) untrack(owner);
+  // The origin may be all that keeps the destructor's code mapped, so it is dropped from here (7).
+  Owner* origin = owner.origin_;
+  owner.releasing_ = true;
+  owner.destroy();
+  if (origin != nullptr) origin->drop();
+}
+
+}  // namespace detail
+
+void Owner::dropped() noexcept {
+  if (generation_ != detail::process_generation) [[unlikely]]
+    return;
+  detail::ThreadState& thread = detail::thread_state;
+  if (thread.callbacks > 0) [[unlikely]] {
+    detail::hand_to_collector(*this);
+  } else if (thread.deferrals > 0) {
+    next = std::exchange(thread.dropped, static_cast<detail::Link*>(this));
+  } else {
+    thread.deferrals = 1;
+    detail::Graph::settle(*this);
+    detail::end_deferral(thread);
+  }
+}
+
+CallbackScope::CallbackScope() noexcept { ++detail::thread_state.callbacks; }
+CallbackScope::~CallbackScope() { --detail::thread_state.callbacks; }
+
+void require_outside_callback(const char* operation) {
+  if (detail::thread_state.callbacks > 0) {
+    throw UsageError(text(
+        "{}: not allowed inside a host call, where no driver may be used; do it on another thread",
+        operation));
+  }
+}
+
+void* into_callback_data(Handle handle) { return new Handle(std::move(handle)); }
+
+void drop_in_callback(void* data) noexcept {
+  const CallbackScope callback;
+  delete static_cast<Handle*>(data);
+}
+
+DeferralScope::DeferralScope() noexcept { ++detail::thread_state.deferrals; }
+DeferralScope::~DeferralScope() { detail::end_deferral(detail::thread_state); }
+
+}  // namespace tenure

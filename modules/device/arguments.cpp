@@ -1,0 +1,130 @@
+module;
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure.device;
+
+namespace tenure {
+namespace {
+
+template <class T>
+void make_room(std::vector<T>& vector, std::size_t more) {
+  if (vector.capacity() - vector.size() < more) vector.reserve(2 * vector.size() + more + 8);
+}
+
+}  // namespace
+
+void detail::refuse_empty_argument() {
+  throw UsageError(
+      "bind a kernel argument: the handle is empty; it was default-constructed or moved from. For "
+      "a null pointer, pass nullptr");
+}
+
+void detail::refuse_strided_argument(const Tensor& tensor) {
+  throw UsageError(text(
+      "bind a kernel argument: a tensor of shape {} with strides {} is not contiguous; pass "
+      "strided(t) or address_of(t), or copy it with Stream::contiguous",
+      to_string(tensor.shape()), to_string(tensor.strides())));
+}
+
+// NOLINTNEXTLINE(*-member-init): only the words in use are written.
+detail::Bound<detail::StridedOf>::Bound(const StridedOf& of)
+    : argument(address_argument(of.tensor, of.tensor.dtype())) {
+  words[0] = reinterpret_cast<std::intptr_t>(of.tensor.data());
+  std::ranges::copy(of.tensor.strides(), std::ranges::copy(of.tensor.shape(), &words[1]).out);
+  argument.value = words.data();
+  argument.size = (1 + 2 * of.tensor.rank()) * sizeof(std::int64_t);
+  argument.form = Parameter::Form::strided;
+}
+
+void Binder::retain(const Handle& handle) { add({.handle = handle, .place = {}}); }
+
+void Binder::add(const Handle& handle, MemoryOptions memory, bool writes) {
+  if (writes && memory.read_only) {
+    throw UsageError("bind an address: the memory is read-only; ask for a pointer to const");
+  }
+  add({.handle = handle, .place = memory.place});
+}
+
+void Binder::add(backend::Use use) {
+  if (!use.handle) detail::refuse_empty_argument();
+  if (count_ < few_.size()) {
+    few_[count_++] = std::move(use);
+    return;
+  }
+  if (many_.empty()) many_.assign(few_.begin(), few_.end());
+  many_.push_back(std::move(use));
+}
+
+std::span<const backend::Use> Binder::uses() const noexcept {
+  return many_.empty() ? std::span(few_.data(), count_) : std::span(many_);
+}
+
+Arguments::Arguments(const Arguments& other)
+    : bound_(other.bound_), bytes_(other.bytes_), uses_(other.uses_), owners_(other.owners_) {
+  repoint();
+}
+
+Arguments& Arguments::operator=(Arguments other) noexcept {
+  bound_.swap(other.bound_);
+  bytes_.swap(other.bytes_);
+  uses_.swap(other.uses_);
+  owners_.swap(other.owners_);
+  return *this;
+}
+
+Arguments& Arguments::add_bytes(std::span<const std::byte> bytes, DType dtype) {
+  if (bytes.empty()) throw UsageError("add a kernel argument: it has no bytes");
+  return append(
+      {.value = bytes.data(), .size = bytes.size(), .dtype = dtype, .form = Parameter::Form::value});
+}
+
+Arguments& Arguments::append(const backend::Argument& argument) {
+  const std::size_t size = argument.value != nullptr ? argument.size : 0;
+  const bool moves = bytes_.capacity() - bytes_.size() < size ||
+                     uses_.capacity() - uses_.size() < argument.uses.size();
+  make_room(bound_, 1);
+  make_room(owners_, 1);
+  if (moves) {
+    make_room(bytes_, size);
+    repoint();
+    make_room(uses_, argument.uses.size());
+    repoint();
+  }
+
+  backend::Argument& added = bound_.emplace_back(argument);
+  if (argument.owner != nullptr) owners_.push_back(Handle::share(*argument.owner));
+  if (argument.value != nullptr) added.value = bytes_.data() + bytes_.size();
+  added.uses = {uses_.data() + uses_.size(), argument.uses.size()};
+  const auto* first = static_cast<const std::byte*>(argument.value);
+  bytes_.insert(bytes_.end(), first, first + size);
+  uses_.insert(uses_.end(), argument.uses.begin(), argument.uses.end());
+  return *this;
+}
+
+void Arguments::repoint() noexcept {
+  const std::byte* bytes = bytes_.data();
+  const backend::Use* uses = uses_.data();
+  for (backend::Argument& argument : bound_) {
+    if (argument.value != nullptr) argument.value = std::exchange(bytes, bytes + argument.size);
+    argument.uses = {std::exchange(uses, uses + argument.uses.size()), argument.uses.size()};
+  }
+}
+
+void Arguments::clear() noexcept {
+  bound_.clear();
+  bytes_.clear();
+  uses_.clear();
+  owners_.clear();
+}
+
+}  // namespace tenure

@@ -1,0 +1,251 @@
+module;
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <ranges>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+export module tenure.device:arguments;
+
+import tenure.tensor;
+import :buffer;
+import :signature;
+
+namespace tenure {
+
+export namespace backend {
+
+/// A handle inside a structured argument, and where its memory is if a kernel will address it.
+struct Use {
+  Handle handle;
+  std::optional<Place> place;
+};
+
+/// One kernel argument, valid for the length of the call that it was bound for.
+struct Argument {
+  /// Null if the value is `address`.
+  const void* value = nullptr;
+  std::size_t size = sizeof(void*);
+  void* address = nullptr;
+  /// Of a buffer or tensor, which `memory` then describes.
+  Owner* owner = nullptr;
+  MemoryOptions memory{};
+  DType dtype{};
+  Parameter::Form form = Parameter::Form::pointer;
+  std::span<const Use> uses{};
+
+  [[nodiscard]] inline const void* bytes() const noexcept {
+    return value != nullptr ? value : &address;
+  }
+};
+
+}  // namespace backend
+
+/// A raw pointer that Tenure is told not to look after. See `unmanaged`.
+export template <class T>
+struct Unmanaged {
+  T* pointer;
+};
+
+/// Passes a raw pointer to a kernel. Keeping its memory alive is up to you.
+export template <class T>
+constexpr Unmanaged<T> unmanaged(T* pointer) noexcept {
+  return {pointer};
+}
+
+namespace detail {
+struct AddressOf {
+  Tensor tensor;
+};
+struct StridedOf {
+  Tensor tensor;
+};
+}  // namespace detail
+
+/// Passes a tensor as the address of its first element, even if it is not contiguous.
+export inline detail::AddressOf address_of(Tensor tensor) { return {std::move(tensor)}; }
+
+/// Passes a tensor with its shape and strides, to a `tenure::Strided<T, Rank>` parameter.
+export inline detail::StridedOf strided(Tensor tensor) { return {std::move(tensor)}; }
+
+/// Lets a struct of yours that holds handles be a kernel argument. Define, beside the struct, a
+/// function that returns what the kernel takes, and get every address in it from the binder:
+///
+///     Params to_kernel_argument(const Job& job, tenure::Binder& bind) {
+///       return {.input = bind.address<const float>(job.input), .n = job.n};
+///     }
+export class Binder {
+ public:
+  /// Retains the memory, and checks that the device can reach it. If `T` is not const it must be
+  /// writable, and a tensor's dtype must be that of `T`, if `T` has one.
+  template <class T = void>
+  T* address(const Buffer& buffer) {
+    add(buffer, {.place = buffer.place(), .read_only = buffer.is_read_only()}, !std::is_const_v<T>);
+    return static_cast<T*>(buffer.data());
+  }
+
+  template <class T = void>
+  T* address(const Tensor& tensor) {
+    if (dtype_of<T>.bits != 0) tensor.expect({.dtype = dtype_of<T>, .name = "bind an address"});
+    add(tensor, {.place = tensor.place(), .read_only = tensor.is_read_only()}, !std::is_const_v<T>);
+    return static_cast<T*>(tensor.data());
+  }
+
+  /// Retains anything else that the kernel needs.
+  void retain(const Handle& handle);
+
+  [[nodiscard]] std::span<const backend::Use> uses() const noexcept;
+
+ private:
+  void add(const Handle& handle, MemoryOptions memory, bool writes);
+  void add(backend::Use use);
+
+  std::array<backend::Use, 8> few_;
+  std::size_t count_ = 0;
+  std::vector<backend::Use> many_;
+};
+
+namespace detail {
+
+/// Plain bytes, which as far as can be told point at nothing.
+template <class T>
+concept PlainValue = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
+                     !std::is_array_v<T> && !std::ranges::borrowed_range<T>;
+
+template <class T>
+concept Structured = requires(const T& value, Binder& binder) {
+  { to_kernel_argument(value, binder) } -> PlainValue;
+};
+
+/// Holds what an `Argument` points at.
+template <class T>
+struct Bound;
+
+template <class T>
+  requires(PlainValue<T> && !Structured<T>)
+struct Bound<T> {
+  explicit Bound(const T& value) noexcept
+      : argument{.value = &value,
+                 .size = sizeof(T),
+                 .dtype = dtype_of<T>,
+                 .form = Parameter::Form::value} {}
+  backend::Argument argument;
+};
+
+template <Structured T>
+struct Bound<T> {
+  explicit Bound(const T& source) : value(to_kernel_argument(source, binder)) {}
+  Binder binder;
+  decltype(to_kernel_argument(std::declval<const T&>(), std::declval<Binder&>())) value;
+  backend::Argument argument{.value = &value,
+                             .size = sizeof value,
+                             .dtype = dtype_of<decltype(value)>,
+                             .form = Parameter::Form::value,
+                             .uses = binder.uses()};
+};
+
+template <class T>
+struct Bound<Unmanaged<T>> {
+  explicit Bound(Unmanaged<T> raw) noexcept
+      : argument{.address = const_cast<std::remove_cv_t<T>*>(raw.pointer),
+                 .memory = {.read_only = std::is_const_v<T>},
+                 .dtype = dtype_of<T>} {}
+  backend::Argument argument;
+};
+
+template <>
+struct Bound<std::nullptr_t> {
+  inline explicit Bound(std::nullptr_t) noexcept {}
+  backend::Argument argument;
+};
+
+[[noreturn]] void refuse_empty_argument();
+[[noreturn]] void refuse_strided_argument(const Tensor& tensor);
+
+template <class Memory>
+backend::Argument address_argument(const Memory& memory, DType dtype) {
+  if (!memory) [[unlikely]]
+    refuse_empty_argument();
+  return {.address = memory.data(),
+          .owner = memory.owner(),
+          .memory = {.place = memory.place(), .read_only = memory.is_read_only()},
+          .dtype = dtype};
+}
+
+template <>
+struct Bound<Buffer> {
+  inline explicit Bound(const Buffer& buffer) : argument(address_argument(buffer, {})) {}
+  backend::Argument argument;
+};
+
+template <>
+struct Bound<Tensor> {
+  inline explicit Bound(const Tensor& tensor) : argument(address_argument(tensor, tensor.dtype())) {
+    if (!tensor.is_contiguous()) [[unlikely]]
+      refuse_strided_argument(tensor);
+  }
+  backend::Argument argument;
+};
+
+template <>
+struct Bound<AddressOf> {
+  inline explicit Bound(const AddressOf& of)
+      : argument(address_argument(of.tensor, of.tensor.dtype())) {}
+  backend::Argument argument;
+};
+
+template <>
+struct Bound<StridedOf> {
+  explicit Bound(const StridedOf& of);
+  std::array<std::int64_t, 1 + 2 * max_rank> words;
+  backend::Argument argument;
+};
+
+}  // namespace detail
+
+/// A `Buffer`, a contiguous `Tensor`, a plain value, `nullptr`, a struct that has a
+/// `to_kernel_argument`, or the result of `strided`, `address_of` or `unmanaged`.
+///
+/// A raw pointer is not one: nothing would keep its memory alive. Write `unmanaged(p)` to mean it.
+export template <class T>
+concept KernelArgument = requires(const T& value) { detail::Bound<T>(value); };
+
+/// An argument list that is known only at run time. It copies values and holds handles.
+export class Arguments {
+ public:
+  template <KernelArgument T>
+  Arguments& add(const T& value) {
+    return append(detail::Bound<T>(value).argument);
+  }
+
+  /// A value given as its bytes. A signature checks `dtype`, if it is known.
+  Arguments& add_bytes(std::span<const std::byte> bytes, DType dtype = {});
+
+  [[nodiscard]] inline std::size_t size() const noexcept { return bound_.size(); }
+  /// Keeps the capacity, so that a list which is reused does not allocate.
+  void clear() noexcept;
+
+  Arguments() noexcept = default;
+  Arguments(const Arguments& other);
+  Arguments(Arguments&&) noexcept = default;
+  Arguments& operator=(Arguments other) noexcept;
+  ~Arguments() = default;
+
+  // For back ends.
+  Arguments& append(const backend::Argument& argument);
+  [[nodiscard]] inline std::span<const backend::Argument> bound() const noexcept { return bound_; }
+
+ private:
+  void repoint() noexcept;
+
+  std::vector<backend::Argument> bound_;
+  std::vector<std::byte> bytes_;
+  std::vector<backend::Use> uses_;
+  std::vector<Handle> owners_;
+};
+
+}  // namespace tenure

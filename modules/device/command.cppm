@@ -1,0 +1,116 @@
+/// Checked work, on its way from the vocabulary to a stream or a graph.
+module;
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <variant>
+export module tenure.device:command;
+
+import tenure.tensor;
+import :arguments;
+import :buffer;
+import :event;
+import :kernel;
+
+export namespace tenure::backend {
+
+class Device;
+class Event;
+class Kernel;
+
+/// A host function. A back end calls `run` with its address, on a thread of its own.
+class HostCall final : public Owner {
+ public:
+  explicit HostCall(std::function<void()> function);
+  static void run(void* call) noexcept;
+
+ private:
+  std::function<void()> function_;
+};
+
+struct Launch {
+  Kernel* kernel;
+  const LaunchOptions* options;
+  std::span<const Argument> arguments;
+  /// The address of each argument's bytes.
+  void** values;
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  std::size_t bytes;
+};
+
+/// `count` repeats of the low `width` bytes of `pattern`. The width is 1, 2 or 4.
+struct Fill {
+  void* to;
+  std::uint32_t pattern;
+  std::size_t width;
+  std::size_t count;
+};
+
+struct Call {
+  HostCall* call;
+};
+
+struct Record {
+  Event* event;
+};
+
+struct Wait {
+  Event* event;
+};
+
+/// Another library's work, which `enqueue` puts on the native stream.
+struct Foreign {
+  void (*enqueue)(void* context, void* stream);
+  void* context;
+};
+
+/// Only keeps its uses alive.
+struct Nothing {};
+
+struct Command {
+  std::variant<Nothing, Launch, Copy, Fill, Call, Record, Wait, Foreign> operation;
+  /// Everything that must outlive it.
+  std::span<Owner* const> uses;
+};
+
+/// What takes commands: a stream, or a place in a graph.
+class Sink {
+ public:
+  [[nodiscard]] inline Device& device() const noexcept { return device_; }
+  virtual void submit(const Command& command) = 0;
+
+ protected:
+  inline explicit Sink(Device& device) noexcept : device_(device) {}
+  ~Sink() = default;
+
+ private:
+  Device& device_;
+};
+
+/// A buffer or a tensor, for the length of one call.
+struct Region {
+  inline Region(const Buffer& whole) noexcept : buffer(&whole) {}
+  inline Region(const Tensor& whole) noexcept : tensor(&whole) {}
+
+  const Buffer* buffer = nullptr;
+  const Tensor* tensor = nullptr;
+};
+
+// The vocabulary: each checks its arguments, throwing `UsageError`, and submits.
+
+void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
+            std::span<const Argument> arguments);
+void copy(Sink& sink, Region to, Region from, const Handle& retain);
+void fill(Sink& sink, Region to, std::span<const std::byte> value, DType dtype,
+          const Handle& retain);
+void call(Sink& sink, std::function<void()> function, const Handle& retain);
+void record(Sink& sink, const tenure::Event& event);
+void wait(Sink& sink, const tenure::Event& event);
+void retain(Sink& sink, const Handle& handle);
+
+}  // namespace tenure::backend

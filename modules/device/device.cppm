@@ -1,0 +1,16 @@
+/// Devices, streams, events, memory and kernels, and the interfaces that back ends implement.
+export module tenure.device;
+
+export import tenure.plugin;
+export import tenure.tensor;
+export import :arguments;
+export import :backend;
+export import :buffer;
+export import :command;
+export import :event;
+export import :handle;
+export import :kernel;
+export import :memory;
+export import :signature;
+export import :stream;
+export import :vocabulary;

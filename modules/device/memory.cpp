@@ -1,0 +1,135 @@
+module;
+#include <atomic>
+#include <cstddef>
+#include <string>
+#include <utility>
+
+#include "support/text.hpp"
+module tenure.device;
+
+namespace tenure {
+namespace {
+
+/// No machine has this much, and below it no allocator's rounding can overflow.
+constexpr std::size_t largest_allocation = std::size_t{1} << 56U;
+
+Kind kind_for(Release release) {
+  if (release == Release::at_drop) {
+    throw UsageError("create an allocator: memory cannot be released at_drop; use after_use");
+  }
+  return Kind("buffer", {.release = release});
+}
+
+class Allocation final : public Owner {
+ public:
+  Allocation(Allocator& from, std::size_t bytes)
+      : Owner(from.buffer_kind(), Handle::share(from)), bytes_(bytes) {}
+
+  ~Allocation() override {
+    try {
+      if (data_ != nullptr && !freed_) allocator().deallocate(data_, bytes_, nullptr);
+    } catch (...) {
+      report_current_exception();
+    }
+  }
+
+  /// False if there is not enough memory.
+  bool obtain(backend::Stream* stream) {
+    if (stream != nullptr) {
+      Work work(*stream, *this);
+      if (!work.diverted()) {
+        if (!take(stream->queue())) return false;
+        work.commit();
+        return true;
+      }
+    }
+    // In a capture too: a graph retains ordinary memory, and needs no memory node.
+    return take(nullptr);
+  }
+
+  void* native() override { return data_; }
+  [[nodiscard]] Extent extent() const noexcept override {
+    return {.address = data_, .bytes = bytes_};
+  }
+
+ private:
+  [[nodiscard]] Allocator& allocator() const { return *static_cast<Allocator*>(origin()); }
+
+  bool take(void* stream) {
+    data_.store(allocator().allocate(bytes_, stream), std::memory_order_relaxed);
+    return data_ != nullptr;
+  }
+
+  void release_on(Timeline& timeline) override {
+    allocator().deallocate(data_, bytes_, static_cast<backend::Stream&>(timeline).queue());
+    freed_ = true;
+  }
+
+  std::atomic<void*> data_ = nullptr;  // A snapshot may read it while it is obtained.
+  std::size_t bytes_;
+  bool freed_ = false;
+};
+
+}  // namespace
+
+Allocator::Allocator(AllocatorOptions options)
+    : Owner(Kind("allocator"), std::move(options.depends_on)),
+      place_(options.place),
+      buffer_kind_(kind_for(options.release)) {}
+Allocator::~Allocator() = default;
+void Allocator::trim(std::size_t /*keep*/) {}
+MemoryStatistics Allocator::statistics() { return {}; }
+std::size_t Allocator::free_bytes() { return unlimited; }
+
+Allocator& MemoryResource::allocator(const char* operation) const {
+  return static_cast<Allocator&>(checked(operation));
+}
+
+Buffer MemoryResource::allocate_on(Timeline* stream, std::size_t bytes) const {
+  Allocator& source = allocator("allocate");
+  require_outside_callback("allocate");
+  if (bytes > largest_allocation) {
+    throw OutOfMemory(text("allocate {} bytes on {}: no machine has that much; is it a negative size?",
+                           bytes, to_string(source.place())));
+  }
+  auto* ordered = source.buffer_kind().options().release == Release::in_order
+                      ? static_cast<backend::Stream*>(stream)
+                      : nullptr;
+  if (ordered != nullptr && ordered->device().place().space == Space::host) ordered = nullptr;
+
+  Ref<Allocation> allocation = make_owner<Allocation>(source, bytes);
+  if (bytes != 0 && !allocation->obtain(ordered)) [[unlikely]] {
+    synchronize();
+    source.trim(0);
+    if (!allocation->obtain(ordered)) {
+      const std::size_t free = source.free_bytes();
+      const MemoryStatistics held = source.statistics();
+      throw OutOfMemory(text(
+          "allocate {} bytes on {}: out of memory, with {} bytes free and {} held by this resource "
+          "({} in use); drop some buffers or ask for less",
+          bytes, to_string(source.place()),
+          free == unlimited ? std::string("an unknown number of") : std::to_string(free),
+          held.reserved, held.used));
+    }
+  }
+  void* data = allocation->native();
+  return {std::move(allocation), data, bytes, {.place = source.place()}};
+}
+
+Buffer MemoryResource::allocate(std::size_t bytes) const { return allocate_on(nullptr, bytes); }
+
+Tensor MemoryResource::empty(Dims shape, DType dtype) const {
+  Layout layout(dtype, std::move(shape));
+  const std::size_t bytes = layout.span_bytes();
+  return allocate(bytes).view(std::move(layout));
+}
+
+Place MemoryResource::place() const { return allocator("get a resource's place").place(); }
+
+MemoryStatistics MemoryResource::statistics() const {
+  return allocator("get memory statistics").statistics();
+}
+
+void MemoryResource::trim(std::size_t keep) const { allocator("trim memory").trim(keep); }
+
+}  // namespace tenure

@@ -1,0 +1,86 @@
+module;
+#include <concepts>
+#include <cstddef>
+#include <utility>
+export module tenure.device:memory;
+
+import tenure.tensor;
+import :buffer;
+
+export namespace tenure {
+
+struct MemoryStatistics {
+  /// Given out and not yet returned.
+  std::size_t used = 0;
+  /// Held from the system, in use or not.
+  std::size_t reserved = 0;
+  std::size_t peak_reserved = 0;
+};
+
+struct AllocatorOptions {
+  Place place{};
+  /// `in_order` if it allocates and frees in stream order, `when_idle` if freeing stalls the device.
+  Release release = Release::after_use;
+  /// Released after the allocator: its device, or the resource that it draws on.
+  Handle depends_on{};
+};
+
+/// Derive from this to supply memory, and use it through `MemoryResource(make_owner<Mine>(...))`.
+/// It outlives its buffers. It is called on any thread, never in a callback, and never for 0 bytes.
+///
+/// `stream` is null unless the release rule is `in_order`. If not null, it is a native stream that
+/// is not being captured, and the call takes effect in its order.
+class Allocator : public Owner {
+ public:
+  /// Memory aligned to 256 bytes, or null if there is not enough.
+  virtual void* allocate(std::size_t bytes, void* stream) = 0;
+  /// With no stream, no work uses the memory any more.
+  virtual void deallocate(void* data, std::size_t bytes, void* stream) = 0;
+  /// Returns unused memory to the system, keeping up to `keep` bytes in all.
+  virtual void trim(std::size_t keep);
+  [[nodiscard]] virtual MemoryStatistics statistics();
+
+  [[nodiscard]] inline Place place() const noexcept { return place_; }
+  [[nodiscard]] inline Kind buffer_kind() const noexcept { return buffer_kind_; }
+
+ protected:
+  explicit Allocator(AllocatorOptions options);
+  ~Allocator() override;
+
+  /// For the message when memory runs out: the bytes that the system has free, if known.
+  [[nodiscard]] virtual std::size_t free_bytes();
+
+ private:
+  friend class MemoryResource;
+
+  Place place_;
+  Kind buffer_kind_;
+};
+
+/// A source of buffers. See also `Stream::allocate`.
+class MemoryResource : public Handle {
+ public:
+  MemoryResource() noexcept = default;
+  template <std::derived_from<Allocator> T>
+  explicit MemoryResource(Ref<T> allocator) noexcept : Handle(std::move(allocator)) {}
+
+  /// Uninitialised memory that any stream can use at once. If there is not enough, it waits for
+  /// what has been dropped, tries again, and only then throws `OutOfMemory`.
+  [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+  [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
+
+  [[nodiscard]] Place place() const;
+  /// Zeros if the resource keeps none.
+  [[nodiscard]] MemoryStatistics statistics() const;
+  /// Returns unused memory to the system, keeping up to `keep` bytes in all.
+  void trim(std::size_t keep = 0) const;
+
+ private:
+  friend class Stream;
+
+  [[nodiscard]] Allocator& allocator(const char* operation) const;
+  /// In the order of `stream`, if that is not null and the allocator can.
+  [[nodiscard]] Buffer allocate_on(Timeline* stream, std::size_t bytes) const;
+};
+
+}  // namespace tenure

@@ -1,0 +1,64 @@
+module;
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+export module tenure.device:signature;
+
+import tenure.tensor;
+
+namespace tenure {
+
+/// What one parameter of a kernel takes. The driver knows only its size.
+export struct Parameter {
+  enum class Form : std::uint8_t {
+    value,
+    pointer,
+    /// A `tenure::Strided<T, Rank>` of <tenure/strided.hpp>.
+    strided,
+  };
+
+  Form form = Form::value;
+  /// Of the value or the elements. If unknown, any is accepted.
+  DType dtype{};
+  std::size_t size = 0;
+  /// The elements are not const, so read-only memory is refused.
+  bool writes = false;
+};
+
+export using Signature = std::vector<Parameter>;
+
+namespace detail {
+
+template <class T>
+constexpr Parameter parameter_of() {
+  const auto memory = []<class Element>(Parameter::Form form, std::type_identity<Element>) {
+    return Parameter{.form = form,
+                     .dtype = dtype_of<Element>,
+                     .size = sizeof(T),
+                     .writes = !std::is_const_v<Element>};
+  };
+  if constexpr (std::is_pointer_v<T>) {
+    return memory(Parameter::Form::pointer, std::type_identity<std::remove_pointer_t<T>>{});
+  } else if constexpr (requires { typename T::strided_element; }) {
+    return memory(Parameter::Form::strided, std::type_identity<typename T::strided_element>{});
+  } else {
+    return {.dtype = dtype_of<T>, .size = sizeof(T)};
+  }
+}
+
+template <class... T>
+Signature signature_of(void (* /*kernel*/)(T...)) {
+  return {parameter_of<T>()...};
+}
+
+}  // namespace detail
+
+/// `signature_of<void(float, const float*, float*, int)>()`.
+export template <class Function>
+  requires std::is_function_v<Function>
+Signature signature_of() {
+  return detail::signature_of(static_cast<Function*>(nullptr));
+}
+
+}  // namespace tenure

@@ -1,0 +1,102 @@
+module;
+#include <concepts>
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <utility>
+export module tenure.device:stream;
+
+import tenure.tensor;
+import :buffer;
+import :command;
+import :event;
+import :handle;
+import :memory;
+import :vocabulary;
+
+export namespace tenure {
+
+namespace backend {
+
+/// Work that is not in the vocabulary but can be launched whole, such as a graph.
+class Launchable : public Owner {
+ public:
+  virtual void launch_on(const tenure::Stream& stream) = 0;
+
+ protected:
+  using Owner::Owner;
+};
+
+}  // namespace backend
+
+/// An in-order queue of work, which threads may share. See `Vocabulary` for what it can be given.
+///
+/// The native handle is a `CUstream`. Once it is out, each enqueue also records an event, as on a
+/// borrowed stream; `enqueue` gives it for one call without that cost.
+class Stream : public Handle, public Vocabulary<Stream> {
+ public:
+  Stream() noexcept = default;
+
+  /// Uses a `cudaStream_t` that stays its owner's; the default streams too. Tenure touches it only
+  /// during your calls, so its owner may destroy it after the last, even with work in flight.
+  static Stream borrow(const Device& device, void* native);
+  /// Takes a stream over, to be destroyed after its last work.
+  static Stream adopt(const Device& device, void* native);
+
+  [[nodiscard]] Device device() const;
+
+  /// Uninitialised memory, in this stream's order. Another stream's first use waits for it. If there
+  /// is not enough, waits for what has been dropped, tries again, and then throws `OutOfMemory`.
+  [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+  [[nodiscard]] Buffer allocate(std::size_t bytes, const MemoryResource& from) const;
+  /// A row-major tensor, allocated likewise.
+  [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
+
+  using Vocabulary::launch;
+  using Vocabulary::record;
+  using Vocabulary::wait;
+
+  /// Replays an `Executable`.
+  template <class Replayable>
+    requires requires(const Replayable& work) { work.launchable(); }
+  void launch(const Replayable& work) const {
+    work.launchable().launch_on(*this);
+  }
+
+  /// A new event, recorded here.
+  [[nodiscard]] Event record(EventOptions options = {}) const;
+  /// Later work waits for what `other` has been given so far. The host does not.
+  void wait(const Stream& other) const;
+
+  /// Lets another library put work on the native stream, and retains `uses` for it, in a capture
+  /// too. `work` gets the handle for this call only, with the device's context current. It must not
+  /// enqueue through Tenure.
+  template <std::invocable<void*> Function>
+  void enqueue(std::initializer_list<Handle> uses, Function work) const {
+    enqueue_foreign(uses, {.enqueue = [](void* function,
+                                         void* stream) { (*static_cast<Function*>(function))(stream); },
+                           .context = std::addressof(work)});
+  }
+
+  /// Whether all its work has finished. Does not wait.
+  [[nodiscard]] bool done() const;
+  /// Waits for its work, then releases whatever has finished. Throws `DeviceError` if work failed.
+  void synchronize() const;
+
+ private:
+  friend Vocabulary;
+  friend struct backend::Access;
+
+  inline explicit Stream(Handle handle) noexcept : Handle(std::move(handle)) {}
+
+  [[nodiscard]] backend::Sink& sink() const;
+  template <class Action>
+  void with_sink(const Action& action) const {
+    action(sink());
+  }
+  void enqueue_foreign(std::span<const Handle> uses, backend::Foreign work) const;
+};
+
+}  // namespace tenure

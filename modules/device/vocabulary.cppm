@@ -1,0 +1,90 @@
+module;
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <utility>
+export module tenure.device:vocabulary;
+
+import tenure.tensor;
+import :arguments;
+import :command;
+import :event;
+import :kernel;
+
+export namespace tenure {
+
+struct WorkOptions {
+  /// More to keep alive than the arguments show. Use a `Group` for several.
+  Handle retain{};
+};
+
+/// What streams and graphs both do. Each keeps what it is given alive for as long as the work can
+/// run, and throws `UsageError` for a wrong argument before the driver sees it. On a stream they
+/// return nothing; on a graph, the node.
+template <class Target>
+class Vocabulary {
+ public:
+  /// The number and sizes of the arguments are checked, and that the device can reach their memory.
+  template <KernelArgument... Values>
+  auto launch(const Kernel& kernel, const LaunchOptions& options, const Values&... values) const {
+    return launch_bound(kernel, options,
+                        std::array<backend::Argument, sizeof...(Values)>{
+                            detail::Bound<Values>(values).argument...});
+  }
+
+  auto launch(const Kernel& kernel, const LaunchOptions& options, const Arguments& list) const {
+    return launch_bound(kernel, options, list.bound());
+  }
+
+  /// Each side is a `Buffer` or a `Tensor`. Two tensors must have the same dtype and shape;
+  /// otherwise the sizes must be equal.
+  auto copy(backend::Region to, backend::Region from, const WorkOptions& options = {}) const {
+    return submit([&](backend::Sink& sink) { backend::copy(sink, to, from, options.retain); });
+  }
+
+  /// Repeats `value` over a `Buffer`, or over a `Tensor` of its type.
+  template <detail::PlainValue T>
+  auto fill(backend::Region to, const T& value, const WorkOptions& options = {}) const {
+    return submit([&](backend::Sink& sink) {
+      backend::fill(sink, to, std::as_bytes(std::span(&value, 1)), dtype_of<T>, options.retain);
+    });
+  }
+
+  /// Runs `function` on the back end's thread. It may drop handles, but not use a device. What it
+  /// throws goes to the error handler.
+  auto call(std::function<void()> function, const WorkOptions& options = {}) const {
+    return submit(
+        [&](backend::Sink& sink) { backend::call(sink, std::move(function), options.retain); });
+  }
+
+  auto record(const Event& event) const {
+    return submit([&](backend::Sink& sink) { backend::record(sink, event); });
+  }
+
+  /// Later work waits for the event's latest record. The host does not.
+  auto wait(const Event& event) const {
+    return submit([&](backend::Sink& sink) { backend::wait(sink, event); });
+  }
+
+  /// Does no work, but keeps `handle` alive until what came before has finished.
+  auto retain(const Handle& handle) const {
+    return submit([&](backend::Sink& sink) { backend::retain(sink, handle); });
+  }
+
+ private:
+  friend Target;
+  Vocabulary() = default;
+
+  auto launch_bound(const Kernel& kernel, const LaunchOptions& options,
+                    std::span<const backend::Argument> arguments) const {
+    return submit([&](backend::Sink& sink) { backend::launch(sink, kernel, options, arguments); });
+  }
+
+  template <class Action>
+  auto submit(const Action& action) const {
+    return static_cast<const Target&>(*this).with_sink(action);
+  }
+};
+
+}  // namespace tenure

@@ -1,0 +1,239 @@
+module;
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <filesystem>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure.plugin;
+
+import :library;
+
+namespace tenure {
+namespace detail {
+
+namespace fs = std::filesystem;
+
+/// The registry's hold on a service. It is never freed, so a lookup can cache its address and try
+/// to share it with no lock.
+class Offer final : public Owner {
+ public:
+  Offer(std::string offered_name, const Ref<backend::Service>& offered)
+      : Owner(Kind("offer"), Handle(offered)),
+        name(std::move(offered_name)),
+        service(offered.get()) {
+    allow_weak_access();
+  }
+
+  const std::string name;
+  backend::Service* const service;
+  std::atomic<bool> withdrawn{false};
+
+ private:
+  void destroy() noexcept override {}
+};
+
+class Registry {
+ public:
+  static Registry& instance() {
+    static auto* const registry = new Registry;
+    return *registry;
+  }
+
+  std::string load(std::string_view name_or_path) {
+    if (name_or_path.find('\0') != std::string_view::npos) {
+      throw UsageError("load plugin: its name contains a NUL character");
+    }
+    const Session session(*this);
+    if (name_or_path.find('/') != std::string_view::npos) return load_file(name_or_path);
+    for (const fs::path& folder : plugin_folders()) {
+      const fs::path path = folder / text("{}.so", name_or_path);
+      std::error_code ignored;
+      if (folder.is_absolute() && fs::exists(path, ignored)) return load_file(path);
+    }
+    throw PluginError(text("load plugin {0}: there is no {0}.so in {1}; give its path instead",
+                           name_or_path, searched()));
+  }
+
+  void unload(std::string_view name) {
+    const Session session(*this);
+    discover();
+    const auto plugin = std::ranges::find(loaded_, name, &Plugin::name);
+    if (plugin == loaded_.end()) {
+      throw UsageError(text("unload plugin {}: no plugin of that name is loaded", name));
+    }
+    for (const Ref<Offer>& offer : plugin->offers) offer->withdrawn.store(true);
+    loaded_.erase(plugin);
+  }
+
+  Ref<Offer> find(std::string_view service) {
+    const Session session(*this);
+    if (Ref<Offer> offer = offered(service)) return offer;
+    discover();
+    if (Ref<Offer> offer = offered(service)) return offer;
+    std::string message =
+        text("no loaded plugin offers '{}'; load one, or install it in {}", service, searched());
+    for (const PluginInfo& failure : failures_) message += "\n  " + failure.problem;
+    throw Unavailable(message);
+  }
+
+  std::vector<PluginInfo> list() {
+    std::vector<Plugin> loaded;
+    std::vector<PluginInfo> list;
+    {
+      const Session session(*this);
+      discover();
+      loaded = loaded_;
+      list = failures_;
+    }
+    for (const Plugin& plugin : loaded) {
+      PluginInfo info{.name = plugin.name, .path = plugin.path.string()};
+      for (const Ref<Offer>& offer : plugin.offers) {
+        info.services.push_back(offer->name);
+        if (info.problem.empty()) info.problem = offer->service->problem();
+      }
+      list.push_back(std::move(info));
+    }
+    std::ranges::stable_sort(list, {}, &PluginInfo::name);
+    return list;
+  }
+
+ private:
+  struct Plugin {
+    std::string name;
+    fs::path path;
+    Ref<Library> library;
+    std::vector<Ref<Offer>> offers;
+  };
+
+  /// Recursive, because a plugin may look up another's service while it installs.
+  struct Session {
+    explicit Session(Registry& registry) : lock(registry.mutex_) {}
+    DeferralScope deferral;
+    std::scoped_lock<std::recursive_mutex> lock;
+  };
+
+  static std::string searched() {
+    std::string list;
+    for (const fs::path& folder : plugin_folders()) {
+      if (folder.is_absolute()) list += (list.empty() ? "" : ", ") + folder.string();
+    }
+    return list;
+  }
+
+  [[nodiscard]] Ref<Offer> offered(std::string_view service) const {
+    for (const Plugin& plugin : loaded_) {
+      for (const Ref<Offer>& offer : plugin.offers) {
+        if (offer->name == service) return offer;
+      }
+    }
+    return {};
+  }
+
+  std::string load_file(const fs::path& given) {
+    std::error_code error;
+    fs::path path = fs::weakly_canonical(given, error);
+    if (error) refuse_plugin(given, error.message());
+    const auto same_file = std::ranges::find(loaded_, path, &Plugin::path);
+    if (same_file != loaded_.end()) return same_file->name;
+
+    Ref<Library> library = make_owner<Library>(path);
+    std::string name = library->manifest().name;
+    library.set_label(name);
+    const auto same_name = std::ranges::find(loaded_, name, &Plugin::name);
+    if (same_name != loaded_.end()) {
+      refuse_plugin(path, text("a plugin named '{}' is already loaded, from {}", name,
+                               same_name->path.string()));
+    }
+    std::vector<Ref<Offer>> offers = install(*library, path);
+    loaded_.push_back({name, std::move(path), std::move(library), std::move(offers)});
+    return name;
+  }
+
+  std::vector<Ref<Offer>> install(Library& library, const fs::path& path) {
+    backend::Registrar registrar(library);
+    std::string failure;
+    try {
+      library.manifest().install(registrar);
+    } catch (const std::exception& error) {
+      failure = text("it failed while registering: {}", error.what());
+    } catch (...) {
+      failure = "it failed while registering, with an unknown exception";
+    }
+    // Thrown out here: the plugin's own exception must be gone before its code is.
+    if (!failure.empty()) refuse_plugin(path, failure);
+    for (const auto& [name, service] : registrar.services_) {
+      if (offered(name)) refuse_plugin(path, text("another plugin already offers '{}'", name));
+    }
+    std::vector<Ref<Offer>> offers;
+    for (const auto& [name, service] : registrar.services_) {
+      service.set_label(name);
+      offers.push_back(make_owner<Offer>(name, service));
+      every_offer_.push_back(offers.back().get());
+    }
+    return offers;
+  }
+
+  void discover() {
+    if (std::exchange(discovered_, true)) return;
+    for (const fs::path& folder : plugin_folders()) {
+      if (!folder.is_absolute()) {
+        failures_.push_back(
+            {.path = folder.string(),
+             .problem = text("TENURE_PLUGIN_PATH entry '{}' is not searched; make it absolute",
+                             folder.string())});
+        continue;
+      }
+      std::vector<fs::path> files;
+      std::error_code ignored;
+      for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+        if (entry.path().extension() == ".so") files.push_back(entry.path());
+      }
+      std::ranges::sort(files);
+      for (const fs::path& file : files) {
+        try {
+          load_file(file);
+        } catch (const PluginError& error) {
+          failures_.push_back(
+              {.name = file.stem().string(), .path = file.string(), .problem = error.what()});
+        }
+      }
+    }
+  }
+
+  std::recursive_mutex mutex_;
+  bool discovered_ = false;
+  std::vector<Plugin> loaded_;
+  std::vector<PluginInfo> failures_;
+  std::vector<const Offer*> every_offer_;  // Keeps them reachable for leak checkers.
+};
+
+}  // namespace detail
+
+Handle backend::ServiceLookup::acquire(Service*& service) {
+  auto* offer = static_cast<detail::Offer*>(cached_.load(std::memory_order_acquire));
+  if (offer != nullptr && !offer->withdrawn.load(std::memory_order_relaxed)) {
+    service = offer->service;
+    if (Handle pin = Handle::try_share(*offer)) return pin;
+  }
+  Ref<detail::Offer> found = detail::Registry::instance().find(name_);
+  cached_.store(found.get(), std::memory_order_release);
+  service = found->service;
+  return found;
+}
+
+std::vector<PluginInfo> plugins() { return detail::Registry::instance().list(); }
+
+std::string load_plugin(std::string_view name_or_path) {
+  return detail::Registry::instance().load(name_or_path);
+}
+
+void unload_plugin(std::string_view name) { detail::Registry::instance().unload(name); }
+
+}  // namespace tenure

@@ -1,0 +1,107 @@
+module;
+#include <atomic>
+#include <concepts>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+export module tenure.plugin:service;
+
+import tenure.core;
+
+namespace tenure {
+
+namespace detail {
+class Library;
+class Registry;
+}  // namespace detail
+
+/// What authors of plugins, back ends and allocators use. Applications need none of it.
+export namespace backend {
+
+/// Changes whenever a class that plugins derive from or call does. A plugin built against another
+/// version is refused before any of its C++ runs.
+inline constexpr std::uint32_t abi_version = 1;
+
+class Registrar;
+
+/// What a plugin's one entry point returns: `extern "C" const Manifest* tenure_plugin()`.
+struct Manifest {
+  std::uint32_t abi = abi_version;  // First, in every version.
+  const char* name = nullptr;
+  /// Registers the plugin's kinds and services. If it throws, none stays registered.
+  void (*install)(Registrar& registrar) = nullptr;
+};
+
+/// Something that a plugin offers under a name. It keeps the plugin's code mapped.
+class Service : public Owner {
+ public:
+  /// Why it cannot work on this machine, and the fix; empty if it can.
+  [[nodiscard]] virtual std::string problem();
+
+ protected:
+  explicit Service(Registrar& registrar);
+  ~Service() override;
+};
+
+/// Given to `Manifest::install`.
+class Registrar {
+ public:
+  Registrar(const Registrar&) = delete;
+  Registrar& operator=(const Registrar&) = delete;
+
+  /// A kind whose owners run the plugin's code, and so need an origin.
+  Kind kind(std::string_view name, Release release = Release::after_use);
+
+  /// Offers a `T`, constructed from this registrar and `arguments`.
+  template <std::derived_from<Service> T, class... Arguments>
+  void provide(std::string name, Arguments&&... arguments) {
+    services_.emplace_back(std::move(name),
+                           make_owner<T>(*this, std::forward<Arguments>(arguments)...));
+  }
+
+ private:
+  friend class Service;
+  friend class detail::Registry;
+
+  explicit Registrar(detail::Library& library) noexcept : library_(library) {}
+
+  detail::Library& library_;
+  std::vector<std::pair<std::string, Ref<Service>>> services_;
+};
+
+/// A service in use. `pin` keeps it alive, and can be moved into an owner as its origin.
+template <class Interface>
+struct Lease {
+  Handle pin;
+  Interface* service = nullptr;
+
+  Interface* operator->() const noexcept { return service; }
+};
+
+/// Finds a service by name, loading the installed plugins at first need. Keep one as a static where
+/// speed matters: it then costs one atomic operation, and still holds nothing.
+class ServiceLookup {
+ public:
+  /// `name` must outlive the lookup.
+  constexpr explicit ServiceLookup(std::string_view name) noexcept : name_(name) {}
+
+  /// Throws `Unavailable`, saying where it looked, if no plugin offers it. The name is the contract
+  /// that the service is an `Interface`.
+  template <std::derived_from<Service> Interface>
+  Lease<Interface> get() {
+    Service* service = nullptr;
+    Handle pin = acquire(service);
+    return {.pin = std::move(pin), .service = static_cast<Interface*>(service)};
+  }
+
+ private:
+  Handle acquire(Service*& service);
+
+  std::string_view name_;
+  std::atomic<Owner*> cached_{nullptr};
+};
+
+}  // namespace backend
+}  // namespace tenure

@@ -1,0 +1,53 @@
+module;
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+export module tenure.tensor:layout;
+
+import :dims;
+import :dtype;
+
+export namespace tenure {
+
+/// A dtype, a shape and strides, in elements, that have been checked: no extent is negative and no
+/// offset overflows. The constructors throw `UsageError`, naming the field.
+class Layout {
+ public:
+  /// One axis with no elements.
+  Layout() noexcept;
+  /// Row-major.
+  Layout(DType dtype, Dims shape);
+  /// Strides may be negative or zero. Each of `shape` and `strides` is anything that makes a `Dims`.
+  template <class Shape = Dims, class Strides = Dims>
+  Layout(DType dtype, Shape&& shape, Strides&& strides)
+      : shape_(std::forward<Shape>(shape)), strides_(std::forward<Strides>(strides)), dtype_(dtype) {
+    measure();
+  }
+
+  [[nodiscard]] inline DType dtype() const noexcept { return dtype_; }
+  [[nodiscard]] inline const Dims& shape() const noexcept { return shape_; }
+  [[nodiscard]] inline const Dims& strides() const noexcept { return strides_; }
+  /// The number of elements.
+  [[nodiscard]] inline std::int64_t size() const noexcept { return size_; }
+  /// Row-major with no gaps. Axes of one element, and layouts with none, have no say.
+  [[nodiscard]] inline bool is_contiguous() const noexcept { return contiguous_; }
+  [[nodiscard]] bool is_column_major() const noexcept;
+
+  /// The offset of the lowest byte from the first element. Negative strides make it negative.
+  [[nodiscard]] inline std::int64_t lowest_byte() const noexcept { return lowest_byte_; }
+  /// From the lowest byte to the highest, gaps included.
+  [[nodiscard]] inline std::size_t span_bytes() const noexcept { return span_bytes_; }
+
+ private:
+  void measure();
+
+  Dims shape_;
+  Dims strides_;
+  DType dtype_;
+  bool contiguous_ = true;
+  std::int64_t size_ = 0;
+  std::int64_t lowest_byte_ = 0;
+  std::size_t span_bytes_ = 0;
+};
+
+}  // namespace tenure

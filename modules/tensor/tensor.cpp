@@ -1,0 +1,71 @@
+/// A tensor's checks.
+module;
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "support/text.hpp"
+module tenure.tensor;
+
+namespace tenure {
+
+void Tensor::refuse_memory() const {
+  (void)checked("make a tensor with an owner");
+  throw UsageError(text("make a tensor: data is null, but shape {} has elements", to_string(shape())));
+}
+
+const Tensor& Tensor::expect(const Expectation& expected) const {
+  (void)checked("check a tensor");
+  std::string faults;
+  const auto fault = [&](const std::string& wanted, const std::string& found) {
+    faults += text("{}expected {}, found {}", faults.empty() ? "" : "; ", wanted, found);
+  };
+  const auto fits = [](std::int64_t wanted, std::int64_t found) {
+    return wanted == -1 || wanted == found;
+  };
+  if (expected.dtype && *expected.dtype != dtype()) {
+    fault("dtype " + to_string(*expected.dtype), to_string(dtype()));
+  }
+  if (expected.shape && !std::ranges::equal(*expected.shape, shape(), fits)) {
+    fault("shape " + to_string(*expected.shape), to_string(shape()));
+  }
+  if (expected.place && *expected.place != place()) {
+    fault("memory on " + to_string(*expected.place), to_string(place()));
+  }
+  if (expected.contiguous && !is_contiguous()) {
+    fault("contiguous elements", "strides " + to_string(strides()));
+  }
+  if (expected.writable && is_read_only()) fault("writable memory", "read-only");
+  if (!faults.empty()) throw UsageError(text("{}: {}", expected.name, faults));
+  return *this;
+}
+
+void Tensor::check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const {
+  expect({.dtype = dtype, .contiguous = whole, .writable = writes, .name = "host access"});
+  if (!place().host_can_reach()) {
+    throw UsageError(text("host access: the tensor is on {}; copy it to host memory first",
+                          to_string(place())));
+  }
+  if (reinterpret_cast<std::uintptr_t>(data_) % alignment != 0) {
+    throw UsageError(text("host access: the data is not aligned to {} bytes", alignment));
+  }
+}
+
+std::int64_t Tensor::offset_of(const Dims& index) const {
+  const auto inside = [](std::int64_t at, std::int64_t extent) {
+    return at >= -extent && at < extent;
+  };
+  if (!std::ranges::equal(index, shape(), inside)) {
+    throw UsageError(
+        text("host access: index {} is outside shape {}", to_string(index), to_string(shape())));
+  }
+  std::int64_t offset = 0;
+  for (std::size_t axis = 0; axis < rank(); ++axis) {
+    offset += (index[axis] < 0 ? index[axis] + shape()[axis] : index[axis]) * strides()[axis];
+  }
+  return offset;
+}
+
+}  // namespace tenure

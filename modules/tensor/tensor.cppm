@@ -1,0 +1,9 @@
+/// Strided views of memory, and the values that describe them.
+export module tenure.tensor;
+
+export import tenure.core;
+export import :dims;
+export import :dtype;
+export import :layout;
+export import :place;
+export import :view;

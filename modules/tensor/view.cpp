@@ -1,0 +1,234 @@
+/// Deriving one view from another.
+module;
+#include <algorithm>
+#include <bitset>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "support/text.hpp"
+module tenure.tensor;
+
+namespace tenure {
+namespace {
+
+using std::int64_t;
+using std::size_t;
+
+size_t axis_in(const char* operation, int64_t axis, size_t rank) {
+  const auto count = static_cast<int64_t>(rank);
+  if (axis < -count || axis >= count) {
+    throw UsageError(text("{}: axis {} is outside rank {}", operation, axis, rank));
+  }
+  return static_cast<size_t>(axis < 0 ? axis + count : axis);
+}
+
+Dims without(const Dims& dims, size_t axis) {
+  Dims result = Dims::zeros(dims.size() - 1);
+  for (size_t i = 0; i < result.size(); ++i) result[i] = dims[i < axis ? i : i + 1];
+  return result;
+}
+
+Dims with(const Dims& dims, size_t axis, int64_t value) {
+  Dims result = Dims::zeros(dims.size() + 1);
+  for (size_t i = 0; i < dims.size(); ++i) result[i < axis ? i : i + 1] = dims[i];
+  result[axis] = value;
+  return result;
+}
+
+/// Fills in an extent of -1.
+Dims resolve(Dims shape, const Layout& from) {
+  const auto refuse = [&] {
+    throw UsageError(text("reshape: shape {} does not hold the {} elements of shape {}",
+                          to_string(shape), from.size(), to_string(from.shape())));
+  };
+  std::optional<size_t> open;
+  int64_t known = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == -1 && !open) {
+      open = axis;
+    } else if (shape[axis] < 0 || __builtin_mul_overflow(known, shape[axis], &known)) {
+      refuse();
+    }
+  }
+  if (open ? known == 0 || from.size() % known != 0 : known != from.size()) refuse();
+  if (open) shape[*open] = from.size() / known;
+  return shape;
+}
+
+/// Old axes fall into runs that each step evenly through memory. New axes must divide those runs.
+std::optional<Dims> strides_for(const Dims& shape, const Layout& from) {
+  Dims strides = Dims::zeros(shape.size());
+  size_t old_axis = from.shape().size();
+  int64_t left = 1;  // Of the current run, in steps of `step`.
+  int64_t step = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    while (left % shape[axis] != 0) {
+      --old_axis;
+      if (from.shape()[old_axis] == 1) continue;
+      int64_t next = 0;
+      if (left == 1) {
+        step = from.strides()[old_axis];
+      } else if (__builtin_mul_overflow(step, left, &next) || from.strides()[old_axis] != next) {
+        return {};
+      }
+      left *= from.shape()[old_axis];
+    }
+    strides[axis] = step;
+    left /= shape[axis];
+    step = left > 1 ? step * shape[axis] : 1;
+  }
+  return strides;
+}
+
+}  // namespace
+
+Tensor Tensor::derive(const char* operation, Layout layout, int64_t offset) const {
+  (void)checked(operation);
+  const int64_t bits = layout.size() == 0 ? 0 : offset * dtype().storage_bits();
+  if (bits % 8 != 0) {
+    throw UsageError(text("{}: the view would begin inside a byte of packed {} elements", operation,
+                          to_string(dtype())));
+  }
+  return {*this, static_cast<std::byte*>(data_) + bits / 8, std::move(layout), options_};
+}
+
+Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64_t> end,
+                     int64_t step) const {
+  const size_t at = axis_in("slice", axis, rank());
+  if (step == 0) throw UsageError("slice: the step is zero");
+  const int64_t extent = shape()[at];
+  const int64_t before = step < 0 ? -1 : 0;
+  const auto bound = [&](std::optional<int64_t> given, bool at_start) {
+    if (!given) return at_start ? before : extent + before;
+    return std::clamp(*given < 0 ? *given + extent : *given, before, extent + before);
+  };
+  const int64_t first = bound(begin, step > 0);
+  const int64_t distance = bound(end, step < 0) - first;
+  const bool any = step > 0 ? distance > 0 : distance < 0;
+
+  Dims new_shape = shape();
+  Dims new_strides = strides();
+  new_shape[at] = any ? (distance - (step > 0 ? 1 : -1)) / step + 1 : 0;
+  // With no element, or one, nothing bounds these products, and nothing needs them.
+  const bool has_elements = any && size() != 0;
+  if (has_elements && new_shape[at] > 1) new_strides[at] *= step;
+  return derive("slice", Layout(dtype(), std::move(new_shape), std::move(new_strides)),
+                has_elements ? first * strides()[at] : 0);
+}
+
+Tensor Tensor::select(int axis, int64_t index) const {
+  const size_t at = axis_in("select", axis, rank());
+  const int64_t extent = shape()[at];
+  if (index < -extent || index >= extent) {
+    throw UsageError(
+        text("select: index {} is outside axis {} of shape {}", index, at, to_string(shape())));
+  }
+  return derive("select", Layout(dtype(), without(shape(), at), without(strides(), at)),
+                size() == 0 ? 0 : (index < 0 ? index + extent : index) * strides()[at]);
+}
+
+Tensor Tensor::permute(const Dims& axes) const {
+  Dims new_shape = Dims::zeros(axes.size());
+  Dims new_strides = new_shape;
+  std::bitset<max_rank> seen;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const size_t from = axis_in("permute", axes[i], rank());
+    seen.set(from);
+    new_shape[i] = shape()[from];
+    new_strides[i] = strides()[from];
+  }
+  if (axes.size() != rank() || seen.count() != rank()) {
+    throw UsageError(text("permute: {} must name each of {} axes once", to_string(axes), rank()));
+  }
+  return derive("permute", Layout(dtype(), std::move(new_shape), std::move(new_strides)));
+}
+
+Tensor Tensor::reshape(const Dims& shape) const {
+  Dims new_shape = resolve(shape, layout_);
+  if (is_contiguous()) return derive("reshape", Layout(dtype(), std::move(new_shape)));
+  std::optional<Dims> new_strides = strides_for(new_shape, layout_);
+  if (!new_strides) {
+    throw UsageError(text(
+        "reshape: shape {} with strides {} cannot be viewed as {}; copy it with Stream::contiguous",
+        to_string(this->shape()), to_string(strides()), to_string(new_shape)));
+  }
+  return derive("reshape", Layout(dtype(), std::move(new_shape), std::move(*new_strides)));
+}
+
+Tensor Tensor::broadcast(const Dims& shape) const {
+  Dims new_strides = Dims::zeros(shape.size());
+  bool fits = shape.size() >= rank();
+  for (size_t from = 0; fits && from < rank(); ++from) {
+    const size_t to = shape.size() - rank() + from;
+    if (shape[to] == this->shape()[from]) new_strides[to] = strides()[from];
+    fits = shape[to] == this->shape()[from] || this->shape()[from] == 1;
+  }
+  if (!fits) {
+    throw UsageError(text("broadcast: shape {} does not stretch to {}", to_string(this->shape()),
+                          to_string(shape)));
+  }
+  Tensor result = derive("broadcast", Layout(dtype(), shape, std::move(new_strides)));
+  result.options_.read_only |= result.size() > size();
+  return result;
+}
+
+Tensor Tensor::squeeze(std::optional<int> axis) const {
+  if (axis) {
+    if (shape()[axis_in("squeeze", *axis, rank())] != 1) {
+      throw UsageError(
+          text("squeeze: axis {} of shape {} is not of one element", *axis, to_string(shape())));
+    }
+    return select(*axis, 0);
+  }
+  Tensor result = derive("squeeze", layout_);
+  for (size_t at = rank(); at-- > 0;) {
+    if (shape()[at] == 1) result = result.select(static_cast<int>(at), 0);
+  }
+  return result;
+}
+
+Tensor Tensor::unsqueeze(int axis) const {
+  const size_t at = axis_in("unsqueeze", axis, rank() + 1);
+  int64_t stride = 1;
+  if (at < rank() && __builtin_mul_overflow(shape()[at], strides()[at], &stride)) stride = 1;
+  return derive("unsqueeze", Layout(dtype(), with(shape(), at, 1), with(strides(), at, stride)));
+}
+
+Tensor Tensor::reinterpret(DType dtype) const {
+  const int64_t from = this->dtype().storage_bits();
+  const int64_t to = dtype.storage_bits();
+  if (from == to || to == 0) return derive("reinterpret", Layout(dtype, shape(), strides()));
+
+  const auto refuse = [&](const char* cause) {
+    throw UsageError(text("reinterpret: {} with shape {} and strides {} cannot be viewed as {}: {}",
+                          to_string(this->dtype()), to_string(shape()), to_string(strides()),
+                          to_string(dtype), cause));
+  };
+  const auto rescale = [&](int64_t& value, const char* cause) {
+    if (__builtin_mul_overflow(value, from, &value) || value % to != 0) refuse(cause);
+    value /= to;
+  };
+  if (rank() == 0) refuse("there is no last axis to resize");
+  const size_t last = rank() - 1;
+  if (size() != 0 && shape()[last] > 1 && strides()[last] != 1) refuse("the last axis has gaps");
+  Dims new_shape = shape();
+  Dims new_strides = strides();
+  rescale(new_shape[last], "the last axis is not a whole number of new elements");
+  new_strides[last] = 1;
+  for (size_t axis = 0; axis < last; ++axis) {
+    if (size() == 0 || shape()[axis] == 1) continue;
+    rescale(new_strides[axis], "a stride is not a whole number of new elements");
+  }
+  return derive("reinterpret", Layout(dtype, std::move(new_shape), std::move(new_strides)));
+}
+
+Tensor Tensor::as_read_only() const {
+  Tensor result = derive("view as read-only", layout_);
+  result.options_.read_only = true;
+  return result;
+}
+
+}  // namespace tenure

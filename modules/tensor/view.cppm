@@ -1,0 +1,115 @@
+module;
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <utility>
+export module tenure.tensor:view;
+
+import tenure.core;
+import :dims;
+import :dtype;
+import :layout;
+import :place;
+
+export namespace tenure {
+
+struct MemoryOptions {
+  Place place{};
+  bool read_only = false;
+};
+
+/// What `Tensor::expect` checks. Fields left out are not checked.
+struct Expectation {
+  std::optional<DType> dtype{};
+  /// An extent of -1 matches any.
+  std::optional<Dims> shape{};
+  std::optional<Place> place{};
+  bool contiguous = false;
+  bool writable = false;
+  /// What the message calls the tensor.
+  const char* name = "tensor";
+};
+
+/// A strided view of memory, which it keeps alive. Views of a tensor share its one owner, and up to
+/// rank six allocate nothing. A negative axis or index counts from the end. What cannot be done
+/// without a copy throws `UsageError`.
+class Tensor : public Handle {
+ public:
+  inline Tensor() noexcept = default;
+
+  /// Over memory that `owner` keeps alive. `data` is the address of the first element.
+  inline Tensor(Handle owner, void* data, Layout layout, MemoryOptions options = {})
+      : Handle(std::move(owner)), data_(data), layout_(std::move(layout)), options_(options) {
+    if (!*this || (data == nullptr && size() != 0)) [[unlikely]]
+      refuse_memory();
+  }
+
+  [[nodiscard]] inline const Layout& layout() const noexcept { return layout_; }
+  [[nodiscard]] inline DType dtype() const noexcept { return layout_.dtype(); }
+  [[nodiscard]] inline const Dims& shape() const noexcept { return layout_.shape(); }
+  /// In elements.
+  [[nodiscard]] inline const Dims& strides() const noexcept { return layout_.strides(); }
+  [[nodiscard]] inline std::size_t rank() const noexcept { return shape().size(); }
+  /// The number of elements.
+  [[nodiscard]] inline std::int64_t size() const noexcept { return layout_.size(); }
+  [[nodiscard]] inline bool is_contiguous() const noexcept { return layout_.is_contiguous(); }
+  [[nodiscard]] inline Place place() const noexcept { return options_.place; }
+  [[nodiscard]] inline bool is_read_only() const noexcept { return options_.read_only; }
+  /// The address of the first element. It keeps nothing alive.
+  [[nodiscard]] inline void* data() const noexcept { return data_; }
+
+  /// Returns this tensor, or throws `UsageError` with what was expected and what was found.
+  const Tensor& expect(const Expectation& expected) const;
+
+  /// As Python's `[begin:end:step]` on one axis: bounds are clamped, and may be left out.
+  [[nodiscard]] Tensor slice(int axis, std::optional<std::int64_t> begin,
+                             std::optional<std::int64_t> end, std::int64_t step = 1) const;
+  /// Removes `axis`, fixed at `index`.
+  [[nodiscard]] Tensor select(int axis, std::int64_t index) const;
+  /// Axis `i` of the result is axis `axes[i]` of this.
+  [[nodiscard]] Tensor permute(const Dims& axes) const;
+  /// The same elements in row-major order. One extent may be -1.
+  [[nodiscard]] Tensor reshape(const Dims& shape) const;
+  /// By NumPy's rules. If elements repeat, the result is read-only.
+  [[nodiscard]] Tensor broadcast(const Dims& shape) const;
+  /// Removes an axis of one element, or all of them.
+  [[nodiscard]] Tensor squeeze(std::optional<int> axis = {}) const;
+  /// Inserts an axis of one element.
+  [[nodiscard]] Tensor unsqueeze(int axis) const;
+  /// The same bytes as another type. If the width differs, the last axis, which must have no gaps,
+  /// grows or shrinks.
+  [[nodiscard]] Tensor reinterpret(DType dtype) const;
+  [[nodiscard]] Tensor as_read_only() const;
+
+  // Host access checks the dtype, that the host can reach the memory and, unless `T` is const, that
+  // it is writable. It does not wait for work: synchronize first.
+
+  /// All the elements of a contiguous tensor.
+  template <class T>
+  [[nodiscard]] std::span<T> values() const {
+    check_access(dtype_of<T>, alignof(T), !std::is_const_v<T>, true);
+    return {static_cast<T*>(data_), static_cast<std::size_t>(size())};
+  }
+
+  /// One element: `t.at<float>({row, column})`.
+  template <class T>
+  [[nodiscard]] T& at(const Dims& index) const {
+    check_access(dtype_of<T>, alignof(T), !std::is_const_v<T>, false);
+    return static_cast<T*>(data_)[offset_of(index)];
+  }
+
+ private:
+  [[noreturn]] void refuse_memory() const;
+  void check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const;
+  [[nodiscard]] std::int64_t offset_of(const Dims& index) const;
+  [[nodiscard]] Tensor derive(const char* operation, Layout layout, std::int64_t offset = 0) const;
+
+  void* data_ = nullptr;
+  Layout layout_;
+  MemoryOptions options_;
+};
+
+}  // namespace tenure

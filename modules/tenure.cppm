@@ -1,0 +1,2 @@
+export module tenure;
+export import tenure.plugin;
