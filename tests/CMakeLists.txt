@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(sim)
+add_subdirectory(support)
+
+# tenure_test(<name> [CUDA] SOURCES ... [LIBRARIES ...]) builds tests/<name>_tests.
+# With CUDA each test is run twice: as sim.* on the simulated driver, and as gpu.* on the real one.
+function(tenure_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "CUDA" "" "SOURCES;LIBRARIES")
+  set(target ${name}_tests)
+  add_executable(${target} ${arg_SOURCES})
+  target_link_libraries(${target} PRIVATE tenure_test_support ${arg_LIBRARIES})
+  # Optimising GoogleTest's macros takes longer than running them.
+  target_compile_options(${target} PRIVATE -O0)
+  add_dependencies(${target} tenure_plugins simulated_cuda)
+  tenure_bundle(${target} tests)
+  set(common DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+  if(arg_CUDA)
+    gtest_discover_tests(${target} TEST_PREFIX sim. EXTRA_ARGS --simulated ${common})
+    gtest_discover_tests(${target} TEST_PREFIX gpu. ${common})
+  else()
+    gtest_discover_tests(${target} ${common})
+  endif()
+endfunction()
+
+add_subdirectory(core)
+add_subdirectory(cuda)
+add_subdirectory(device)
+add_subdirectory(dlpack)
+add_subdirectory(plugin)

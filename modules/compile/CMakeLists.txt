@@ -1,0 +1,1 @@
+tenure_module(INTERFACE compile.cppm SOURCES compile.cpp)

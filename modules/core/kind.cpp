@@ -43,9 +43,8 @@ Kind Kind::find(std::string_view name) {
   for (auto& record : kinds().records) {
     if (record.registrations > 0 && record.name == name) return Kind(&record);
   }
-  throw UsageError(
-      text("unknown kind '{}': check the name, and that the plugin which registers it is loaded",
-           name));
+  throw UsageError(text(
+      "unknown kind '{}': check the name, and that the plugin which registers it is loaded", name));
 }
 
 void Kind::unregister() const noexcept {

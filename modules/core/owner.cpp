@@ -86,9 +86,9 @@ void Owner::refuse_cycle(Owner& owner) {
   // With a single handle, the caller's, no edge leads here. That keeps building a chain linear.
   if (&owner != this && Graph::handles(*this) == 1) return;
   if (search(owner, [this](Owner& found) { return &found == this; })) {
-    throw UsageError(
-        text("make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
-             kind_.name(), owner.kind_.name()));
+    throw UsageError(text(
+        "make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
+        kind_.name(), owner.kind_.name()));
   }
 }
 

@@ -46,7 +46,8 @@ bool try_release_in_order(Owner& owner, Clock& clock) noexcept {
 
 bool try_pass_stamps_down(Owner& owner) noexcept {
   try {
-    Graph::for_each_edge(owner, [&](Owner& edge) { Graph::copy_stamps(owner, edge, &Stamp::used); });
+    Graph::for_each_edge(owner,
+                         [&](Owner& edge) { Graph::copy_stamps(owner, edge, &Stamp::used); });
     return true;
   } catch (const std::bad_alloc&) {
     return false;  // Waiting as a whole is just as safe.
@@ -93,7 +94,8 @@ void require_free_thread(const char* operation) {
 }
 
 void Graph::settle(Owner& owner) noexcept {
-  if (owner.first_clock_.load(std::memory_order_relaxed) != nullptr && park_if_in_use(owner)) return;
+  if (owner.first_clock_.load(std::memory_order_relaxed) != nullptr && park_if_in_use(owner))
+    return;
   if (owner.kind_.options().release == Release::when_idle && park_until_idle(owner)) return;
   release(owner);
 }

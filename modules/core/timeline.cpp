@@ -101,8 +101,8 @@ Work::~Work() {
 }
 
 void Work::begin() {
-  if (thread_.callbacks > 0 || thread_.enqueuing ||
-      clock_.generation != detail::process_generation) [[unlikely]] {
+  if (thread_.callbacks > 0 || thread_.enqueuing || clock_.generation != detail::process_generation)
+      [[unlikely]] {
     clock_.require_usable("enqueue");
   }
   enter();

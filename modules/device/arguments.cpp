@@ -30,10 +30,10 @@ void detail::refuse_empty_argument() {
 }
 
 void detail::refuse_strided_argument(const Tensor& tensor) {
-  throw UsageError(text(
-      "bind a kernel argument: a tensor of shape {} with strides {} is not contiguous; pass "
-      "strided(t) or address_of(t), or copy it with Stream::contiguous",
-      to_string(tensor.shape()), to_string(tensor.strides())));
+  throw UsageError(
+      text("bind a kernel argument: a tensor of shape {} with strides {} is not contiguous; pass "
+           "strided(t) or address_of(t), or copy it with Stream::contiguous",
+           to_string(tensor.shape()), to_string(tensor.strides())));
 }
 
 // NOLINTNEXTLINE(*-member-init): only the words in use are written.
@@ -84,8 +84,10 @@ Arguments& Arguments::operator=(Arguments other) noexcept {
 
 Arguments& Arguments::add_bytes(std::span<const std::byte> bytes, DType dtype) {
   if (bytes.empty()) throw UsageError("add a kernel argument: it has no bytes");
-  return append(
-      {.value = bytes.data(), .size = bytes.size(), .dtype = dtype, .form = Parameter::Form::value});
+  return append({.value = bytes.data(),
+                 .size = bytes.size(),
+                 .dtype = dtype,
+                 .form = Parameter::Form::value});
 }
 
 Arguments& Arguments::append(const backend::Argument& argument) {

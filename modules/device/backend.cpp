@@ -34,6 +34,7 @@ void HostCall::run(void* call) noexcept {
 }
 
 Event::Event(Kind kind, Device& device) : Owner(kind, Handle::share(device)), device_(device) {}
+void* Event::native_for_graph() noexcept { return nullptr; }
 bool Event::may_divert() const noexcept { return false; }
 
 Kernel::Kernel(Kind kind, Handle&& origin, Device& device, Description description)

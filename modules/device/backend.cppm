@@ -31,6 +31,8 @@ class Event : public Owner {
   virtual bool done() = 0;
   virtual void synchronize() = 0;
   virtual std::chrono::duration<double> since(Event& start) = 0;
+  /// The native handle for a graph node. Unlike `native` it exposes nothing.
+  virtual void* native_for_graph() noexcept;
   /// Whether waiting for it could draw a stream into a capture.
   [[nodiscard]] virtual bool may_divert() const noexcept;
 

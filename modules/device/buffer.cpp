@@ -29,10 +29,10 @@ Tensor Buffer::view(Layout layout, std::size_t offset) const {
   (void)checked("view a buffer");
   const auto below = static_cast<std::size_t>(-layout.lowest_byte());
   if (offset > size_ || below > offset || layout.span_bytes() - below > size_ - offset) {
-    throw UsageError(text(
-        "view a buffer: {} with shape {} and strides {} at offset {} does not fit in {} bytes",
-        to_string(layout.dtype()), to_string(layout.shape()), to_string(layout.strides()), offset,
-        size_));
+    throw UsageError(
+        text("view a buffer: {} with shape {} and strides {} at offset {} does not fit in {} bytes",
+             to_string(layout.dtype()), to_string(layout.shape()), to_string(layout.strides()),
+             offset, size_));
   }
   return {*this, static_cast<std::byte*>(data_) + offset, std::move(layout), options_};
 }
@@ -40,8 +40,8 @@ Tensor Buffer::view(Layout layout, std::size_t offset) const {
 void Buffer::check_access(std::size_t size, std::size_t alignment, bool writes) const {
   (void)checked("host access");
   if (!place().host_can_reach()) {
-    throw UsageError(text("host access: the buffer is on {}; copy it to host memory first",
-                          to_string(place())));
+    throw UsageError(
+        text("host access: the buffer is on {}; copy it to host memory first", to_string(place())));
   }
   if (writes && is_read_only()) throw UsageError("host access: the buffer is read-only; use const");
   if (size_ % size != 0 || reinterpret_cast<std::uintptr_t>(data_) % alignment != 0) {

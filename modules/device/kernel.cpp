@@ -28,7 +28,8 @@ class TypedKernel final : public backend::Kernel {
 
 Library wrap(const Device& device, void* native, backend::Ownership ownership) {
   if (native == nullptr) throw UsageError("use a native library: it is null");
-  return Access::handle(Access::get(device, "use a native library").wrap_library(native, ownership));
+  return Access::handle(
+      Access::get(device, "use a native library").wrap_library(native, ownership));
 }
 
 }  // namespace

@@ -47,8 +47,8 @@ void check_options(Kernel& kernel, const LaunchOptions& options) {
   if (const auto& cluster = options.cluster;
       cluster && (!within(*cluster, options.grid) || options.grid.x % cluster->x != 0 ||
                   options.grid.y % cluster->y != 0 || options.grid.z % cluster->z != 0)) {
-    refuse(kernel,
-           text("the cluster, {}, does not divide the grid, {}", show(*cluster), show(options.grid)));
+    refuse(kernel, text("the cluster, {}, does not divide the grid, {}", show(*cluster),
+                        show(options.grid)));
   }
   if (options.shared_bytes != 0 || options.cluster) kernel.permit(options);
 }

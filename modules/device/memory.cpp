@@ -89,8 +89,9 @@ Buffer MemoryResource::allocate_on(Timeline* stream, std::size_t bytes) const {
   Allocator& source = allocator("allocate");
   require_outside_callback("allocate");
   if (bytes > largest_allocation) {
-    throw OutOfMemory(text("allocate {} bytes on {}: no machine has that much; is it a negative size?",
-                           bytes, to_string(source.place())));
+    throw OutOfMemory(
+        text("allocate {} bytes on {}: no machine has that much; is it a negative size?", bytes,
+             to_string(source.place())));
   }
   auto* ordered = source.buffer_kind().options().release == Release::in_order
                       ? static_cast<backend::Stream*>(stream)

@@ -19,7 +19,8 @@ struct MemoryStatistics {
 
 struct AllocatorOptions {
   Place place{};
-  /// `in_order` if it allocates and frees in stream order, `when_idle` if freeing stalls the device.
+  /// `in_order` if it allocates and frees in stream order, `when_idle` if freeing stalls the
+  /// device.
   Release release = Release::after_use;
   /// Released after the allocator: its device, or the resource that it draws on.
   Handle depends_on{};

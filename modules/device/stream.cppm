@@ -47,8 +47,9 @@ class Stream : public Handle, public Vocabulary<Stream> {
 
   [[nodiscard]] Device device() const;
 
-  /// Uninitialised memory, in this stream's order. Another stream's first use waits for it. If there
-  /// is not enough, waits for what has been dropped, tries again, and then throws `OutOfMemory`.
+  /// Uninitialised memory, in this stream's order. Another stream's first use waits for it. If
+  /// there is not enough, waits for what has been dropped, tries again, and then throws
+  /// `OutOfMemory`.
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
   [[nodiscard]] Buffer allocate(std::size_t bytes, const MemoryResource& from) const;
   /// A row-major tensor, allocated likewise.
@@ -75,9 +76,10 @@ class Stream : public Handle, public Vocabulary<Stream> {
   /// enqueue through Tenure.
   template <std::invocable<void*> Function>
   void enqueue(std::initializer_list<Handle> uses, Function work) const {
-    enqueue_foreign(uses, {.enqueue = [](void* function,
-                                         void* stream) { (*static_cast<Function*>(function))(stream); },
-                           .context = std::addressof(work)});
+    enqueue_foreign(uses,
+                    {.enqueue = [](void* function,
+                                   void* stream) { (*static_cast<Function*>(function))(stream); },
+                     .context = std::addressof(work)});
   }
 
   /// Whether all its work has finished. Does not wait.

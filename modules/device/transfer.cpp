@@ -36,7 +36,8 @@ Bytes bytes_of(const Memory& memory, std::size_t size, const char* operation) {
 
 Bytes bytes_of(Region region, const char* operation) {
   if (region.buffer != nullptr) return bytes_of(*region.buffer, region.buffer->size(), operation);
-  if (!region.tensor->is_contiguous()) region.tensor->expect({.contiguous = true, .name = operation});
+  if (!region.tensor->is_contiguous())
+    region.tensor->expect({.contiguous = true, .name = operation});
   return bytes_of(*region.tensor, region.tensor->layout().span_bytes(), operation);
 }
 
@@ -99,14 +100,15 @@ void fill(Sink& sink, Region to, std::span<const std::byte> value, DType dtype,
   }
   // The shortest pattern that repeats, so that zero of any type is a plain memset.
   std::size_t width = 1;
-  while (width < value.size() && (value.size() % width != 0 ||
-                                  !std::ranges::equal(value.subspan(width),
-                                                      value.first(value.size() - width)))) {
+  while (width < value.size() &&
+         (value.size() % width != 0 ||
+          !std::ranges::equal(value.subspan(width), value.first(value.size() - width)))) {
     width *= 2;
   }
   if (width > 4 || value.size() % width != 0 ||
       reinterpret_cast<std::uintptr_t>(target.data) % width != 0) {
-    throw UsageError("fill: the value must repeat every 1, 2 or 4 bytes, and the memory be aligned");
+    throw UsageError(
+        "fill: the value must repeat every 1, 2 or 4 bytes, and the memory be aligned");
   }
   std::uint32_t pattern = 0;
   std::memcpy(&pattern, value.data(), width);

@@ -24,8 +24,9 @@ const backend::Manifest& handshake(void* mapping, const std::filesystem::path& p
   const backend::Manifest* manifest = entry();
   if (manifest == nullptr) refuse_plugin(path, "its tenure_plugin function returned null");
   if (manifest->abi != backend::abi_version) {
-    refuse_plugin(path, text("it was built for plugin ABI {}, and this Tenure has ABI {}; rebuild it",
-                             manifest->abi, backend::abi_version));
+    refuse_plugin(path,
+                  text("it was built for plugin ABI {}, and this Tenure has ABI {}; rebuild it",
+                       manifest->abi, backend::abi_version));
   }
   if (manifest->name == nullptr || *manifest->name == '\0' || manifest->install == nullptr) {
     refuse_plugin(path, "its manifest lacks a name or an install function");
@@ -51,7 +52,8 @@ std::vector<std::filesystem::path> plugin_folders() {
 
 Library::Library(const std::filesystem::path& path) : Owner(Kind("plugin")) {
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) refuse_plugin(path, "there is no such file");
+  if (!std::filesystem::is_regular_file(path, ignored))
+    refuse_plugin(path, "there is no such file");
   // Lazily bound, so that another version's plugin gets as far as the handshake.
   mapping_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
   if (mapping_ == nullptr) refuse_plugin(path, text("it cannot be loaded: {}", dlerror()));
@@ -76,10 +78,11 @@ Kind Library::add_kind(std::string_view name, Release release) {
 
 PluginError::~PluginError() = default;
 
-backend::Service::Service(Registrar& registrar)
-    : Owner(Kind("service"), Handle::share(registrar.library_)) {}
+backend::Service::Service(Registrar& registrar) : Owner(Kind("service"), registrar.plugin()) {}
 backend::Service::~Service() = default;
 std::string backend::Service::problem() { return {}; }
+
+Handle backend::Registrar::plugin() const noexcept { return Handle::share(library_); }
 
 Kind backend::Registrar::kind(std::string_view name, Release release) {
   return library_.add_kind(name, release);

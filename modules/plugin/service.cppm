@@ -54,6 +54,9 @@ class Registrar {
   /// A kind whose owners run the plugin's code, and so need an origin.
   Kind kind(std::string_view name, Release release = Release::after_use);
 
+  /// The plugin itself: the origin for what a service keeps, which must not depend on the service.
+  [[nodiscard]] Handle plugin() const noexcept;
+
   /// Offers a `T`, constructed from this registrar and `arguments`.
   template <std::derived_from<Service> T, class... Arguments>
   void provide(std::string name, Arguments&&... arguments) {
@@ -62,7 +65,6 @@ class Registrar {
   }
 
  private:
-  friend class Service;
   friend class detail::Registry;
 
   explicit Registrar(detail::Library& library) noexcept : library_(library) {}

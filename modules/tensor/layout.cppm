@@ -17,10 +17,13 @@ class Layout {
   Layout() noexcept;
   /// Row-major.
   Layout(DType dtype, Dims shape);
-  /// Strides may be negative or zero. Each of `shape` and `strides` is anything that makes a `Dims`.
+  /// Strides may be negative or zero. Each of `shape` and `strides` is anything that makes a
+  /// `Dims`.
   template <class Shape = Dims, class Strides = Dims>
   Layout(DType dtype, Shape&& shape, Strides&& strides)
-      : shape_(std::forward<Shape>(shape)), strides_(std::forward<Strides>(strides)), dtype_(dtype) {
+      : shape_(std::forward<Shape>(shape)),
+        strides_(std::forward<Strides>(strides)),
+        dtype_(dtype) {
     measure();
   }
 

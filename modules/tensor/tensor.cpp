@@ -13,7 +13,8 @@ namespace tenure {
 
 void Tensor::refuse_memory() const {
   (void)checked("make a tensor with an owner");
-  throw UsageError(text("make a tensor: data is null, but shape {} has elements", to_string(shape())));
+  throw UsageError(
+      text("make a tensor: data is null, but shape {} has elements", to_string(shape())));
 }
 
 const Tensor& Tensor::expect(const Expectation& expected) const {
@@ -45,8 +46,8 @@ const Tensor& Tensor::expect(const Expectation& expected) const {
 void Tensor::check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const {
   expect({.dtype = dtype, .contiguous = whole, .writable = writes, .name = "host access"});
   if (!place().host_can_reach()) {
-    throw UsageError(text("host access: the tensor is on {}; copy it to host memory first",
-                          to_string(place())));
+    throw UsageError(
+        text("host access: the tensor is on {}; copy it to host memory first", to_string(place())));
   }
   if (reinterpret_cast<std::uintptr_t>(data_) % alignment != 0) {
     throw UsageError(text("host access: the data is not aligned to {} bytes", alignment));

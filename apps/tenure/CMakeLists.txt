@@ -1,0 +1,7 @@
+add_executable(tenure_command main.cpp plugins.cpp)
+file(RELATIVE_PATH to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
+set_target_properties(tenure_command PROPERTIES OUTPUT_NAME tenure INSTALL_RPATH "$ORIGIN/${to_lib}")
+target_compile_definitions(tenure_command PRIVATE TENURE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tenure_command PRIVATE tenure tenure_support)
+add_dependencies(tenure_command tenure_plugins)
+install(TARGETS tenure_command COMPONENT runtime)

@@ -1,0 +1,60 @@
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "apps/tenure/commands.hpp"
+#include "support/text.hpp"
+
+namespace {
+
+struct Command {
+  std::string_view name;
+  std::string_view help;
+  int (*run)(cli::Words);
+};
+
+constexpr std::array commands{
+    Command{"plugins", "list each plugin with its path and, if it is unusable, why", cli::plugins},
+};
+
+void print_usage(std::FILE* to) {
+  std::string usage = "usage: tenure COMMAND | --help | --version\n\n";
+  for (const Command& command : commands) usage += text("  {:9} {}\n", command.name, command.help);
+  std::fputs(usage.c_str(), to);
+}
+
+int run(cli::Words words) {
+  if (words.empty()) {
+    print_usage(stderr);
+    return 2;
+  }
+  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
+    print_usage(stdout);
+    return 0;
+  }
+  if (words[0] == "--version") {
+    std::puts("tenure " TENURE_VERSION);
+    return 0;
+  }
+  const auto* command = std::ranges::find(commands, words[0], &Command::name);
+  if (command == commands.end()) throw cli::BadUsage(text("unknown command '{}'", words[0]));
+  return command->run(words.subspan(1));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(std::vector<std::string_view>(argv + 1, argv + argc));
+  } catch (const cli::BadUsage& error) {
+    std::fprintf(stderr, "tenure: %s; see tenure --help\n", error.what());
+    return 2;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tenure: %s\n", error.what());
+    return 1;
+  }
+}

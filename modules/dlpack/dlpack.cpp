@@ -1,0 +1,71 @@
+module;
+#include <dlpack/dlpack.h>
+
+#include <memory>
+#include <utility>
+module tenure.dlpack;
+
+namespace tenure {
+namespace {
+
+constinit backend::ServiceLookup dlpack_service("dlpack");
+
+template <class Managed>
+void release_export(Managed* managed) noexcept {
+  const Handle self = std::move(static_cast<backend::Exported*>(managed->manager_ctx)->self);
+}
+
+struct CallDeleter {
+  template <class Managed>
+  void operator()(Managed* managed) const noexcept {
+    if (managed->deleter != nullptr) managed->deleter(managed);
+  }
+};
+
+void mark_ready_on(const Stream& stream, const Tensor& tensor) {
+  backend::Stream& queue = backend::Access::get(stream, "import a tensor");
+  Work work(queue, *tensor.owner());
+  work.commit();  // In a capture the producer's work is captured too, and the graph orders it.
+}
+
+template <class Managed>
+Tensor import_tensor(Managed* managed, const ImportOptions& options) {
+  if (managed == nullptr) throw UsageError("import a DLPack tensor: the pointer is null");
+  std::unique_ptr<Managed, CallDeleter> guard(managed);
+  const Handle* owner = managed->deleter == &release_export<Managed>
+                            ? &static_cast<backend::Exported*>(managed->manager_ctx)->tensor
+                            : nullptr;
+  auto service = dlpack_service.get<backend::DLPack>();
+  Tensor tensor = service->import_tensor(*managed, owner, service.pin);
+  if (owner == nullptr) (void)guard.release();
+  if (options.ready_on) mark_ready_on(options.ready_on, tensor);
+  return tensor;
+}
+
+template <class Managed>
+Managed* with_deleter(Managed& managed) noexcept {
+  managed.deleter = &release_export<Managed>;
+  return &managed;
+}
+
+}  // namespace
+
+Tensor from_dlpack(DLManagedTensorVersioned* managed, const ImportOptions& options) {
+  return import_tensor(managed, options);
+}
+
+Tensor from_dlpack(DLManagedTensor* managed, const ImportOptions& options) {
+  return import_tensor(managed, options);
+}
+
+DLManagedTensorVersioned* to_dlpack(const Tensor& tensor, const ExportOptions& options) {
+  auto service = dlpack_service.get<backend::DLPack>();
+  return with_deleter(service->export_tensor(tensor, options, service.pin));
+}
+
+DLManagedTensor* to_legacy_dlpack(const Tensor& tensor, const ExportOptions& options) {
+  auto service = dlpack_service.get<backend::DLPack>();
+  return with_deleter(service->export_legacy_tensor(tensor, options, service.pin));
+}
+
+}  // namespace tenure

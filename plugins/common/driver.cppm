@@ -1,0 +1,128 @@
+/// The CUDA driver, opened at run time, and the habits that every call into it needs.
+module;
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "plugins/common/entry_points.hpp"
+export module tenure_cuda.driver;
+
+export import tenure.device;
+
+export namespace tenure::cuda {
+
+struct Driver {
+#define TENURE_MEMBER(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  TENURE_CUDA_FUNCTIONS(TENURE_MEMBER)
+#undef TENURE_MEMBER
+};
+
+/// Opens and initialises the driver at first use. Throws `Unavailable` if that fails, and in a
+/// child that was forked after it.
+const Driver& cu();
+
+/// The message of `cu`'s error, or nothing.
+std::string driver_problem();
+
+[[noreturn]] void fail(CUresult result, const char* operation);
+
+inline void check(CUresult result, const char* operation) {
+  if (result != CUDA_SUCCESS) [[unlikely]]
+    fail(result, operation);
+}
+
+/// Whether the result says that the context is dead, so that none of its work will run again.
+bool ends_all_work(CUresult result) noexcept;
+
+/// Runs a release. A dead context has nothing left to release; other errors go to the handler.
+template <class Action>
+void release_quietly(const Action& action) noexcept {
+  try {
+    action();
+  } catch (const DeviceError& error) {
+    if (!ends_all_work(static_cast<CUresult>(error.code()))) report_current_exception();
+  } catch (...) {
+    report_current_exception();
+  }
+}
+
+/// Releases a native object, unless dismissed once its owner exists.
+template <class Action>
+class Undo {
+ public:
+  explicit Undo(Action action) noexcept : action_(action) {}
+  Undo(const Undo&) = delete;
+  Undo& operator=(const Undo&) = delete;
+  ~Undo() {
+    if (!dismissed_) release_quietly(action_);
+  }
+  void dismiss() noexcept { dismissed_ = true; }
+
+ private:
+  Action action_;
+  bool dismissed_ = false;
+};
+
+/// Makes a context current, and puts the caller's back.
+class ContextScope {
+ public:
+  inline explicit ContextScope(CUcontext context) : driver_(cu()) {
+    CUcontext current = nullptr;
+    if (driver_.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
+    check(driver_.cuCtxPushCurrent(context), "make the device current");
+    pushed_ = true;
+  }
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  inline ~ContextScope() {
+    CUcontext popped = nullptr;
+    if (pushed_) driver_.cuCtxPopCurrent(&popped);
+  }
+
+  inline const Driver* operator->() const noexcept { return &driver_; }
+
+ private:
+  const Driver& driver_;
+  bool pushed_ = false;
+};
+
+/// The same, for calls that would otherwise break a global-mode capture on any thread: those that
+/// allocate, free, load, query or wait.
+class RelaxedScope : public ContextScope {
+ public:
+  inline explicit RelaxedScope(CUcontext context) : ContextScope(context) {
+    check((*this)->cuThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode");
+  }
+  RelaxedScope(const RelaxedScope&) = delete;
+  RelaxedScope& operator=(const RelaxedScope&) = delete;
+  inline ~RelaxedScope() { (*this)->cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+inline CUdeviceptr address(const void* pointer) noexcept {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+inline void* pointer(CUdeviceptr address) noexcept {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// A launch's options, in the driver's terms.
+class LaunchConfig : public CUlaunchConfig {
+ public:
+  LaunchConfig(const LaunchOptions& options, CUstream stream) noexcept;
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+ private:
+  std::array<CUlaunchAttribute, 4> attributes_;
+};
+
+/// Makes a native graph, and its clones and executables, keep `handle` alive.
+void attach_to_graph(CUgraph graph, Handle handle);
+
+}  // namespace tenure::cuda

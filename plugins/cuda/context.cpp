@@ -1,0 +1,74 @@
+module;
+#include <cuda.h>
+
+#include <atomic>
+#include <cstddef>
+#include <mutex>
+#include <new>
+#include <utility>
+#include <vector>
+module tenure_cuda.backend;
+
+namespace tenure::cuda {
+
+Context::Context(Kind kind, Handle plugin, int index)
+    : Owner(kind, std::move(plugin)), ordinal(index) {
+  check(cu().cuDeviceGet(&device, ordinal), "open a device");
+  check(cu().cuDevicePrimaryCtxRetain(&context_, device), "open a device's primary context");
+}
+
+Context::~Context() {
+  release_quietly([this] {
+    const RelaxedScope api(context_);
+    for (CUevent event : events_) api->cuEventDestroy(event);
+    if (housekeeping_ != nullptr) api->cuStreamDestroy(housekeeping_);
+  });
+  release_quietly([this] { check(cu().cuDevicePrimaryCtxRelease(device), "release a context"); });
+}
+
+int Context::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  check(cu().cuDeviceGetAttribute(&value, which, device), "get a device attribute");
+  return value;
+}
+
+std::size_t Context::free_bytes() const {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(RelaxedScope(context_)->cuMemGetInfo(&free, &total), "get free memory");
+  return free;
+}
+
+CUstream Context::housekeeping() {
+  if (CUstream stream = housekeeping_.load(std::memory_order_acquire)) return stream;
+  const std::scoped_lock lock(mutex_);
+  if (housekeeping_ == nullptr) {
+    CUstream stream = nullptr;
+    check(RelaxedScope(context_)->cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0),
+          "create a stream");
+    housekeeping_.store(stream, std::memory_order_release);
+  }
+  return housekeeping_;
+}
+
+CUevent Context::take_event() {
+  CUevent event = nullptr;
+  if (const std::scoped_lock lock(mutex_); !events_.empty()) {
+    event = events_.back();
+    events_.pop_back();
+    return event;
+  }
+  check(RelaxedScope(context_)->cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create a fence");
+  return event;
+}
+
+void Context::return_event(CUevent event) noexcept {
+  try {
+    const std::scoped_lock lock(mutex_);
+    events_.push_back(event);
+  } catch (const std::bad_alloc&) {
+    release_quietly([&] { RelaxedScope(context_)->cuEventDestroy(event); });
+  }
+}
+
+}  // namespace tenure::cuda

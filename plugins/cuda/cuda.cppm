@@ -1,0 +1,133 @@
+/// What the parts of the cuda plugin share. Each family of resources has a file of its own.
+module;
+#include <cuda.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+export module tenure_cuda.backend;
+
+export import tenure_cuda.driver;
+
+export namespace tenure::cuda {
+
+struct Kinds {
+  explicit Kinds(backend::Registrar& registrar);
+
+  Kind context;
+  Kind device;
+  Kind stream;
+  Kind event;
+  Kind library;
+  Kind kernel;
+};
+
+/// A device's primary context, and what all its resources share. They all depend on it.
+class Context final : public Owner {
+ public:
+  Context(Kind kind, Handle plugin, int index);
+  ~Context() override;
+
+  [[nodiscard]] inline CUcontext get() const noexcept { return context_; }
+  void* native() override { return context_; }
+  [[nodiscard]] int attribute(CUdevice_attribute which) const;
+  [[nodiscard]] std::size_t free_bytes() const;
+
+  /// Carries only allocations and frees that wait for nothing.
+  [[nodiscard]] CUstream housekeeping();
+
+  /// Events for fences, shared by the streams.
+  CUevent take_event();
+  void return_event(CUevent event) noexcept;
+
+  const int ordinal;
+  CUdevice device = 0;
+
+ private:
+  CUcontext context_ = nullptr;
+  std::mutex mutex_;
+  std::atomic<CUstream> housekeeping_{nullptr};
+  std::vector<CUevent> events_;
+};
+
+class Device final : public backend::Device {
+ public:
+  Device(const Kinds& all_kinds, const Ref<Context>& primary);
+
+  void* native() override { return context.get(); }
+  [[nodiscard]] const DeviceProperties& properties() const override { return properties_; }
+  [[nodiscard]] bool can_reach(Place place) const override;
+  [[nodiscard]] const MemoryResource& memory() const override { return memory_; }
+  [[nodiscard]] const MemoryResource& pinned_memory() const override { return pinned_; }
+
+  // stream.cpp
+  Ref<backend::Stream> create_stream(const StreamOptions& options) override;
+  Ref<backend::Stream> wrap_stream(void* native, backend::Ownership ownership) override;
+  void set_recorder(std::uint64_t capture, Ref<backend::Recorder> recorder) override;
+
+  // event.cpp
+  Ref<backend::Event> create_event(const EventOptions& options) override;
+  Ref<backend::Event> wrap_event(void* native, backend::Ownership ownership) override;
+
+  // library.cpp
+  Ref<backend::Library> load(std::span<const std::byte> image) override;
+  Ref<backend::Library> wrap_library(void* native, backend::Ownership ownership) override;
+  Ref<backend::Kernel> wrap_kernel(void* native, Handle owner) override;
+
+  const Kinds kinds;
+  Context& context;
+
+  /// Streams that others can name, by the driver's id, which unlike a handle is never reused; and
+  /// the captures that Tenure began. No handle is dropped under the mutex.
+  struct Directory {
+    std::mutex mutex;
+    std::unordered_map<unsigned long long, backend::Stream*> streams;
+    std::unordered_map<std::uint64_t, Ref<backend::Recorder>> recorders;
+  } directory;
+
+ private:
+  void for_each_owner(const Visitor& visit) const override;
+
+  DeviceProperties properties_;
+  MemoryResource memory_;
+  MemoryResource pinned_;
+};
+
+class Event final : public backend::Event {
+ public:
+  /// Creates the event if `event` is null.
+  Event(Device& device, CUevent event, bool owned, bool timed);
+  ~Event() override;
+
+  [[nodiscard]] inline CUevent get() const noexcept { return event_; }
+  inline void note_record(bool captured) noexcept { captured_.store(captured); }
+
+  void* native() override;
+  void* native_for_graph() noexcept override { return event_; }
+  bool done() override;
+  void synchronize() override;
+  std::chrono::duration<double> since(backend::Event& start) override;
+  [[nodiscard]] bool may_divert() const noexcept override { return captured_ || exposed_; }
+
+  /// Throws if its latest record was in a capture, which `operation` would break.
+  void require_uncaptured(const char* operation) const;
+
+ private:
+  Context& context_;
+  CUevent event_;
+  bool owned_;
+  bool timed_;
+  std::atomic<bool> exposed_;
+  std::atomic<bool> captured_{false};
+};
+
+MemoryResource make_pool(Context& context, std::size_t release_threshold);
+MemoryResource make_pinned_pool(Context& context);
+
+}  // namespace tenure::cuda

@@ -1,0 +1,87 @@
+module;
+#include <cuda.h>
+
+#include <atomic>
+#include <chrono>
+#include <string>
+
+#include "support/text.hpp"
+module tenure_cuda.backend;
+
+namespace tenure::cuda {
+
+Event::Event(Device& device, CUevent event, bool owned, bool timed)
+    : backend::Event(device.kinds.event, device),
+      context_(device.context),
+      event_(event),
+      owned_(owned),
+      timed_(timed),
+      exposed_(event != nullptr) {
+  if (event_ != nullptr) return;
+  require_outside_callback("create an event");
+  check(RelaxedScope(context_.get())
+            ->cuEventCreate(&event_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING),
+        "create an event");
+}
+
+Event::~Event() {
+  if (!owned_) return;
+  release_quietly(
+      [this] { check(RelaxedScope(context_.get())->cuEventDestroy(event_), "destroy an event"); });
+}
+
+void* Event::native() {
+  exposed_ = true;
+  return event_;
+}
+
+void Event::require_uncaptured(const char* operation) const {
+  require_outside_callback(operation);
+  if (!captured_) return;
+  throw UsageError(
+      text("{}: it was last recorded in a capture, where it only orders the capture's own streams",
+           operation));
+}
+
+bool Event::done() {
+  require_uncaptured("query an event");
+  const CUresult result = RelaxedScope(context_.get())->cuEventQuery(event_);
+  if (result != CUDA_ERROR_NOT_READY) check(result, "query an event");
+  return result == CUDA_SUCCESS;
+}
+
+void Event::synchronize() {
+  require_uncaptured("wait for an event");
+  check(RelaxedScope(context_.get())->cuEventSynchronize(event_), "wait for an event");
+}
+
+std::chrono::duration<double> Event::since(backend::Event& start) {
+  auto& first = static_cast<Event&>(start);
+  float milliseconds = 0;
+  const CUresult result =
+      timed_ && first.timed_ && done() && first.done()
+          ? RelaxedScope(context_.get())->cuEventElapsedTime(&milliseconds, first.event_, event_)
+          : CUDA_ERROR_INVALID_HANDLE;
+  if (result == CUDA_ERROR_INVALID_HANDLE) {
+    throw UsageError("time two events: both must be timed, recorded and done");
+  }
+  check(result, "time two events");
+  return std::chrono::duration<double, std::milli>(milliseconds);
+}
+
+Ref<backend::Event> Device::create_event(const EventOptions& options) {
+  return make_owner<Event>(*this, nullptr, true, options.timed);
+}
+
+Ref<backend::Event> Device::wrap_event(void* native, backend::Ownership ownership) {
+  auto* event = static_cast<CUevent>(native);
+  const bool owned = ownership == backend::Ownership::adopted;
+  Undo destroy([&] {
+    if (owned) RelaxedScope(context.get())->cuEventDestroy(event);
+  });
+  Ref<Event> wrapped = make_owner<Event>(*this, event, owned, true);
+  destroy.dismiss();
+  return wrapped;
+}
+
+}  // namespace tenure::cuda

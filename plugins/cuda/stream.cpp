@@ -1,0 +1,313 @@
+/// Streams as timelines: pooled events are the fences.
+module;
+#include <cuda.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "support/overloaded.hpp"
+module tenure_cuda.backend;
+
+namespace tenure::cuda {
+namespace {
+
+using StreamId = unsigned long long;
+
+CUevent event_of(Fence fence) noexcept {
+  return reinterpret_cast<CUevent>(fence);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Runs `action`. If it finds the context dead, no work is left to wait for: that is `otherwise`.
+template <class Result, class Action>
+Result unless_dead(Result otherwise, const Action& action) {
+  try {
+    return action();
+  } catch (const DeviceError& error) {
+    if (ends_all_work(static_cast<CUresult>(error.code()))) return otherwise;
+    throw;
+  }
+}
+
+StreamId id_of(const Context& context, CUstream stream) {
+  StreamId id = 0;
+  check(RelaxedScope(context.get())->cuStreamGetId(stream, &id), "get a stream's id");
+  return id;
+}
+
+class Stream : public backend::Stream {
+ public:
+  Stream(Device& device, CUstream stream, StreamId id, bool exposed, bool varies_by_thread = false)
+      : backend::Stream(device.kinds.stream, device, stream, exposed, varies_by_thread),
+        gpu_(device),
+        context_(device.context.get()),
+        stream_(stream),
+        id_(id) {
+    allow_weak_access();
+  }
+
+  ~Stream() override {
+    if (listed_) {
+      const std::scoped_lock lock(gpu_.directory.mutex);
+      const auto entry = gpu_.directory.streams.find(id_);
+      if (entry != gpu_.directory.streams.end() && entry->second == this) {
+        gpu_.directory.streams.erase(entry);
+      }
+    }
+    if (!owned_) return;
+    release_quietly(
+        [this] { check(RelaxedScope(context_)->cuStreamDestroy(stream_), "destroy a stream"); });
+  }
+
+  /// The one timeline of the stream with this id.
+  static Ref<Stream> find_or_borrow(Device& device, CUstream stream, StreamId id) {
+    const DeferralScope deferral;
+    const std::scoped_lock lock(device.directory.mutex);
+    backend::Stream*& entry = device.directory.streams[id];
+    if (entry != nullptr) {
+      if (auto known = Ref<Stream>::try_share(static_cast<Stream&>(*entry))) return known;
+    }
+    Ref<Stream> borrowed = make_owner<Stream>(device, stream, id, true);
+    borrowed->listed_ = true;
+    entry = borrowed.get();
+    return borrowed;
+  }
+
+  void take_ownership() noexcept { owned_ = true; }
+  [[nodiscard]] StreamId id() const noexcept { return id_; }
+
+  void* native() override {
+    expose();
+    const std::scoped_lock lock(gpu_.directory.mutex);
+    if (!varies_by_thread()) gpu_.directory.streams[id_] = this;
+    listed_ = true;
+    return stream_;
+  }
+
+  bool done() override {
+    refuse_in_capture("query a stream: it is being captured, so its work is not running");
+    const CUresult result = RelaxedScope(context_)->cuStreamQuery(stream_);
+    if (result != CUDA_ERROR_NOT_READY) check(result, "query a stream");
+    return result == CUDA_SUCCESS;
+  }
+
+ protected:
+  [[nodiscard]] Device& gpu() const noexcept { return gpu_; }
+
+ private:
+  Fence record(Fence spare) override {
+    return unless_dead(spare, [&] {
+      CUevent event = spare != 0 ? event_of(spare) : gpu_.context.take_event();
+      Undo give_back([&] {
+        if (spare == 0) gpu_.context.return_event(event);
+      });
+      check(ContextScope(context_)->cuEventRecord(event, stream_), "record a fence");
+      give_back.dismiss();
+      return reinterpret_cast<Fence>(event);
+    });
+  }
+
+  bool passed(Fence fence) override {
+    return fence == 0 || unless_dead(true, [&] {
+             const CUresult result = RelaxedScope(context_)->cuEventQuery(event_of(fence));
+             if (result == CUDA_ERROR_NOT_READY) return false;
+             if (!ends_all_work(result)) check(result, "query a fence");
+             return true;
+           });
+  }
+
+  void discard(Fence fence) noexcept override {
+    if (fence != 0) gpu_.context.return_event(event_of(fence));
+  }
+
+  bool diverted() override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = ContextScope(context_)->cuStreamIsCapturing(stream_, &status);
+    if (!ends_all_work(result)) check(result, "ask whether a stream is being captured");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  bool wait_for(Timeline& producer, Fence fence) override {
+    if (dynamic_cast<Stream*>(&producer) == nullptr || fence == 0) return false;
+    check(ContextScope(context_)->cuStreamWaitEvent(stream_, event_of(fence), 0),
+          "wait for another stream");
+    return true;
+  }
+
+  void finish() override {
+    refuse_in_capture("synchronize: the stream is being captured; end the capture first");
+    check(RelaxedScope(context_)->cuStreamSynchronize(stream_), "synchronize");
+  }
+
+  /// The driver would refuse too, but would also spoil the capture.
+  void refuse_in_capture(const char* message) {
+    require_outside_callback("use a stream");
+    if (diverted()) throw UsageError(message);
+  }
+
+  void issue(const backend::Command& command) override { put(command, false); }
+
+  void issue_diverted(const backend::Command& command) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t capture = 0;
+    CUgraph graph = nullptr;
+    check(ContextScope(context_)->cuStreamGetCaptureInfo(stream_, &status, &capture, &graph,
+                                                         nullptr, nullptr, nullptr),
+          "inspect a capture");
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      throw UsageError(
+          "enqueue: an earlier error has spoilt the stream's capture; end the capture");
+    }
+    if (const Ref<backend::Recorder> recorder = recorder_of(capture)) {
+      recorder->capture(stream_, command, [&] { put(command, true); });
+      return;
+    }
+    // Another library's capture. Its raw replays will wait for nothing, so the host waits here.
+    std::vector<Handle> uses;
+    for (Owner* owner : command.uses) uses.push_back(Handle::share(*owner));
+    Group group(std::move(uses));
+    wait_until_ready(group);
+    const RelaxedScope api(context_);
+    attach_to_graph(graph, std::move(group));
+    put(command, true);
+  }
+
+  Ref<backend::Recorder> recorder_of(std::uint64_t capture) {
+    const std::scoped_lock lock(gpu_.directory.mutex);
+    const auto found = gpu_.directory.recorders.find(capture);
+    return found != gpu_.directory.recorders.end() ? found->second : Ref<backend::Recorder>();
+  }
+
+  void put(const backend::Command& command, bool captured) {
+    const ContextScope api(context_);
+    const support::Overloaded visitor{
+        [](backend::Nothing) {},
+        [&](const backend::Launch& launch) {
+          const LaunchConfig config(*launch.options, stream_);
+          const backend::Kernel::Description& kernel = launch.kernel->description();
+          const CUresult result = api->cuLaunchKernelEx(
+              &config, static_cast<CUfunction>(kernel.function), launch.values, nullptr);
+          if (result != CUDA_SUCCESS) fail(result, ("launch '" + kernel.name + "'").c_str());
+        },
+        [&](backend::Copy copy) {
+          check(api->cuMemcpyAsync(address(copy.to), address(copy.from), copy.bytes, stream_),
+                "copy");
+        },
+        [&](backend::Fill fill) { check(set(api, fill), "fill"); },
+        [&](backend::Call call) {
+          check(api->cuLaunchHostFunc(stream_, backend::HostCall::run, call.call), "host call");
+        },
+        [&](backend::Record mark) {
+          auto& event = static_cast<Event&>(*mark.event);
+          check(api->cuEventRecord(event.get(), stream_), "record an event");
+          event.note_record(captured);
+        },
+        [&](backend::Wait wait) {
+          check(api->cuStreamWaitEvent(stream_, static_cast<Event*>(wait.event)->get(), 0),
+                "wait for an event");
+        },
+        [&](backend::Foreign work) { work.enqueue(work.context, stream_); }};
+    std::visit(visitor, command.operation);
+  }
+
+  [[nodiscard]] CUresult set(const ContextScope& api, backend::Fill fill) const {
+    const CUdeviceptr to = address(fill.to);
+    if (fill.width == 4) return api->cuMemsetD32Async(to, fill.pattern, fill.count, stream_);
+    if (fill.width == 2) {
+      return api->cuMemsetD16Async(to, static_cast<std::uint16_t>(fill.pattern), fill.count,
+                                   stream_);
+    }
+    return api->cuMemsetD8Async(to, static_cast<std::uint8_t>(fill.pattern), fill.count, stream_);
+  }
+
+  Device& gpu_;
+  CUcontext context_;
+  CUstream stream_;
+  StreamId id_;
+  std::atomic<bool> owned_{false};
+  bool listed_ = false;
+};
+
+/// The per-thread default handle, which is no queue itself.
+class PerThreadStream final : public Stream {
+ public:
+  explicit PerThreadStream(Device& device) : Stream(device, CU_STREAM_PER_THREAD, 0, true, true) {}
+
+  backend::Stream& for_this_thread() override {
+    require_outside_callback("use a stream");
+    const StreamId current = id_of(gpu().context, CU_STREAM_PER_THREAD);
+    const DeferralScope deferral;
+    const std::scoped_lock lock(mutex_);
+    // Thread ids are reused, which bounds the map. A new thread's stream has a new id.
+    Ref<Stream>& stream = streams_[std::this_thread::get_id()];
+    if (!stream || stream->id() != current) {
+      stream = find_or_borrow(gpu(), CU_STREAM_PER_THREAD, current);
+    }
+    return *stream;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::thread::id, Ref<Stream>> streams_;
+};
+
+}  // namespace
+
+Ref<backend::Stream> Device::create_stream(const StreamOptions& options) {
+  require_outside_callback("create a stream");
+  const RelaxedScope api(context.get());
+  CUstream stream = nullptr;
+  check(api->cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, options.priority),
+        "create a stream");
+  Undo destroy([&] { api->cuStreamDestroy(stream); });
+  Ref<Stream> created = make_owner<Stream>(*this, stream, id_of(context, stream), false);
+  created->take_ownership();
+  destroy.dismiss();
+  return created;
+}
+
+Ref<backend::Stream> Device::wrap_stream(void* native, backend::Ownership ownership) {
+  require_outside_callback("borrow a stream");
+  auto* stream = native != nullptr ? static_cast<CUstream>(native) : CU_STREAM_LEGACY;
+  const bool adopted = ownership == backend::Ownership::adopted;
+  if (adopted && (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)) {
+    throw UsageError("adopt a stream: a default stream cannot be destroyed; borrow it instead");
+  }
+  if (stream == CU_STREAM_PER_THREAD) return make_owner<PerThreadStream>(*this);
+
+  const RelaxedScope api(context.get());
+  Undo destroy([&] {
+    if (adopted) api->cuStreamDestroy(stream);
+  });
+  CUcontext home = nullptr;
+  check(api->cuStreamGetCtx(stream, &home), "get a stream's context");
+  if (home != context.get()) {
+    throw UsageError("use a native stream: it is not of the primary context of " +
+                     to_string(place()));
+  }
+  Ref<Stream> wrapped = Stream::find_or_borrow(*this, stream, id_of(context, stream));
+  if (adopted) wrapped->take_ownership();
+  destroy.dismiss();
+  return wrapped;
+}
+
+void Device::set_recorder(std::uint64_t capture, Ref<backend::Recorder> recorder) {
+  const DeferralScope deferral;
+  const std::scoped_lock lock(directory.mutex);
+  if (recorder) {
+    directory.recorders[capture] = std::move(recorder);
+  } else {
+    directory.recorders.erase(capture);
+  }
+}
+
+}  // namespace tenure::cuda

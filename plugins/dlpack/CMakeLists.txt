@@ -1,0 +1,1 @@
+tenure_builtin_plugin(dlpack SOURCES plugin.cpp LIBRARIES tenure_dlpack_headers)

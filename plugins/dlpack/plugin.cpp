@@ -1,0 +1,251 @@
+/// Translates between DLPack's structs and tensors, and owns what is imported and exported.
+#include <dlpack/dlpack.h>
+
+#include <atomic>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "support/text.hpp"
+
+import tenure.dlpack;
+
+namespace tenure::dlpack {
+namespace {
+
+static_assert(static_cast<int>(DType::Code::float4_e2m1fn) == kDLFloat4_e2m1fn);
+
+template <class Managed>
+constexpr bool versioned = std::same_as<Managed, DLManagedTensorVersioned>;
+
+/// The producer's tensor. Its release is the producer's deleter.
+template <class Managed>
+class Import final : public Owner {
+ public:
+  Import(Kind kind, Handle& origin, Managed& managed, Extent extent)
+      : Owner(kind, std::move(origin)), managed_(managed), extent_(extent) {}
+  ~Import() override {
+    if (managed_.deleter != nullptr) managed_.deleter(&managed_);
+  }
+
+  void* native() override { return &managed_; }
+  [[nodiscard]] Extent extent() const noexcept override { return extent_; }
+
+ private:
+  Managed& managed_;
+  Extent extent_;
+};
+
+DLDevice device_of(Place place) {
+  switch (place.space) {
+    case Space::pinned:
+      return {kDLCUDAHost, 0};
+    case Space::cuda:
+      return {kDLCUDA, place.ordinal};
+    case Space::managed:
+      return {kDLCUDAManaged, place.ordinal};
+    case Space::host:
+      break;
+  }
+  return {kDLCPU, 0};
+}
+
+/// A consumer's hold on a tensor.
+template <class Managed>
+class Export final : public Owner {
+ public:
+  Export(Kind kind, Handle& origin, const Tensor& tensor, Stream consumer, std::uint64_t flags)
+      : Owner(kind, std::move(origin)),
+        context_{.self = {}, .tensor = tensor},
+        shape_(tensor.shape()),
+        strides_(tensor.strides()),
+        consumer_(std::move(consumer)) {
+    const DType dtype = tensor.dtype();
+    managed_.manager_ctx = &context_;
+    // The offset stays folded into `data`, since some consumers ignore the field.
+    managed_.dl_tensor = {.data = tensor.size() == 0 ? nullptr : tensor.data(),
+                          .device = device_of(tensor.place()),
+                          .ndim = static_cast<std::int32_t>(tensor.rank()),
+                          .dtype = {static_cast<std::uint8_t>(dtype.code), dtype.bits, dtype.lanes},
+                          .shape = shape_.data(),
+                          .strides = strides_.data(),
+                          .byte_offset = 0};
+    if constexpr (versioned<Managed>) {
+      managed_.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+      managed_.flags = flags;
+    }
+  }
+
+  ~Export() override {
+    try {
+      if (consumer_) consumer_.retain(context_.tensor);
+    } catch (...) {
+      report_current_exception();
+    }
+  }
+
+  Managed& hand_out(Handle self) noexcept {
+    context_.self = std::move(self);
+    return managed_;
+  }
+
+ private:
+  void for_each_owner(const Visitor& visit) const override {
+    visit(*context_.tensor.owner());
+    if (consumer_) visit(*consumer_.owner());
+  }
+
+  Managed managed_{};
+  backend::Exported context_;
+  Dims shape_;  // Copies, which the consumer may change.
+  Dims strides_;
+  Stream consumer_;
+};
+
+/// Orders the consumer after the tensor's uses, and gives the stream to fence at the deleter.
+Stream hand_over(const Tensor& tensor, const Stream& consumer) {
+  if (!consumer) return {};
+  backend::Access::get(consumer, "export a tensor").follow(*tensor.owner());
+  consumer.retain(tensor);
+  // The deleter may run on another thread. The legacy stream waits for every per-thread one.
+  const bool per_thread = static_cast<backend::Stream*>(consumer.owner())->varies_by_thread();
+  return per_thread ? Stream::borrow(consumer.device(), nullptr) : consumer;
+}
+
+[[noreturn, gnu::cold]] void refuse(const std::string& cause) {
+  throw UsageError("import a DLPack tensor: " + cause);
+}
+
+Layout layout_of(const DLTensor& tensor, std::uint64_t flags) {
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  if (rank > max_rank) refuse(text("ndim is {}, but must be from 0 to {}", tensor.ndim, max_rank));
+  if (rank != 0 && tensor.shape == nullptr) refuse(text("shape is null, but ndim is {}", rank));
+  const DType dtype{.code = static_cast<DType::Code>(tensor.dtype.code),
+                    .bits = tensor.dtype.bits,
+                    .lanes = tensor.dtype.lanes,
+                    .padded = (flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0};
+  try {
+    if (tensor.strides == nullptr) return {dtype, std::span(tensor.shape, rank)};
+    return {dtype, std::span(tensor.shape, rank), std::span(tensor.strides, rank)};
+  } catch (const UsageError& error) {
+    refuse(error.what());
+  }
+}
+
+/// The first element's address, once all the others are known to have one too.
+std::byte* data_of(const DLTensor& tensor, const Layout& layout) {
+  if (tensor.data == nullptr) {
+    if (layout.size() == 0) return nullptr;
+    refuse(text("data is null, but shape {} has elements", to_string(layout.shape())));
+  }
+  std::uintptr_t at = 0;
+  if (__builtin_add_overflow(reinterpret_cast<std::uintptr_t>(tensor.data), tensor.byte_offset,
+                             &at) ||
+      __builtin_add_overflow(at, layout.lowest_byte(), &at) ||
+      __builtin_add_overflow(at, layout.span_bytes(), &at)) {
+    refuse(text("byte_offset {} and strides {} lead outside the address space", tensor.byte_offset,
+                to_string(layout.strides())));
+  }
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+class Service final : public backend::DLPack {
+ public:
+  explicit Service(backend::Registrar& registrar)
+      : DLPack(registrar),
+        import_kind_(registrar.kind("dlpack.import")),
+        export_kind_(registrar.kind("dlpack.export")) {}
+
+  Tensor import_tensor(DLManagedTensorVersioned& managed, const Handle* owner,
+                       Handle& origin) override {
+    if (managed.version.major != DLPACK_MAJOR_VERSION) {
+      refuse(text("version is {}.{}, but only major version {} is known", managed.version.major,
+                  managed.version.minor, DLPACK_MAJOR_VERSION));
+    }
+    return import(managed, managed.flags, owner, origin);
+  }
+
+  Tensor import_tensor(DLManagedTensor& managed, const Handle* owner, Handle& origin) override {
+    return import(managed, 0, owner, origin);
+  }
+
+  DLManagedTensorVersioned& export_tensor(const Tensor& tensor, const ExportOptions& options,
+                                          Handle& origin) override {
+    return make_export<DLManagedTensorVersioned>(tensor, options, origin);
+  }
+
+  DLManagedTensor& export_legacy_tensor(const Tensor& tensor, const ExportOptions& options,
+                                        Handle& origin) override {
+    return make_export<DLManagedTensor>(tensor, options, origin);
+  }
+
+ private:
+  Place place_of(DLDevice device) {
+    // Read as an integer: a producer's value need not be one of the enumerators.
+    const auto type = static_cast<std::int32_t>(device.device_type);
+    const int id = device.device_id;
+    if (id < 0) refuse(text("device_id is {}, which is negative", id));
+    if (type == kDLCPU) return {};
+    if (type == kDLCUDAHost) return {.space = Space::pinned};
+    if (type != kDLCUDA && type != kDLCUDAManaged) {
+      refuse(text("device_type is {}; only CPU, CUDA, pinned and managed memory are known", type));
+    }
+    if (id >= gpus_.load(std::memory_order_relaxed)) {
+      const int gpus = Device::cuda_count();
+      if (id >= gpus) refuse(text("device_id is {}, but there are {} CUDA devices", id, gpus));
+      gpus_.store(gpus, std::memory_order_relaxed);
+    }
+    return {.space = type == kDLCUDA ? Space::cuda : Space::managed, .ordinal = id};
+  }
+
+  template <class Managed>
+  Tensor import(Managed& managed, std::uint64_t flags, const Handle* owner, Handle& origin) {
+    const MemoryOptions memory{.place = place_of(managed.dl_tensor.device),
+                               .read_only = (flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
+    Layout layout = layout_of(managed.dl_tensor, flags);
+    std::byte* data = data_of(managed.dl_tensor, layout);
+    if (owner != nullptr) return {*owner, data, std::move(layout), memory};
+    const Extent extent{.address = data + layout.lowest_byte(), .bytes = layout.span_bytes()};
+    return {make_owner<Import<Managed>>(import_kind_, origin, managed, extent), data,
+            std::move(layout), memory};
+  }
+
+  template <class Managed>
+  Managed& make_export(const Tensor& tensor, const ExportOptions& options, Handle& origin) {
+    tensor.expect({});
+    const DType dtype = tensor.dtype();
+    const bool padded = dtype.storage_bits() != dtype.bits * dtype.lanes;
+    if (!versioned<Managed> && (tensor.is_read_only() || padded)) {
+      throw UsageError(text(
+          "export a legacy DLPack tensor: it is {}, which that form cannot say; use DLPack 1.0 or "
+          "later",
+          padded ? "padded" : "read-only"));
+    }
+    const std::uint64_t flags = (tensor.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
+                                (options.copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0) |
+                                (padded ? DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED : 0);
+    Stream consumer = hand_over(tensor, options.consumer);
+    auto owner =
+        make_owner<Export<Managed>>(export_kind_, origin, tensor, std::move(consumer), flags);
+    Export<Managed>& exported = *owner;
+    return exported.hand_out(std::move(owner));
+  }
+
+  Kind import_kind_;
+  Kind export_kind_;
+  std::atomic<int> gpus_{0};
+};
+
+}  // namespace
+}  // namespace tenure::dlpack
+
+extern "C" const tenure::backend::Manifest* tenure_plugin() {
+  static constexpr tenure::backend::Manifest manifest{
+      .name = "dlpack", .install = [](tenure::backend::Registrar& registrar) {
+        registrar.provide<tenure::dlpack::Service>("dlpack");
+      }};
+  return &manifest;
+}

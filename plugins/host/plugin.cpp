@@ -1,0 +1,205 @@
+/// The host as a device: its memory, and streams that run on threads.
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include "plugins/host/worker.hpp"
+#include "support/overloaded.hpp"
+
+import tenure.device;
+
+namespace tenure::host {
+namespace {
+
+using Time = std::chrono::steady_clock::time_point;
+
+class Heap final : public Allocator {
+ public:
+  explicit Heap(Handle origin) : Allocator({.depends_on = std::move(origin)}) {}
+
+  void* allocate(std::size_t bytes, void* /*stream*/) override {
+    void* data = nullptr;
+    if (posix_memalign(&data, 256, bytes) != 0) return nullptr;
+    const std::size_t used = used_ += bytes;
+    for (std::size_t peak = peak_; peak < used && !peak_.compare_exchange_weak(peak, used);) {
+    }
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t bytes, void* /*stream*/) override {
+    std::free(data);
+    used_ -= bytes;
+  }
+
+  MemoryStatistics statistics() override {
+    const std::size_t used = used_;
+    return {.used = used, .reserved = used, .peak_reserved = peak_};
+  }
+
+ private:
+  std::atomic<std::size_t> used_{0};
+  std::atomic<std::size_t> peak_{0};
+};
+
+class Event final : public backend::Event {
+ public:
+  Event(Kind kind, backend::Device& device, bool timed)
+      : backend::Event(kind, device), timed_(timed) {}
+
+  void record_on(Worker& worker) {
+    auto time = std::make_shared<Time>();
+    Position position = worker.push([time] { *time = std::chrono::steady_clock::now(); });
+    const std::scoped_lock lock(mutex_);
+    latest_ = {.position = std::move(position), .time = std::move(time)};
+  }
+
+  Position position() { return latest().position; }
+  bool done() override { return position().reached(); }
+  void synchronize() override { position().wait(); }
+
+  std::chrono::duration<double> since(backend::Event& start) override {
+    return time() - static_cast<Event&>(start).time();
+  }
+
+ private:
+  struct Record {
+    Position position;
+    std::shared_ptr<Time> time;
+  };
+
+  Record latest() {
+    const std::scoped_lock lock(mutex_);
+    return latest_;
+  }
+
+  Time time() {
+    const Record record = latest();
+    if (!timed_ || !record.time || !record.position.reached()) {
+      throw UsageError("time two events: both must be timed, recorded and done");
+    }
+    return *record.time;
+  }
+
+  bool timed_;
+  std::mutex mutex_;
+  Record latest_;
+};
+
+class Stream final : public backend::Stream {
+ public:
+  Stream(Kind kind, backend::Device& device) : backend::Stream(kind, device, nullptr, false) {}
+
+  bool done() override { return idle(); }
+
+ private:
+  Fence record(Fence /*spare*/) override { return worker_.end().count; }
+  bool passed(Fence fence) override { return worker_.at(fence).reached(); }
+  void finish() override { worker_.drain(); }
+
+  bool wait_for(Timeline& producer, Fence fence) override {
+    auto* other = dynamic_cast<Stream*>(&producer);
+    if (other != nullptr) worker_.hold_until(other->worker_.at(fence));
+    return other != nullptr;
+  }
+
+  void issue(const backend::Command& command) override {
+    const support::Overloaded visitor{
+        [&](backend::Nothing) { worker_.push([] {}); },
+        [&](backend::Copy copy) {
+          worker_.push([copy] { std::memcpy(copy.to, copy.from, copy.bytes); });
+        },
+        [&](backend::Fill fill) { worker_.push([fill] { repeat(fill); }); },
+        [&](backend::Call call) { worker_.push([call] { backend::HostCall::run(call.call); }); },
+        [&](backend::Record mark) { static_cast<Event*>(mark.event)->record_on(worker_); },
+        [&](backend::Wait wait) {
+          worker_.push(
+              [position = static_cast<Event*>(wait.event)->position()] { position.wait(); });
+        },
+        [](const auto& /*kernel or foreign work*/) {
+          throw UsageError("enqueue: a host stream has no kernels and no native handle; use call");
+        }};
+    std::visit(visitor, command.operation);
+  }
+
+  static void repeat(backend::Fill fill) {
+    auto* to = static_cast<std::byte*>(fill.to);
+    if (fill.width == 1) {
+      std::memset(to, static_cast<int>(fill.pattern), fill.count);
+      return;
+    }
+    for (std::size_t i = 0; i < fill.count; ++i) {
+      std::memcpy(to + i * fill.width, &fill.pattern, fill.width);
+    }
+  }
+
+  Worker worker_;
+};
+
+class Device final : public backend::Device {
+ public:
+  Device(backend::Registrar& registrar, const Handle& plugin)
+      : backend::Device(registrar.kind("host.device"), Handle(plugin), Place{}),
+        stream_kind_(registrar.kind("host.stream")),
+        event_kind_(registrar.kind("host.event")),
+        memory_(make_owner<Heap>(plugin)) {}
+
+  [[nodiscard]] const DeviceProperties& properties() const override { return properties_; }
+  [[nodiscard]] bool can_reach(Place place) const override { return place.host_can_reach(); }
+  [[nodiscard]] const MemoryResource& memory() const override { return memory_; }
+  [[nodiscard]] const MemoryResource& pinned_memory() const override { return memory_; }
+
+  Ref<backend::Stream> create_stream(const StreamOptions& /*options*/) override {
+    return make_owner<Stream>(stream_kind_, *this);
+  }
+
+  Ref<backend::Event> create_event(const EventOptions& options) override {
+    return make_owner<Event>(event_kind_, *this, options.timed);
+  }
+
+ private:
+  void for_each_owner(const Visitor& visit) const override { visit(*memory_.owner()); }
+
+  Kind stream_kind_;
+  Kind event_kind_;
+  MemoryResource memory_;
+  DeviceProperties properties_{
+      .name = "host",
+      .multiprocessors = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
+      .memory_bytes = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+};
+
+class Platform final : public backend::Platform {
+ public:
+  explicit Platform(backend::Registrar& registrar)
+      : backend::Platform(registrar), device_(make_owner<Device>(registrar, registrar.plugin())) {}
+
+  int count() override { return 1; }
+  Ref<backend::Device> device(int /*ordinal*/) override { return device_; }
+
+ private:
+  void for_each_owner(const Visitor& visit) const override { visit(*device_); }
+
+  Ref<Device> device_;
+};
+
+}  // namespace
+}  // namespace tenure::host
+
+extern "C" const tenure::backend::Manifest* tenure_plugin() {
+  static constexpr tenure::backend::Manifest manifest{
+      .name = "host", .install = [](tenure::backend::Registrar& registrar) {
+        registrar.provide<tenure::host::Platform>("device.host");
+      }};
+  return &manifest;
+}

@@ -1,0 +1,73 @@
+#include "plugins/host/worker.hpp"
+
+#include <utility>
+
+namespace tenure::host {
+
+void Progress::advance() {
+  const std::scoped_lock lock(mutex_);
+  ++done_;
+  changed_.notify_all();
+}
+
+bool Progress::reached(std::uint64_t count) {
+  const std::scoped_lock lock(mutex_);
+  return done_ >= count;
+}
+
+void Progress::wait(std::uint64_t count) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return done_ >= count; });
+}
+
+Worker::~Worker() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+Position Worker::push(std::function<void()> task) {
+  const std::scoped_lock lock(mutex_);
+  if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+  tasks_.push_back({.after = holds_, .run = std::move(task)});
+  holds_.clear();
+  changed_.notify_one();
+  return at(++pushed_);
+}
+
+void Worker::hold_until(Position position) {
+  const std::scoped_lock lock(mutex_);
+  holds_.push_back(std::move(position));
+}
+
+void Worker::drain() {
+  std::unique_lock lock(mutex_);
+  std::vector<Position> positions = holds_;
+  positions.push_back(at(pushed_));
+  lock.unlock();
+  for (const Position& position : positions) position.wait();
+}
+
+Position Worker::end() {
+  const std::scoped_lock lock(mutex_);
+  return at(pushed_);
+}
+
+void Worker::work() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    if (tasks_.empty()) return;
+    const Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    for (const Position& position : task.after) position.wait();
+    task.run();
+    progress_->advance();
+  }
+}
+
+}  // namespace tenure::host

@@ -1,0 +1,1 @@
+tenure_test(cuda CUDA SOURCES launch_test.cpp)

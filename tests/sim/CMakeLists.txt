@@ -1,0 +1,7 @@
+# Stands in for libcuda. It is never installed with the product.
+add_library(simulated_cuda SHARED device.cpp graph.cpp kernels.cpp memory.cpp state.cpp stream.cpp)
+set_target_properties(simulated_cuda PROPERTIES CXX_SCAN_FOR_MODULES OFF)
+target_compile_options(simulated_cuda PRIVATE -O0)
+target_link_options(simulated_cuda PRIVATE LINKER:-Bsymbolic-functions)
+target_link_libraries(simulated_cuda PRIVATE tenure_cuda_headers tenure_support)
+tenure_bundle(simulated_cuda tests)

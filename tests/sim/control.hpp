@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+
+namespace sim {
+
+/// The simulated driver exports one of these as `simulator_control`.
+struct Control {
+  /// How many rules were broken since the last call. Each was printed.
+  int (*take_violations)();
+  /// Streams, allocations, libraries, graphs and the like that exist now. Events are left out.
+  std::size_t (*live_objects)();
+  /// Makes the `nth` call from now fail, counting from one; zero stops that. Returns the name of
+  /// the call that failed since it was last set, or null.
+  const char* (*fail_call)(int nth);
+  /// Device memory beyond this is out of memory.
+  void (*set_memory_limit)(std::size_t bytes);
+  /// How often a function has been called.
+  long (*calls)(const char* name);
+  /// Whether this thread is inside the driver.
+  bool (*inside)();
+};
+
+}  // namespace sim

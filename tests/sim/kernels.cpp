@@ -1,0 +1,209 @@
+/// Libraries and launches. A kernel is found by name in the image, and its host build is run.
+#include <cstring>
+#include <tuple>
+#include <type_traits>
+
+#include "tests/sim/state.hpp"
+
+namespace sim {
+namespace {
+
+// NOLINTBEGIN(*-reserved-identifier, readability-identifier-naming): CUDA's own names.
+struct Index {
+  unsigned x, y, z;
+} threadIdx, blockIdx, blockDim, gridDim;
+
+#define __global__
+void __trap() { state().dead = CUDA_ERROR_LAUNCH_FAILED; }
+void cudaGraphSetConditional(cuuint64_t handle, unsigned value) {
+  state().conditions[handle] = value;
+}
+// NOLINTEND(*-reserved-identifier, readability-identifier-naming)
+
+}  // namespace
+
+#include "tests/support/kernels.cu"
+
+/// One launch's arguments, copied.
+struct Bound {
+  std::function<void()> run_thread;
+  std::vector<std::function<bool()>> memory;
+};
+
+struct KernelCode {
+  std::string name;
+  std::vector<std::size_t> sizes;
+  std::function<Bound(void**)> bind;
+};
+
+namespace {
+
+template <class... T>
+KernelCode code_of(const char* name, void (*kernel)(T...)) {
+  return {name, {sizeof(T)...}, [kernel](void** values) {
+            Bound bound;
+            [[maybe_unused]] const auto take = [&]<class U>(std::type_identity<U>) {
+              U value;
+              std::memcpy(static_cast<void*>(&value), *values++, sizeof(U));
+              if constexpr (std::is_pointer_v<U>) bound.memory.push_back(watch(value, 1, false));
+              return value;
+            };
+            bound.run_thread = [kernel,
+                                taken = std::tuple<T...>{take(std::type_identity<T>())...}] {
+              std::apply(kernel, taken);
+            };
+            return bound;
+          }};
+}
+
+const std::vector<KernelCode>& known_kernels() {
+#define SIM_KERNEL(name) code_of(#name, name)
+  static const auto* const kernels = new std::vector{
+      SIM_KERNEL(saxpy),         SIM_KERNEL(assign),     SIM_KERNEL(add),
+      SIM_KERNEL(nothing),       SIM_KERNEL(scale),      SIM_KERNEL(gather),
+      SIM_KERNEL(set_condition), SIM_KERNEL(count_down), SIM_KERNEL(crash),
+  };
+  return *kernels;
+}
+
+std::vector<CUfunction> functions_of(CUlibrary library) {
+  std::vector<CUfunction> found;
+  for (const auto& [handle, function] : state().functions.objects) {
+    if (function->library == state().libraries[library]) found.push_back(handle);
+  }
+  return found;
+}
+
+template <class Visit>
+void for_each_index(Index& index, Index size, const Visit& visit) {
+  for (index.z = 0; index.z < size.z; ++index.z) {
+    for (index.y = 0; index.y < size.y; ++index.y) {
+      for (index.x = 0; index.x < size.x; ++index.x) visit();
+    }
+  }
+}
+
+}  // namespace
+
+Emit launch(CUfunction handle, const CUlaunchConfig& config, void** values) {
+  const auto function = state().functions[handle];
+  if (static_cast<int>(config.sharedMemBytes) > function->shared_bytes) {
+    forbid("more shared memory than the kernel opted in to");
+  }
+  const Index grid{config.gridDimX, config.gridDimY, config.gridDimZ};
+  const Index block{config.blockDimX, config.blockDimY, config.blockDimZ};
+  return emit({.run = [=, bound = function->code->bind(values)](Stream&) {
+    if (!function->library->loaded) return violation("a kernel of an unloaded library");
+    for (const auto& usable : bound.memory) {
+      if (!usable()) return;
+    }
+    gridDim = grid;
+    blockDim = block;
+    for_each_index(blockIdx, grid, [&] { for_each_index(threadIdx, block, bound.run_thread); });
+  }});
+}
+
+}  // namespace sim
+
+using namespace sim;
+
+CUresult cuLibraryLoadData(CUlibrary* handle, const void* image, CUjit_option* /*jit*/,
+                           void** /*jit_values*/, unsigned /*jit_count*/,
+                           CUlibraryOption* /*options*/, void** /*values*/, unsigned /*count*/) {
+  SIM_CALL(context | unsafe, {
+    const auto* bytes = static_cast<const char*>(image);
+    std::size_t size = std::strlen(bytes);
+    if (std::strncmp(bytes, "\177ELF", 4) == 0) {
+      std::memcpy(&size, bytes + 0x28, sizeof size);  // The names come before the section table.
+    } else if (std::strstr(bytes, ".version") == nullptr) {
+      throw Failure{CUDA_ERROR_INVALID_IMAGE};
+    }
+    const auto library = std::make_shared<Library>(Library{.image = {bytes, size}});
+    for (const KernelCode& code : known_kernels()) {
+      if (library->image.find(".text." + code.name + '\0') != std::string::npos ||
+          library->image.find(".entry " + code.name + '(') != std::string::npos) {
+        state().functions.add(std::make_shared<Function>(Function{library, &code}));
+      }
+    }
+    *handle = state().libraries.add(library);
+  });
+}
+
+CUresult cuLibraryUnload(CUlibrary library) {
+  SIM_CALL(reliable | unsafe, {
+    for (CUfunction function : functions_of(library)) state().functions.remove(function);
+    state().libraries.remove(library)->loaded = false;
+  });
+}
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  SIM_CALL(none, {
+    for (CUfunction function : functions_of(library)) {
+      *kernel = reinterpret_cast<CUkernel>(function);
+      if (state().functions[function]->code->name == name) return;
+    }
+    throw Failure{CUDA_ERROR_NOT_FOUND};
+  });
+}
+
+CUresult cuLibraryGetKernelCount(unsigned* count, CUlibrary library) {
+  SIM_CALL(none, { *count = static_cast<unsigned>(functions_of(library).size()); });
+}
+
+CUresult cuLibraryEnumerateKernels(CUkernel* kernels, unsigned /*count*/, CUlibrary library) {
+  SIM_CALL(none, {
+    for (CUfunction function : functions_of(library)) {
+      *kernels++ = reinterpret_cast<CUkernel>(function);
+    }
+  });
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  SIM_CALL(context | unsafe, { *function = reinterpret_cast<CUfunction>(kernel); });
+}
+
+CUresult cuFuncGetName(const char** name, CUfunction function) {
+  SIM_CALL(none, { *name = state().functions[function]->code->name.c_str(); });
+}
+
+CUresult cuKernelGetName(const char** name, CUkernel kernel) {
+  return cuFuncGetName(name, reinterpret_cast<CUfunction>(kernel));
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, std::size_t index, std::size_t* offset,
+                            std::size_t* size) {
+  SIM_CALL(none, {
+    const auto& sizes = state().functions[function]->code->sizes;
+    if (index >= sizes.size()) throw Failure{CUDA_ERROR_INVALID_VALUE};
+    *offset = *size = 0;
+    for (std::size_t i = 0; i <= index; ++i) {
+      const std::size_t alignment = std::min<std::size_t>(sizes[i] & -sizes[i], 8);
+      *offset = (*offset + *size + alignment - 1) / alignment * alignment;
+      *size = sizes[i];
+    }
+  });
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
+  SIM_CALL(context, {
+    const int shared_bytes = state().functions[function]->shared_bytes;
+    *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK           ? 1024
+             : which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? shared_bytes
+                                                                        : 0;
+  });
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  SIM_CALL(context, {
+    if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return;
+    state().functions[function]->shared_bytes = value;
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values,
+                          void** /*extra*/) {
+  SIM_CALL(context, {
+    if (stream_of(config->hStream)->device != current_device()) forbid("another device's stream");
+    enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL, launch(function, *config, values));
+  });
+}

@@ -1,0 +1,205 @@
+/// A CUDA driver in miniature. Work runs on the host, only once somebody asks about it or waits for
+/// it, and no further than the test's gates allow. What a real driver forbids, or lets corrupt
+/// memory, is a violation.
+#pragma once
+
+#include <cuda.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace sim {
+
+inline constexpr int device_count = 2;
+inline constexpr int shared_bytes_limit = 227 * 1024;
+
+/// Ends a call with this result.
+struct Failure {
+  CUresult result;
+};
+
+void violation(const std::string& what);
+/// A violation that also ends the call.
+[[noreturn]] void forbid(const std::string& what, CUresult result = CUDA_ERROR_INVALID_VALUE);
+
+/// Objects by handle. Handles are never reused, except for streams.
+template <class Handle, class T>
+struct Table {
+  const char* noun;
+  std::map<Handle, std::shared_ptr<T>> objects{};
+  std::uintptr_t last = 0x1000;
+
+  Handle add(std::shared_ptr<T> object) {
+    auto handle = reinterpret_cast<Handle>(++last);  // NOLINT(performance-no-int-to-ptr)
+    objects[handle] = std::move(object);
+    return handle;
+  }
+  const std::shared_ptr<T>& operator[](Handle handle) const {
+    const auto found = objects.find(handle);
+    if (found == objects.end()) forbid(std::string("a dead ") + noun, CUDA_ERROR_INVALID_HANDLE);
+    return found->second;
+  }
+  std::shared_ptr<T> remove(Handle handle) {
+    std::shared_ptr<T> object = (*this)[handle];
+    objects.erase(handle);
+    return object;
+  }
+};
+
+struct Stream;
+
+/// A step of a stream. It may put more steps at the stream's front.
+struct Op {
+  std::function<void(Stream&)> run{};
+  std::function<bool()> ready{};
+  /// Runs unlocked, on the callback thread.
+  std::function<void()> callback{};
+};
+
+/// Makes the steps of one enqueue, or of one replay of a graph node.
+using Emit = std::function<void(std::deque<Op>&)>;
+Emit emit(Op op);
+
+struct Capture;
+
+struct Stream {
+  unsigned long long id = 0;
+  int device = 0;
+  bool blocking = false;
+  bool in_callback = false;
+  std::deque<Op> ops;
+  std::shared_ptr<Capture> capture;
+  std::vector<CUgraphNode> capture_tail;
+
+  [[nodiscard]] bool idle() const { return ops.empty() && !in_callback; }
+};
+
+struct Event {
+  std::shared_ptr<double> reached_at;  // Negative until the latest record has run.
+  std::shared_ptr<Capture> capture;
+  std::vector<CUgraphNode> capture_tail;
+  bool alive = true;
+};
+
+struct Capture {
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::thread::id thread;
+  Stream* origin = nullptr;
+  bool spoilt = false;
+  bool ended = false;
+};
+
+struct Pool {
+  int device = 0;
+  cuuint64_t used = 0;
+  cuuint64_t reserved = 0;
+  cuuint64_t peak = 0;
+};
+
+struct Allocation {
+  std::size_t size = 0;
+  /// Negative for host memory.
+  int device = -1;
+  /// Between its allocation and its free, in stream order.
+  bool usable = true;
+  bool freed = false;
+  std::shared_ptr<Pool> pool{};
+  /// The address range of a memory node, which is kept for good.
+  bool of_graph = false;
+};
+
+struct Library {
+  std::string image;
+  bool loaded = true;
+};
+
+struct KernelCode;
+
+struct Function {
+  std::shared_ptr<Library> library;
+  const KernelCode* code = nullptr;
+  int shared_bytes = 48 * 1024;
+};
+
+struct State {
+  std::mutex mutex;
+  std::condition_variable changed;
+  CUresult dead = CUDA_SUCCESS;
+  std::size_t memory_limit = std::size_t{16} << 30U;
+  std::size_t memory_used = 0;
+
+  Table<CUstream, Stream> streams{"stream"};
+  Table<CUevent, Event> events{"event"};
+  Table<CUmemoryPool, Pool> pools{"pool"};
+  Table<CUlibrary, Library> libraries{"library"};
+  Table<CUfunction, Function> functions{"function"};
+  std::map<const std::byte*, std::shared_ptr<Allocation>> allocations;
+  /// With work left, destroyed or not.
+  std::set<std::shared_ptr<Stream>> busy;
+  std::set<std::shared_ptr<Capture>> captures;
+  std::map<cuuint64_t, unsigned> conditions;
+};
+
+State& state();
+
+enum Rules : std::uint8_t {
+  none = 0,
+  /// Needs a current context, and fails once a kernel has.
+  context = 1,
+  /// Breaks global-mode captures, unless the thread has relaxed its mode.
+  unsafe = 2,
+  /// Never made to fail: it only undoes something, or describes an error.
+  reliable = 4,
+};
+
+/// Runs one driver call, locked.
+CUresult call(const char* name, unsigned rules, const std::function<void()>& body);
+#define SIM_CALL(rules, ...)             \
+  const auto sim_body = [&] __VA_ARGS__; \
+  return sim::call(__func__, rules, std::cref(sim_body))
+
+// state.cpp
+std::vector<CUcontext>& context_stack();
+CUstreamCaptureMode& capture_mode();
+int current_device();
+/// Runs whatever can run.
+void pump();
+/// Pumps until `done`. The lock is let go meanwhile.
+void wait_until(const std::function<bool()>& done);
+void on_callback_thread(std::function<void()> function);
+
+// stream.cpp
+std::shared_ptr<Stream> stream_of(CUstream handle);
+/// Queues work, or adds it as a node of the capture in progress.
+void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work);
+Emit record_event(CUevent event);
+Emit await_event(CUevent event);
+Emit host_call(CUhostFn function, void* data);
+
+// memory.cpp
+/// A check, for when work runs, that the memory at `address` is still what it is now.
+std::function<bool()> watch(const void* address, std::size_t bytes, bool pageable_too);
+Emit copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes);
+Emit fill(CUdeviceptr to, unsigned pattern, std::size_t width, std::size_t count);
+CUdeviceptr allocate(Allocation allocation);
+void release(CUdeviceptr address);
+
+// kernels.cpp
+Emit launch(CUfunction function, const CUlaunchConfig& config, void** values);
+
+// graph.cpp
+CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work);
+std::size_t live_graph_objects();
+
+}  // namespace sim

@@ -1,0 +1,85 @@
+/// For scenarios that are written once, and run on both the simulated driver and a GPU.
+#pragma once
+
+#include "plugins/common/entry_points.hpp"
+#include "tests/sim/control.hpp"
+#include "tests/support/producer.hpp"
+
+/// A raw driver call, on the driver that the plugins use. RAW expects it to succeed.
+#define RAW_CALL(function, ...)                                                                  \
+  reinterpret_cast<decltype(&(function))>(tenure::test::driver_symbol(TENURE_SYMBOL(function)))( \
+      __VA_ARGS__)
+#define RAW(function, ...) EXPECT_EQ(RAW_CALL(function, __VA_ARGS__), CUDA_SUCCESS)
+
+namespace tenure::test {
+
+void* driver_symbol(const char* name);
+
+/// Null on a real driver.
+const sim::Control* simulator();
+
+/// Holds up a stream, of a GPU or the host, until the test lets it go: slow work, without the wait.
+/// If the test is still blocked after ten seconds, it opens and fails the test.
+class Gate {
+ public:
+  explicit Gate(const Device& device);
+  /// With a first stop on `stream`.
+  explicit Gate(const Stream& stream);
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
+  ~Gate();
+
+  /// Queues another stop.
+  void add_stop(const Stream& stream);
+  /// Lets work past the earliest stop that is still closed.
+  void open_next();
+  void open();
+
+ private:
+  [[nodiscard]] std::atomic_ref<std::uint32_t> opened() const;
+
+  Buffer word_;
+  std::uint32_t stops_ = 0;
+  std::jthread watchdog_;
+};
+
+/// Makes a device's context current, for raw calls.
+class Current {
+ public:
+  explicit Current(const Device& device);
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current();
+};
+
+/// Skips without a GPU, or fails if TENURE_REQUIRE_GPU is set. On the simulated driver it also
+/// fails a test that broke one of the driver's rules.
+class CudaTest : public Test {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  /// One of tests/support/kernels.cu.
+  [[nodiscard]] Kernel kernel(const std::string& name) const;
+  /// The same kernels, loaded afresh.
+  [[nodiscard]] Library load_kernels() const;
+
+  /// Device memory that is ready, with these contents. No stream's order will free it.
+  [[nodiscard]] Buffer ints(const std::vector<int>& values) const;
+  /// Reads memory on `stream`, and waits.
+  [[nodiscard]] std::vector<int> read(const Buffer& buffer) const;
+  /// A stream that is the test's to destroy.
+  [[nodiscard]] CUstream raw_stream() const;
+
+  Device device;
+  Stream stream;
+
+ private:
+  Library library_;
+  std::vector<std::pair<std::string, Kernel>> kernels_;
+};
+
+inline constexpr int n = 4;
+using Ints = std::vector<int>;
+
+}  // namespace tenure::test

@@ -1,0 +1,42 @@
+// The tests' kernels. NVRTC compiles them for a GPU, and the simulated driver runs them on the
+// host, a thread at a time.
+
+#define FOR_EACH(i, n)                                              \
+  for (int i = int(blockIdx.x * blockDim.x + threadIdx.x); i < (n); \
+       i += int(gridDim.x * blockDim.x))
+
+extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
+  FOR_EACH(i, n) y[i] += a * x[i];
+}
+
+extern "C" __global__ void assign(int* to, int value, int n) { FOR_EACH(i, n) to[i] = value; }
+
+extern "C" __global__ void add(int* to, const int* from, int n) { FOR_EACH(i, n) to[i] += from[i]; }
+
+extern "C" __global__ void nothing() {}
+
+struct Job {
+  const int* from;
+  int* to;
+  int factor;
+};
+
+extern "C" __global__ void scale(Job job) { *job.to = *job.from * job.factor; }
+
+extern "C" __global__ void gather(int* sum, const int* const* table, int n) {
+  for (int i = 0; i < n; ++i) *sum += *table[i];
+}
+
+extern "C" __global__ void crash() { __trap(); }
+
+#ifdef __CUDACC_RTC__
+extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long, unsigned);
+#endif
+
+extern "C" __global__ void set_condition(unsigned long long condition, unsigned value) {
+  cudaGraphSetConditional(condition, value);
+}
+
+extern "C" __global__ void count_down(unsigned long long condition, int* left) {
+  cudaGraphSetConditional(condition, --*left > 0 ? 1 : 0);
+}

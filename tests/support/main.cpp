@@ -1,0 +1,18 @@
+#include <cstdlib>
+
+#include "tests/support/test.hpp"
+
+/// With --simulated, CUDA is the simulated driver.
+int main(int argc, char** argv) {
+  // Before GoogleTest drops arguments, and in the environment, so that death tests inherit it.
+  if (std::ranges::count(std::span(argv, argc), std::string_view("--simulated")) != 0) {
+    const auto driver = tenure::test::test_folder() / "libsimulated_cuda.so";
+    setenv("TENURE_CUDA_DRIVER", driver.c_str(), 1);
+  }
+  // Streams that share a hardware queue would wait at each other's gates.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  tenure::track_owners(true);
+  testing::InitGoogleTest(&argc, argv);
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "tests/support/test.hpp"
+
+namespace tenure::test {
+
+struct Description {
+  std::vector<std::int64_t> shape{};
+  /// Null if empty.
+  std::vector<std::int64_t> strides{};
+  DLDataType dtype{kDLInt, 32, 1};
+  DLDevice device{kDLCPU, 0};
+  std::uint64_t byte_offset = 0;
+  std::uint64_t flags = 0;
+};
+
+/// Another library's side of DLPack. Each tensor it gives is the only owner of its storage.
+class Producer {
+ public:
+  /// Over `data`; the deleter calls `release`.
+  DLManagedTensorVersioned* give(void* data, Description description,
+                                 std::function<void()> release = {}) const;
+  DLManagedTensor* give_legacy(void* data, Description description,
+                               std::function<void()> release = {}) const;
+  /// Over host ints 0, 1, 2 and so on, which the deleter overwrites and frees.
+  [[nodiscard]] DLManagedTensorVersioned* give_counting(std::vector<std::int64_t> shape) const;
+  /// Over `storage`, as ints. The deleter drops it.
+  [[nodiscard]] DLManagedTensorVersioned* give(const Buffer& storage) const;
+
+  /// Counts deleter calls.
+  Probe deleter;
+};
+
+}  // namespace tenure::test

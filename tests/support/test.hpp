@@ -1,0 +1,95 @@
+/// What every test uses. Include it after other libraries' headers: GCC wants those before imports.
+#pragma once
+
+#include <cuda.h>
+#include <dlpack/dlpack.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "support/paths.hpp"
+#include "support/text.hpp"
+
+import tenure;
+
+namespace tenure::test {
+
+/// The folder of the test programs, which also holds what they load.
+std::filesystem::path test_folder();
+
+/// Polls for up to 20 seconds.
+bool eventually(const std::function<bool()>& condition);
+
+/// Gives a wrong release every chance to happen.
+void settle();
+
+testing::AssertionResult mentions(const std::string& message,
+                                  std::initializer_list<std::string_view> words);
+
+/// That `action` throws an `Expected` whose message has all the `words`.
+template <class Expected = UsageError, class Action>
+testing::AssertionResult refuses(const Action& action,
+                                 std::initializer_list<std::string_view> words) {
+  try {
+    (void)action();
+  } catch (const Expected& error) {
+    return mentions(error.what(), words);
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+/// Counts the releases of an owner.
+class Probe {
+ public:
+  /// A new owner.
+  [[nodiscard]] Handle make(OwnOptions options = {}) const;
+
+  /// Counts the release of `handle`'s owner, and passes the handle on.
+  template <class T>
+  T watch(T handle) const {
+    handle.depend_on(make());
+    return handle;
+  }
+
+  void count() const { ++*count_; }
+  [[nodiscard]] int releases() const { return *count_; }
+  /// Still unreleased after `settle`.
+  [[nodiscard]] bool held() const;
+  /// Released once, by now or soon, with no help from this thread.
+  [[nodiscard]] bool released() const;
+
+ private:
+  std::shared_ptr<std::atomic<int>> count_ = std::make_shared<std::atomic<int>>(0);
+};
+
+/// Fails a test that leaves an owner behind, or an error that it did not take.
+class Test : public testing::Test {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  /// What has reached the error handler.
+  std::vector<std::string> take_errors();
+  /// The owners made in this test, other than those that plugins keep.
+  [[nodiscard]] std::vector<LiveOwner> live() const;
+
+ private:
+  std::uint64_t last_id_before_ = 0;
+  std::mutex mutex_;
+  std::vector<std::string> errors_;
+};
+
+}  // namespace tenure::test
