@@ -23,8 +23,12 @@ dependencies:
   - cuda-cudart-dev
   - cuda-driver-dev
   - cuda-cccl
+  - cuda-crt-dev_linux-64
+  - cuda-nvvm-tools
   - python=3.12
   - numpy=2
+  - matplotlib-base=3
+  - pip
   - nanobind=2.12
   - scikit-build-core=1
   - pytest=9

@@ -1,4 +1,5 @@
 add_subdirectory(tenure)
+add_subdirectory(python)
 if(TENURE_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

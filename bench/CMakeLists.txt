@@ -4,13 +4,13 @@ add_library(tenure_bench_support STATIC main.cpp paired.cpp raw.cpp)
 target_link_libraries(tenure_bench_support PUBLIC tenure tenure_support tenure_cuda_headers
                       tenure_dlpack_headers benchmark::benchmark)
 
-# Builds bench/<name>_bench from <name>.cpp.
-function(tenure_bench name)
-  add_executable(${name}_bench ${name}.cpp ${ARGN})
-  target_link_libraries(${name}_bench PRIVATE tenure_bench_support)
-  add_dependencies(${name}_bench tenure_plugins)
-  tenure_bundle(${name}_bench bench)
-endfunction()
+file(GLOB programs RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *_bench.cpp)
+list(TRANSFORM programs REPLACE "\\.cpp$" "")
+foreach(program IN LISTS programs)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE tenure_bench_support)
+  add_dependencies(${program} tenure_plugins)
+  tenure_bundle(${program} bench)
+endforeach()
 
-tenure_bench(import)
-tenure_bench(launch)
+tenure_add_folders()

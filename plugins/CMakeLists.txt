@@ -12,10 +12,4 @@ function(tenure_builtin_plugin name)
   add_dependencies(tenure_plugins ${target})
 endfunction()
 
-add_subdirectory(common)
-add_subdirectory(cuda)
-add_subdirectory(dlpack)
-add_subdirectory(graph)
-add_subdirectory(host)
-
-add_subdirectory(nvrtc)
+tenure_add_folders(common)

@@ -1,9 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_subdirectory(sim)
-add_subdirectory(support)
-
 # tenure_test(<name> [CUDA] SOURCES ... [LIBRARIES ...]) builds tests/<name>_tests.
 # With CUDA each test is run twice: as sim.* on the simulated driver, and as gpu.* on the real one.
 function(tenure_test name)
@@ -24,8 +21,4 @@ function(tenure_test name)
   endif()
 endfunction()
 
-add_subdirectory(core)
-add_subdirectory(cuda)
-add_subdirectory(device)
-add_subdirectory(dlpack)
-add_subdirectory(plugin)
+tenure_add_folders(sim support)

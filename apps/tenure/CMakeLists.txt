@@ -1,4 +1,5 @@
-add_executable(tenure_command main.cpp plugins.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(tenure_command ${sources})
 file(RELATIVE_PATH to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
 set_target_properties(tenure_command PROPERTIES OUTPUT_NAME tenure INSTALL_RPATH "$ORIGIN/${to_lib}")
 target_compile_definitions(tenure_command PRIVATE TENURE_VERSION="${PROJECT_VERSION}")

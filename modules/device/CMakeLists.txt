@@ -1,5 +1,3 @@
-tenure_module(
-  INTERFACE device.cppm arguments.cppm backend.cppm buffer.cppm command.cppm event.cppm handle.cppm
-            kernel.cppm memory.cppm signature.cppm stream.cppm vocabulary.cppm
-  SOURCES arguments.cpp backend.cpp buffer.cpp device.cpp event.cpp kernel.cpp launch.cpp memory.cpp
-          stream.cpp transfer.cpp)
+file(GLOB_RECURSE interfaces CONFIGURE_DEPENDS *.cppm)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+tenure_module(INTERFACE ${interfaces} SOURCES ${sources})

@@ -1,5 +1,6 @@
 # Stands in for libcuda. It is never installed with the product.
-add_library(simulated_cuda SHARED device.cpp graph.cpp kernels.cpp memory.cpp state.cpp stream.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(simulated_cuda SHARED ${sources})
 set_target_properties(simulated_cuda PROPERTIES CXX_SCAN_FOR_MODULES OFF)
 target_compile_options(simulated_cuda PRIVATE -O0)
 target_link_options(simulated_cuda PRIVATE LINKER:-Bsymbolic-functions)

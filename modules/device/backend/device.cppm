@@ -1,0 +1,62 @@
+/// Devices, as a plugin implements them. Arguments arrive checked; failures are thrown.
+module;
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+export module tenure.device:backend.device;
+
+import tenure.plugin;
+import tenure.tensor;
+import :backend.code;
+import :backend.stream;
+import :command;
+import :handle;
+import :memory;
+
+export namespace tenure::backend {
+
+enum class Ownership : std::uint8_t { borrowed, adopted };
+
+/// What a back end leaves out throws `UsageError`.
+class Device : public Owner {
+ public:
+  [[nodiscard]] inline Place place() const noexcept { return place_; }
+  [[nodiscard]] virtual const DeviceProperties& properties() const = 0;
+  /// Whether work on this device can address memory there.
+  [[nodiscard]] virtual bool can_reach(Place place) const = 0;
+
+  virtual Ref<Stream> create_stream(const StreamOptions& options) = 0;
+  virtual Ref<Event> create_event(const EventOptions& options) = 0;
+  [[nodiscard]] virtual const MemoryResource& memory() const = 0;
+  [[nodiscard]] virtual const MemoryResource& pinned_memory() const = 0;
+  virtual Ref<Library> load(std::span<const std::byte> image);
+
+  virtual Ref<Stream> wrap_stream(void* native, Ownership ownership);
+  virtual Ref<Event> wrap_event(void* native, Ownership ownership);
+  virtual Ref<Library> wrap_library(void* native, Ownership ownership);
+  virtual Ref<Kernel> wrap_kernel(void* native, Handle owner);
+
+  /// Sends the commands of the capture with this id to `recorder`, or, if empty, stops doing so.
+  virtual void set_recorder(std::uint64_t capture, Ref<Recorder> recorder);
+
+ protected:
+  Device(Kind kind, Handle&& origin, Place place);
+  [[noreturn]] void unsupported(const char* operation) const;
+
+ private:
+  Place place_;
+};
+
+/// The services "device.host" and "device.cuda".
+class Platform : public Service {
+ public:
+  /// Throws `Unavailable` if there is no driver.
+  virtual int count() = 0;
+  virtual Ref<Device> device(int ordinal) = 0;
+
+ protected:
+  using Service::Service;
+};
+
+}  // namespace tenure::backend
