@@ -1,3 +1,8 @@
 tenure_module(
   INTERFACE tensor.cppm dims.cppm dtype.cppm layout.cppm place.cppm view.cppm
   SOURCES dims.cpp dtype.cpp layout.cpp place.cpp tensor.cpp view.cpp)
+
+# The headers that kernels include.
+target_include_directories(tenure PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tenure TYPE INCLUDE COMPONENT development)
