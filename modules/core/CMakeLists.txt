@@ -3,4 +3,4 @@ tenure_module(
             own.cppm owner.cppm timeline.cppm
   INTERNAL internal.cppm
   SOURCES clock.cpp collector.cpp error.cpp group.cpp inspection.cpp kind.cpp ledger.cpp owner.cpp
-          owner_list.cpp release.cpp stamps.cpp timeline.cpp)
+          owner_list.cpp release.cpp report.cpp stamps.cpp timeline.cpp)

@@ -30,14 +30,36 @@ struct EventOptions {
   bool timed = false;
 };
 
+struct PoolOptions {
+  /// Unused memory is given back, at the next synchronization, while the pool holds more than this.
+  std::size_t release_threshold = unlimited;
+  /// Past this, which the driver rounds up, allocations fail.
+  std::size_t max_bytes = unlimited;
+};
+
+/// What the host lacks is zero or empty there. See also `Device::attribute`.
 struct DeviceProperties {
   std::string name{};
+  /// As nvidia-smi prints it.
+  std::string pci_address{};
   /// 90 for compute capability 9.0. Zero for the host.
   int architecture = 0;
   int multiprocessors = 0;
   std::size_t memory_bytes = 0;
   /// The most that one block can have.
   std::size_t shared_bytes_per_block = 0;
+  std::size_t shared_bytes_per_multiprocessor = 0;
+  std::size_t l2_bytes = 0;
+  int warp_size = 0;
+  int threads_per_block = 0;
+  int threads_per_multiprocessor = 0;
+  int registers_per_multiprocessor = 0;
+  /// Priorities run from this, which is negative or zero, to zero.
+  int most_urgent_priority = 0;
+  /// It shares the host's physical memory.
+  bool integrated = false;
+  bool has_cooperative_launch = false;
+  bool has_clusters = false;
   /// The CUDA version that the driver supports: 13000 for 13.0.
   int driver_version = 0;
 };
@@ -61,6 +83,10 @@ class Device : public Handle {
   [[nodiscard]] Place place() const;
   inline operator Place() const { return place(); }
   [[nodiscard]] const DeviceProperties& properties() const;
+  /// Any `CUdevice_attribute` of a GPU.
+  [[nodiscard]] int attribute(int which) const;
+  /// Memory that nobody holds now. What a pool keeps in reserve is held.
+  [[nodiscard]] std::size_t free_bytes() const;
 
   [[nodiscard]] Stream create_stream(StreamOptions options = {}) const;
   [[nodiscard]] Event create_event(EventOptions options = {}) const;
@@ -69,6 +95,26 @@ class Device : public Handle {
   [[nodiscard]] MemoryResource memory() const;
   /// Host memory that this device can reach, and copy to and from without blocking. It is pooled.
   [[nodiscard]] MemoryResource pinned_memory() const;
+
+  /// Another stream-ordered pool, with statistics and limits of its own.
+  [[nodiscard]] MemoryResource create_pool(PoolOptions options = {}) const;
+
+  // Freeing the next three stalls a GPU, so it is put off until the device's streams are idle.
+
+  /// One `cuMemAlloc` for each buffer, for code that cannot take pool memory.
+  [[nodiscard]] MemoryResource plain_memory() const;
+  /// Memory that migrates between the host and devices. See `prefetch` and `advise`.
+  [[nodiscard]] MemoryResource managed_memory() const;
+  /// Each buffer reserves `capacity` bytes of addresses, and `MemoryResource::grow` fills them.
+  [[nodiscard]] MemoryResource create_virtual_memory(std::size_t capacity) const;
+
+  /// Whether work on this device can address memory there.
+  [[nodiscard]] bool can_reach(Place place) const;
+  /// Whether `enable_peer_access` is possible.
+  [[nodiscard]] bool can_access_peer(const Device& peer) const;
+  /// Lets this device's kernels reach the memory of `peer`, old and new, for good. It is one-way.
+  /// Throws `Unavailable` if the two are not connected.
+  void enable_peer_access(const Device& peer) const;
 
   /// Loads a cubin, a fatbin or PTX text. The image is copied.
   [[nodiscard]] Library load(std::span<const std::byte> image) const;

@@ -24,6 +24,8 @@ struct AllocatorOptions {
   Release release = Release::after_use;
   /// Released after the allocator: its device, or the resource that it draws on.
   Handle depends_on{};
+  /// Its destructor stalls the device, so it too waits until that is idle.
+  bool stalls_when_destroyed = false;
 };
 
 /// Derive from this to supply memory, and use it through `MemoryResource(make_owner<Mine>(...))`.
@@ -37,12 +39,17 @@ class Allocator : public Owner {
   virtual void* allocate(std::size_t bytes, void* stream) = 0;
   /// With no stream, no work uses the memory any more.
   virtual void deallocate(void* data, std::size_t bytes, void* stream) = 0;
+  /// Makes an allocation at least `bytes` long where it is; false if there is not enough memory.
+  /// `deallocate` then gets the largest size. Unless overridden it throws `UsageError`.
+  virtual bool grow(void* data, std::size_t bytes);
   /// Returns unused memory to the system, keeping up to `keep` bytes in all.
   virtual void trim(std::size_t keep);
   [[nodiscard]] virtual MemoryStatistics statistics();
 
   [[nodiscard]] inline Place place() const noexcept { return place_; }
   [[nodiscard]] inline Kind buffer_kind() const noexcept { return buffer_kind_; }
+  /// What `when_idle` waits for: the device that `depends_on` is or draws on, or else all devices.
+  [[nodiscard]] const void* domain() const noexcept override;
 
  protected:
   explicit Allocator(AllocatorOptions options);
@@ -70,10 +77,16 @@ class MemoryResource : public Handle {
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
   [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
 
+  /// The first `bytes` of the allocation that `buffer` begins, which is extended in place if it is
+  /// shorter. Addresses, contents, views and work in flight are unaffected. Throws `UsageError`
+  /// unless the buffer is from this resource, and that is one of virtual memory or the like.
+  [[nodiscard]] Buffer grow(const Buffer& buffer, std::size_t bytes) const;
+
   [[nodiscard]] Place place() const;
   /// Zeros if the resource keeps none.
   [[nodiscard]] MemoryStatistics statistics() const;
-  /// Returns unused memory to the system, keeping up to `keep` bytes in all.
+  /// Returns unused memory to the system, keeping up to `keep` bytes in all. For pinned memory that
+  /// waits for the device, and holds up other threads' launches meanwhile.
   void trim(std::size_t keep = 0) const;
 
  private:
@@ -82,6 +95,9 @@ class MemoryResource : public Handle {
   [[nodiscard]] Allocator& allocator(const char* operation) const;
   /// In the order of `stream`, if that is not null and the allocator can.
   [[nodiscard]] Buffer allocate_on(Timeline* stream, std::size_t bytes) const;
+  /// Returns once `attempt` has succeeded, reclaiming more each time it fails.
+  template <class Attempt>
+  static void retry(Allocator& source, std::size_t bytes, const Attempt& attempt);
 };
 
 }  // namespace tenure

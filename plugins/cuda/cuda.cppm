@@ -10,6 +10,7 @@ module;
 #include <mutex>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 export module tenure_cuda.backend;
 
@@ -27,6 +28,8 @@ struct Kinds {
   Kind library;
   Kind kernel;
 };
+
+class Resource;
 
 /// A device's primary context, and what all its resources share. They all depend on it.
 class Context final : public Owner {
@@ -49,6 +52,13 @@ class Context final : public Owner {
   const int ordinal;
   CUdevice device = 0;
 
+  /// The devices that may reach this one's memory, and the resources that must each let them in.
+  struct Sharing {
+    std::mutex mutex;
+    std::vector<int> peers;
+    std::unordered_set<Resource*> resources;
+  } sharing;
+
  private:
   CUcontext context_ = nullptr;
   std::mutex mutex_;
@@ -65,6 +75,19 @@ class Device final : public backend::Device {
   [[nodiscard]] bool can_reach(Place place) const override;
   [[nodiscard]] const MemoryResource& memory() const override { return memory_; }
   [[nodiscard]] const MemoryResource& pinned_memory() const override { return pinned_; }
+  [[nodiscard]] std::size_t free_bytes() const override { return context.free_bytes(); }
+  [[nodiscard]] int attribute(int which) const override;
+  [[nodiscard]] bool can_access_peer(Place peer) const override;
+  void enable_peer_access(backend::Device& peer) override;
+
+  // pool.cpp, virtual_memory.cpp, direct.cpp and tensor_map.cpp
+  MemoryResource create_pool(const PoolOptions& options) override;
+  MemoryResource create_virtual_memory(std::size_t capacity) override;
+  MemoryResource plain_memory() override { return plain_; }
+  MemoryResource managed_memory() override { return managed_; }
+  void prefetch(void* queue, Extent memory, Place to) override;
+  void advise(Extent memory, Advice advice, Place place) override;
+  TensorMap::Descriptor encode(const Tensor& tensor, const TensorMapOptions& options) override;
 
   // stream.cpp
   Ref<backend::Stream> create_stream(const StreamOptions& options) override;
@@ -97,7 +120,47 @@ class Device final : public backend::Device {
   DeviceProperties properties_;
   MemoryResource memory_;
   MemoryResource pinned_;
+  MemoryResource plain_;
+  MemoryResource managed_;
+  /// By ordinal.
+  std::vector<std::atomic<bool>> reachable_;
 };
+
+/// Memory from the driver. It depends on the context only, since the device holds some resources.
+class Resource : public Allocator {
+ public:
+  [[nodiscard]] const void* domain() const noexcept override { return domain_; }
+  /// Lets a device reach this memory. Called with `Context::sharing` locked, if listed there.
+  virtual void open_to(int ordinal);
+
+ protected:
+  Resource(Device& device, Space space, Release release, bool stalls_when_destroyed);
+
+  std::size_t free_bytes() override { return context.free_bytes(); }
+  /// Opens the resource to present and future peers. The destructor must `unlist` it first of all.
+  void list();
+  void unlist() noexcept;
+
+  Context& context;
+
+ private:
+  const void* domain_;
+};
+
+/// The statistics of a resource that keeps nothing in reserve.
+class Tally {
+ public:
+  void add(std::size_t bytes) noexcept;
+  inline void remove(std::size_t bytes) noexcept { used_ -= bytes; }
+  [[nodiscard]] MemoryStatistics statistics() const noexcept;
+
+ private:
+  std::atomic<std::size_t> used_{0};
+  std::atomic<std::size_t> peak_{0};
+};
+
+/// Full access for one device.
+CUmemAccessDesc access_for(int ordinal) noexcept;
 
 class Event final : public backend::Event {
  public:
@@ -127,7 +190,13 @@ class Event final : public backend::Event {
   std::atomic<bool> captured_{false};
 };
 
-MemoryResource make_pool(Context& context, std::size_t release_threshold);
-MemoryResource make_pinned_pool(Context& context);
+MemoryResource make_pool(Device& device, const PoolOptions& options);
+MemoryResource make_pinned_pool(Device& device);
+/// One driver allocation for each buffer. `space` is `cuda` or `managed`.
+MemoryResource make_direct(Device& device, Space space);
+
+// Of a context or, if that is null, of the process.
+CoreDumpSettings read_core_dump_settings(const Context* context);
+void write_core_dump_settings(const CoreDumpSettings& settings, const Context* context);
 
 }  // namespace tenure::cuda

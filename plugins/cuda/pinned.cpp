@@ -5,6 +5,7 @@ module;
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -19,11 +20,9 @@ std::size_t block_size(std::size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-class PinnedPool final : public Allocator {
+class PinnedPool final : public Resource {
  public:
-  explicit PinnedPool(Context& context)
-      : Allocator({.place = {.space = Space::pinned}, .depends_on = Handle::share(context)}),
-        context_(context) {}
+  explicit PinnedPool(Device& device) : Resource(device, Space::pinned, Release::after_use, true) {}
 
   ~PinnedPool() override {
     release_quietly([this] { free_blocks(0); });
@@ -38,7 +37,7 @@ class PinnedPool final : public Allocator {
     } else {
       lock.unlock();
       const CUresult result =
-          RelaxedScope(context_.get())->cuMemHostAlloc(&data, size, CU_MEMHOSTALLOC_PORTABLE);
+          RelaxedScope(context.get())->cuMemHostAlloc(&data, size, CU_MEMHOSTALLOC_PORTABLE);
       if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
       check(result, "allocate pinned memory");
       lock.lock();
@@ -63,17 +62,18 @@ class PinnedPool final : public Allocator {
   }
 
  private:
+  std::size_t free_bytes() override { return unlimited; }
+
   void free_blocks(std::size_t keep) {
     for (std::unique_lock lock(mutex_); statistics_.reserved > keep && !spare_.empty();
          lock.lock()) {
       const auto block = spare_.extract(std::prev(spare_.end()));
       statistics_.reserved -= block.key();
       lock.unlock();
-      check(RelaxedScope(context_.get())->cuMemFreeHost(block.mapped()), "free pinned memory");
+      check(RelaxedScope(context.get())->cuMemFreeHost(block.mapped()), "free pinned memory");
     }
   }
 
-  Context& context_;
   std::mutex mutex_;
   std::multimap<std::size_t, void*> spare_;
   MemoryStatistics statistics_;
@@ -81,8 +81,8 @@ class PinnedPool final : public Allocator {
 
 }  // namespace
 
-MemoryResource make_pinned_pool(Context& context) {
-  return MemoryResource(make_owner<PinnedPool>(context));
+MemoryResource make_pinned_pool(Device& device) {
+  return MemoryResource(make_owner<PinnedPool>(device));
 }
 
 }  // namespace tenure::cuda

@@ -44,7 +44,19 @@ class Platform final : public backend::Platform {
     return devices_[ordinal] = opened;
   }
 
+  CoreDumpSettings core_dump_settings(backend::Device* device) override {
+    return read_core_dump_settings(context_of(device));
+  }
+
+  void set_core_dump_settings(const CoreDumpSettings& settings, backend::Device* device) override {
+    write_core_dump_settings(settings, context_of(device));
+  }
+
  private:
+  static const Context* context_of(backend::Device* device) {
+    return device != nullptr ? &static_cast<Device*>(device)->context : nullptr;
+  }
+
   void for_each_owner(const Visitor& visit) const override {
     const std::scoped_lock lock(mutex_);
     for (const Ref<Device>& device : devices_) {

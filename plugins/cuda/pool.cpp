@@ -10,44 +10,45 @@ module tenure_cuda.backend;
 namespace tenure::cuda {
 namespace {
 
-class Pool final : public Allocator {
+class Pool final : public Resource {
  public:
-  Pool(Context& context, std::size_t release_threshold)
-      : Allocator({.place = {.space = Space::cuda, .ordinal = context.ordinal},
-                   .release = Release::in_order,
-                   .depends_on = Handle::share(context)}),
-        context_(context) {
-    const RelaxedScope api(context_.get());
+  Pool(Device& device, const PoolOptions& options)
+      : Resource(device, Space::cuda, Release::in_order, true) {
+    const RelaxedScope api(context.get());
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties.location.id = context.ordinal;
-    (void)context_.housekeeping();  // Now, so that a release needs nothing that can fail.
+    properties.location = access_for(context.ordinal).location;
+    // The driver reserves addresses for the whole of a limit, so one that cannot bind is left out.
+    if (options.max_bytes < device.properties().memory_bytes)
+      properties.maxSize = options.max_bytes;
+    (void)context.housekeeping();  // Now, so that a release needs nothing that can fail.
     check(api->cuMemPoolCreate(&pool_, &properties), "create a memory pool");
     Undo destroy([&] { api->cuMemPoolDestroy(pool_); });
-    cuuint64_t threshold = release_threshold;
+    cuuint64_t threshold = options.release_threshold;
     check(api->cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
           "set a pool's release threshold");
+    list();
     destroy.dismiss();
   }
 
   ~Pool() override {
+    unlist();
     release_quietly([this] {
-      check(RelaxedScope(context_.get())->cuMemPoolDestroy(pool_), "destroy a memory pool");
+      check(RelaxedScope(context.get())->cuMemPoolDestroy(pool_), "destroy a memory pool");
     });
   }
 
   void* native() override { return pool_; }
 
   void* allocate(std::size_t bytes, void* stream) override {
-    const RelaxedScope api(context_.get());
+    const RelaxedScope api(context.get());
     CUdeviceptr memory = 0;
     const CUresult result = api->cuMemAllocFromPoolAsync(&memory, bytes, pool_, or_ours(stream));
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
     check(result, "allocate");
     if (stream == nullptr) {
-      Undo free([&] { api->cuMemFreeAsync(memory, context_.housekeeping()); });
-      check(api->cuStreamSynchronize(context_.housekeeping()), "allocate");
+      Undo free([&] { api->cuMemFreeAsync(memory, context.housekeeping()); });
+      check(api->cuStreamSynchronize(context.housekeeping()), "allocate");
       free.dismiss();
     }
     return pointer(memory);
@@ -55,19 +56,19 @@ class Pool final : public Allocator {
 
   void deallocate(void* data, std::size_t /*bytes*/, void* stream) override {
     const CUresult result =
-        RelaxedScope(context_.get())->cuMemFreeAsync(address(data), or_ours(stream));
+        RelaxedScope(context.get())->cuMemFreeAsync(address(data), or_ours(stream));
     if (!ends_all_work(result)) check(result, "free memory");
   }
 
   void trim(std::size_t keep) override {
-    const RelaxedScope api(context_.get());
+    const RelaxedScope api(context.get());
     // The pool gives back only what the host has seen to be free.
-    check(api->cuStreamSynchronize(context_.housekeeping()), "trim a pool");
+    check(api->cuStreamSynchronize(context.housekeeping()), "trim a pool");
     check(api->cuMemPoolTrimTo(pool_, keep), "trim a pool");
   }
 
   MemoryStatistics statistics() override {
-    const RelaxedScope api(context_.get());
+    const RelaxedScope api(context.get());
     const auto read = [&](CUmemPool_attribute which) {
       cuuint64_t value = 0;
       check(api->cuMemPoolGetAttribute(pool_, which, &value), "get a pool's statistics");
@@ -79,20 +80,25 @@ class Pool final : public Allocator {
   }
 
  private:
-  std::size_t free_bytes() override { return context_.free_bytes(); }
-
-  CUstream or_ours(void* stream) {
-    return stream != nullptr ? static_cast<CUstream>(stream) : context_.housekeeping();
+  void open_to(int ordinal) override {
+    const CUmemAccessDesc access = access_for(ordinal);
+    check(RelaxedScope(context.get())->cuMemPoolSetAccess(pool_, &access, 1),
+          "open a pool to a peer");
   }
 
-  Context& context_;
+  CUstream or_ours(void* stream) {
+    return stream != nullptr ? static_cast<CUstream>(stream) : context.housekeeping();
+  }
+
   CUmemoryPool pool_ = nullptr;
 };
 
 }  // namespace
 
-MemoryResource make_pool(Context& context, std::size_t release_threshold) {
-  return MemoryResource(make_owner<Pool>(context, release_threshold));
+MemoryResource make_pool(Device& device, const PoolOptions& options) {
+  return MemoryResource(make_owner<Pool>(device, options));
 }
+
+MemoryResource Device::create_pool(const PoolOptions& options) { return make_pool(*this, options); }
 
 }  // namespace tenure::cuda

@@ -24,6 +24,10 @@ namespace {
 
 using Time = std::chrono::steady_clock::time_point;
 
+std::size_t available_bytes() {
+  return static_cast<std::size_t>(sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE));
+}
+
 class Heap final : public Allocator {
  public:
   explicit Heap(Handle origin) : Allocator({.depends_on = std::move(origin)}) {}
@@ -48,6 +52,8 @@ class Heap final : public Allocator {
   }
 
  private:
+  std::size_t free_bytes() override { return available_bytes(); }
+
   std::atomic<std::size_t> used_{0};
   std::atomic<std::size_t> peak_{0};
 };
@@ -158,6 +164,7 @@ class Device final : public backend::Device {
   [[nodiscard]] bool can_reach(Place place) const override { return place.host_can_reach(); }
   [[nodiscard]] const MemoryResource& memory() const override { return memory_; }
   [[nodiscard]] const MemoryResource& pinned_memory() const override { return memory_; }
+  [[nodiscard]] std::size_t free_bytes() const override { return available_bytes(); }
 
   Ref<backend::Stream> create_stream(const StreamOptions& /*options*/) override {
     return make_owner<Stream>(stream_kind_, *this);

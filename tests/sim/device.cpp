@@ -6,6 +6,33 @@
 
 using namespace sim;
 
+namespace {
+
+/// The bytes of a core-dump setting of a device, or with -1 of the process.
+std::string& core_dump_setting(int device, CUcoredumpSettings which) {
+  static auto* const settings = new std::map<std::pair<int, CUcoredumpSettings>, std::string>;
+  const bool is_name = which == CU_COREDUMP_FILE || which == CU_COREDUMP_PIPE;
+  const std::size_t size = which == CU_COREDUMP_GENERATION_FLAGS ? sizeof(unsigned) : sizeof(bool);
+  const std::string initial = is_name ? std::string("core") + '\0' : std::string(size, '\0');
+  return settings->try_emplace({device, which}, initial).first->second;
+}
+
+void get_setting(int device, CUcoredumpSettings which, void* value, std::size_t* size) {
+  const std::string& bytes = core_dump_setting(device, which);
+  if (*size < bytes.size()) forbid("too little room for a core-dump setting");
+  *size = bytes.copy(static_cast<char*>(value), bytes.size());
+}
+
+void set_setting(int device, CUcoredumpSettings which, const void* value, std::size_t size) {
+  if (device >= 0 && (which == CU_COREDUMP_PIPE || which == CU_COREDUMP_ENABLE_USER_TRIGGER)) {
+    forbid("a setting of the process, set on a context", CUDA_ERROR_NOT_PERMITTED);
+  }
+  if (size > 1024) forbid("a core-dump setting that is too long");
+  core_dump_setting(device, which).assign(static_cast<const char*>(value), size);
+}
+
+}  // namespace
+
 CUresult cuInit(unsigned /*flags*/) { SIM_CALL(none, {}); }
 CUresult cuDriverGetVersion(int* version) {
   SIM_CALL(none, { *version = CUDA_VERSION; });
@@ -30,6 +57,29 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   SIM_CALL(none, { std::snprintf(name, size, "Simulated GPU %d", device); });
 }
 
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
+  SIM_CALL(context, {
+    *least = 0;
+    *greatest = -5;
+  });
+}
+
+CUresult cuCoredumpGetAttribute(CUcoredumpSettings which, void* value, std::size_t* size) {
+  SIM_CALL(context, { get_setting(current_device(), which, value, size); });
+}
+
+CUresult cuCoredumpGetAttributeGlobal(CUcoredumpSettings which, void* value, std::size_t* size) {
+  SIM_CALL(none, { get_setting(-1, which, value, size); });
+}
+
+CUresult cuCoredumpSetAttribute(CUcoredumpSettings which, void* value, std::size_t* size) {
+  SIM_CALL(context, { set_setting(current_device(), which, value, *size); });
+}
+
+CUresult cuCoredumpSetAttributeGlobal(CUcoredumpSettings which, void* value, std::size_t* size) {
+  SIM_CALL(none, { set_setting(-1, which, value, *size); });
+}
+
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
   SIM_CALL(none, { *bytes = state().memory_limit; });
 }
@@ -40,6 +90,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*d
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4},
+        {CU_DEVICE_ATTRIBUTE_WARP_SIZE, 32},
+        {CU_DEVICE_ATTRIBUTE_INTEGRATED, 0},
+        {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024},
+        {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 2048},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, shared_bytes_limit + 1024},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes_limit}};
     *value = known.contains(which) ? known.at(which) : 1;
   });

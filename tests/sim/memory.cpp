@@ -1,4 +1,7 @@
-/// Memory. All of it is the host's heap, so AddressSanitizer sees what the checks here miss.
+/// Memory. All but mapped ranges is the host's heap, so AddressSanitizer sees what the checks here
+/// miss.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -10,6 +13,71 @@ namespace {
 
 std::byte* bytes_at(CUdeviceptr address) {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+constexpr std::size_t page = std::size_t{2} << 20U;
+
+struct PoolSettings {
+  std::size_t limit = 0;
+  cuuint64_t threshold = 0;
+  std::set<int> peers{};
+};
+
+/// Physical memory, which lasts while it has a handle or a mapping.
+struct Physical {
+  explicit Physical(std::size_t bytes) : size(bytes) { state().memory_used += size; }
+  Physical(const Physical&) = delete;
+  Physical& operator=(const Physical&) = delete;
+  ~Physical() { state().memory_used -= size; }
+
+  std::size_t size;
+};
+
+struct Mapping {
+  std::shared_ptr<Physical> memory;
+  std::set<int> devices{};
+};
+
+struct Memory {
+  std::map<const Pool*, PoolSettings> pools;
+  /// From, to.
+  std::set<std::pair<int, int>> peers;
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> physical;
+  CUmemGenericAllocationHandle last_handle = 0;
+  std::map<CUdeviceptr, Mapping> mappings;
+};
+
+Memory& memory() {
+  static auto* const instance = new Memory;
+  return *instance;
+}
+
+/// The allocation that holds all of the range, or null.
+std::shared_ptr<Allocation> allocation_at(const std::byte* first, std::size_t bytes) {
+  auto after = state().allocations.upper_bound(first);
+  if (after == state().allocations.begin()) return nullptr;
+  const auto& [base, found] = *--after;
+  return first + bytes <= base + found->size ? found : nullptr;
+}
+
+bool can_address(int device, const Allocation& allocation, CUdeviceptr address) {
+  if (auto after = memory().mappings.upper_bound(address); after != memory().mappings.begin()) {
+    const auto& [base, mapping] = *--after;
+    if (address < base + mapping.memory->size) return mapping.devices.contains(device);
+  }
+  if (allocation.device < 0 || allocation.device == device) return true;
+  return allocation.pool ? memory().pools[allocation.pool.get()].peers.contains(device)
+                         : memory().peers.contains({device, allocation.device});
+}
+
+/// The reservation that `address` lies in. Its size is what is mapped, from the start.
+Allocation& reservation_of(CUdeviceptr address) {
+  return *std::prev(state().allocations.upper_bound(bytes_at(address)))->second;
+}
+
+void require_managed(CUdeviceptr address, std::size_t bytes) {
+  const auto allocation = allocation_at(bytes_at(address), bytes);
+  if (bytes == 0 || !allocation || allocation->device >= 0) forbid("memory that is not managed");
 }
 
 /// The first half of a free: from here on the address may not be freed again.
@@ -55,11 +123,10 @@ void release(CUdeviceptr address) {
 }
 
 std::function<bool()> watch(const void* address, std::size_t bytes, bool pageable_too) {
-  const auto* first = static_cast<const std::byte*>(address);
-  std::shared_ptr<Allocation> allocation;
-  if (auto after = state().allocations.upper_bound(first); after != state().allocations.begin()) {
-    const auto& [base, found] = *--after;
-    if (first + bytes <= base + found->size) allocation = found;
+  const auto allocation = allocation_at(static_cast<const std::byte*>(address), bytes);
+  if (allocation && !pageable_too && !context_stack().empty() &&
+      !can_address(current_device(), *allocation, reinterpret_cast<CUdeviceptr>(address))) {
+    violation("work addresses memory that its device has no access to");
   }
   const bool allowed_without = pageable_too || address == nullptr;
   return [allocation, allowed_without] {
@@ -113,6 +180,7 @@ CUresult cuMemFreeHost(void* data) {
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
   SIM_CALL(context | unsafe, {
     *pool = state().pools.add(std::make_shared<Pool>(Pool{.device = properties->location.id}));
+    memory().pools[state().pools[*pool].get()] = {.limit = properties->maxSize};
   });
 }
 
@@ -120,13 +188,23 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   SIM_CALL(reliable | unsafe, { state().pools.remove(pool); });
 }
 
-CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute /*which*/, void* /*value*/) {
-  SIM_CALL(context, { (void)state().pools[pool]; });
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void* value) {
+  SIM_CALL(context, {
+    PoolSettings& settings = memory().pools[state().pools[pool].get()];
+    if (which != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return;
+    settings.threshold = *static_cast<cuuint64_t*>(value);
+  });
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* access, std::size_t /*one*/) {
+  SIM_CALL(context | unsafe,
+           { memory().pools[state().pools[pool].get()].peers.insert(access->location.id); });
 }
 
 CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute which, void* value) {
   SIM_CALL(context, {
-    const Pool& pool = *state().pools[handle];
+    Pool& pool = *state().pools[handle];
+    pool.reserved = std::clamp(memory().pools[&pool].threshold, pool.used, pool.reserved);
     *static_cast<cuuint64_t*>(value) = which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT    ? pool.used
                                        : which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH ? pool.peak
                                                                                     : pool.reserved;
@@ -145,6 +223,8 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemo
   SIM_CALL(context | unsafe, {
     refuse_memory_node(stream);
     const auto pool = state().pools[handle];
+    const std::size_t limit = memory().pools[pool.get()].limit;
+    if (limit != 0 && pool->used + bytes > limit) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
     *address = allocate({.size = bytes, .device = pool->device, .usable = false, .pool = pool});
     pool->used += bytes;
     pool->reserved = std::max(pool->reserved, pool->used);
@@ -167,6 +247,122 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
       stream_of(stream)->ops.clear();
       discard(address);
     }
+  });
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t bytes, unsigned /*flags*/) {
+  SIM_CALL(context | unsafe, { *address = allocate({.size = bytes}); });
+}
+
+CUresult cuMemAdvise(CUdeviceptr address, std::size_t bytes, CUmem_advise /*advice*/,
+                     CUmemLocation /*location*/) {
+  SIM_CALL(context | unsafe, { require_managed(address, bytes); });
+}
+
+CUresult cuMemPrefetchAsync(CUdeviceptr address, std::size_t bytes, CUmemLocation /*location*/,
+                            unsigned /*flags*/, CUstream stream) {
+  SIM_CALL(context, {
+    require_managed(address, bytes);
+    if (stream_of(stream)->capture) forbid("a prefetch in a capture");
+    enqueue(
+        stream, CU_GRAPH_NODE_TYPE_EMPTY,
+        emit({.run = [usable = watch(bytes_at(address), bytes, false)](Stream&) { usable(); }}));
+  });
+}
+
+CUresult cuDeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
+  SIM_CALL(none, { *possible = device != peer ? 1 : 0; });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned /*flags*/) {
+  SIM_CALL(context | unsafe, {
+    const int other = static_cast<int>(reinterpret_cast<std::uintptr_t>(peer)) - 1;
+    if (memory().peers.emplace(current_device(), other).second) return;
+    throw Failure{CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED};
+  });
+}
+
+CUresult cuMemGetAllocationGranularity(std::size_t* bytes, const CUmemAllocationProp* /*of*/,
+                                       CUmemAllocationGranularity_flags /*which*/) {
+  SIM_CALL(none, { *bytes = page; });
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t /*alignment*/,
+                             CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+  SIM_CALL(context | unsafe, {
+    if (bytes % page != 0) forbid("a reservation that is not whole pages");
+    void* base =
+        mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
+    state().allocations[static_cast<std::byte*>(base)] = std::make_shared<Allocation>();
+    *address = reinterpret_cast<CUdeviceptr>(base);
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
+  SIM_CALL(reliable | unsafe, {
+    if (give_up(address).size != 0) forbid("addresses freed while they are mapped");
+    state().allocations.extract(bytes_at(address)).mapped()->usable = false;
+    munmap(bytes_at(address), bytes);
+  });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
+                     const CUmemAllocationProp* /*properties*/, unsigned long long /*flags*/) {
+  SIM_CALL(context | unsafe, {
+    if (bytes == 0 || bytes % page != 0) forbid("physical memory that is not whole pages");
+    if (state().memory_used + bytes > state().memory_limit) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
+    *handle = ++memory().last_handle;
+    memory().physical[*handle] = std::make_shared<Physical>(bytes);
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  SIM_CALL(reliable | unsafe, {
+    if (memory().physical.erase(handle) == 0) forbid("dead physical memory");
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t /*offset*/,
+                  CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
+  SIM_CALL(context | unsafe, {
+    if (!memory().mappings.emplace(address, Mapping{memory().physical.at(handle)}).second) {
+      forbid("a mapping over another");
+    }
+    mprotect(bytes_at(address), bytes, PROT_READ | PROT_WRITE);
+    reservation_of(address).size += bytes;
+  });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* access,
+                        std::size_t /*one*/) {
+  SIM_CALL(context | unsafe, {
+    for (auto& [base, mapping] : memory().mappings) {
+      if (base >= address && base < address + bytes) mapping.devices.insert(access->location.id);
+    }
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, std::size_t bytes) {
+  SIM_CALL(reliable | unsafe, {
+    const auto mapping = memory().mappings.extract(address);
+    if (!mapping || mapping.mapped().memory->size != bytes) forbid("an unmap of no whole mapping");
+    reservation_of(address).size -= bytes;
+  });
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, cuuint32_t rank,
+                                void* data, const cuuint64_t* /*shape*/, const cuuint64_t* strides,
+                                const cuuint32_t* /*box*/, const cuuint32_t* /*steps*/,
+                                CUtensorMapInterleave /*interleave*/,
+                                CUtensorMapSwizzle /*swizzle*/,
+                                CUtensorMapL2promotion /*promotion*/,
+                                CUtensorMapFloatOOBfill /*fill*/) {
+  SIM_CALL(context, {
+    if (std::any_of(strides, strides + rank - 1, [](cuuint64_t step) { return step % 16 != 0; })) {
+      forbid("a tensor map with a misaligned stride");
+    }
+    *map = {{reinterpret_cast<cuuint64_t>(data)}};
   });
 }
 

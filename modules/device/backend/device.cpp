@@ -19,6 +19,23 @@ void Device::unsupported(const char* operation) const {
 }
 
 Ref<Library> Device::load(std::span<const std::byte> /*image*/) { unsupported("load code"); }
+int Device::attribute(int /*which*/) const { unsupported("get a device attribute"); }
+MemoryResource Device::create_pool(const PoolOptions& /*options*/) { unsupported("create a pool"); }
+MemoryResource Device::create_virtual_memory(std::size_t /*capacity*/) {
+  unsupported("create virtual memory");
+}
+MemoryResource Device::plain_memory() { unsupported("get plain memory"); }
+MemoryResource Device::managed_memory() { unsupported("get managed memory"); }
+void Device::prefetch(void* /*queue*/, Extent /*memory*/, Place /*to*/) { unsupported("prefetch"); }
+void Device::advise(Extent /*memory*/, Advice /*advice*/, Place /*place*/) {
+  unsupported("advise");
+}
+TensorMap::Descriptor Device::encode(const Tensor& /*tensor*/,
+                                     const TensorMapOptions& /*options*/) {
+  unsupported("make a tensor map");
+}
+bool Device::can_access_peer(Place /*peer*/) const { return false; }
+void Device::enable_peer_access(Device& /*peer*/) { unsupported("enable peer access"); }
 Ref<Stream> Device::wrap_stream(void* /*native*/, Ownership /*ownership*/) {
   unsupported("use a native stream");
 }
@@ -33,6 +50,13 @@ Ref<Kernel> Device::wrap_kernel(void* /*native*/, Handle /*owner*/) {
 }
 void Device::set_recorder(std::uint64_t /*capture*/, Ref<Recorder> /*recorder*/) {
   unsupported("capture");
+}
+
+CoreDumpSettings Platform::core_dump_settings(Device* /*device*/) {
+  throw UsageError("get core-dump settings: this back end has none");
+}
+void Platform::set_core_dump_settings(const CoreDumpSettings& /*settings*/, Device* /*device*/) {
+  throw UsageError("set core-dump settings: this back end has none");
 }
 
 }  // namespace tenure::backend

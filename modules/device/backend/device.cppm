@@ -11,12 +11,17 @@ import tenure.tensor;
 import :backend.code;
 import :backend.stream;
 import :command;
+import :core_dump;
 import :handle;
+import :managed;
 import :memory;
+import :tensor_map;
 
 export namespace tenure::backend {
 
 enum class Ownership : std::uint8_t { borrowed, adopted };
+
+inline constexpr std::size_t longest_core_dump_name = 1023;
 
 /// What a back end leaves out throws `UsageError`.
 class Device : public Owner {
@@ -30,7 +35,21 @@ class Device : public Owner {
   virtual Ref<Event> create_event(const EventOptions& options) = 0;
   [[nodiscard]] virtual const MemoryResource& memory() const = 0;
   [[nodiscard]] virtual const MemoryResource& pinned_memory() const = 0;
+  [[nodiscard]] virtual std::size_t free_bytes() const = 0;
+  [[nodiscard]] virtual int attribute(int which) const;
   virtual Ref<Library> load(std::span<const std::byte> image);
+
+  virtual MemoryResource create_pool(const PoolOptions& options);
+  virtual MemoryResource create_virtual_memory(std::size_t capacity);
+  virtual MemoryResource plain_memory();
+  virtual MemoryResource managed_memory();
+  /// `queue` is a native stream of this device.
+  virtual void prefetch(void* queue, Extent memory, Place to);
+  virtual void advise(Extent memory, Advice advice, Place place);
+  virtual TensorMap::Descriptor encode(const Tensor& tensor, const TensorMapOptions& options);
+
+  [[nodiscard]] virtual bool can_access_peer(Place peer) const;
+  virtual void enable_peer_access(Device& peer);
 
   virtual Ref<Stream> wrap_stream(void* native, Ownership ownership);
   virtual Ref<Event> wrap_event(void* native, Ownership ownership);
@@ -54,6 +73,10 @@ class Platform : public Service {
   /// Throws `Unavailable` if there is no driver.
   virtual int count() = 0;
   virtual Ref<Device> device(int ordinal) = 0;
+
+  // Of one of its devices or, if that is null, of the process.
+  virtual CoreDumpSettings core_dump_settings(Device* device);
+  virtual void set_core_dump_settings(const CoreDumpSettings& settings, Device* device);
 
  protected:
   using Service::Service;

@@ -1,0 +1,186 @@
+/// What stream-ordered memory costs through Tenure: host time, and the peak with the host far
+/// ahead.
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "bench/raw.hpp"
+
+namespace bench {
+namespace {
+
+using namespace tenure;
+
+constexpr std::size_t gibibyte = std::size_t{1} << 30U;
+constexpr std::size_t small_bytes = 4096;
+constexpr int batch = 128;
+
+enum class Use : std::uint8_t { own_stream, borrowed_stream, two_streams };
+
+const char* show(Use use) {
+  if (use == Use::two_streams) return "two streams";
+  return use == Use::own_stream ? "own stream" : "borrowed stream";
+}
+
+Kernel spin_kernel() {
+  constexpr const char* source = R"(
+      extern "C" __global__ void spin(char* memory, unsigned microseconds) {
+        unsigned long long start, now;
+        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
+        do asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+        while (now - start < 1000ULL * microseconds);
+        *memory = 1;
+      })";
+  return compile(Source::cuda(source), {.target = gpu()}).kernel("spin");
+}
+
+/// Memory is allocated on `home` and used on `user`, which may be the same stream.
+struct Loop {
+  explicit Loop(Use use) {
+    if (use == Use::borrowed_stream) foreign = raw_stream();
+    home = foreign ? Stream::borrow(device, *foreign) : device.create_stream();
+    user = use == Use::two_streams ? device.create_stream() : home;
+    raw_home = queue_of(home);
+    raw_user = queue_of(user);
+  }
+
+  void drain() const {
+    home.synchronize();
+    user.synchronize();
+  }
+
+  void launch_raw(CUdeviceptr memory, unsigned microseconds) const {
+    std::array<void*, 2> values{&memory, &microseconds};
+    RAW(cuLaunchKernel, function, 1, 1, 1, 1, 1, 1, 0, raw_user, values.data(), nullptr);
+  }
+
+  void order(CUstream later, CUstream earlier) const {
+    if (later == earlier) return;
+    RAW(cuEventRecord, raw_event, earlier);
+    RAW(cuStreamWaitEvent, later, raw_event, 0);
+  }
+
+  Device device = gpu();
+  Kernel spin = spin_kernel();
+  CUfunction function = spin.native<CUfunction>();
+  Event event = device.create_event();
+  CUevent raw_event = event.native<CUevent>();
+  Owned<CUstream> foreign;
+  Stream home;
+  Stream user;
+  CUstream raw_home = nullptr;
+  CUstream raw_user = nullptr;
+};
+
+/// The first kernel is long, so that the host gets ahead even while it maps new memory.
+struct Pace {
+  int rounds;
+  unsigned first_microseconds;
+
+  [[nodiscard]] unsigned microseconds(int round) const {
+    return round == 0 ? first_microseconds : 200;
+  }
+};
+
+double peak_of(const MemoryResource& pool) {
+  return static_cast<double>(pool.statistics().peak_reserved) / static_cast<double>(gibibyte);
+}
+
+double our_peak(const Loop& loop, Pace pace) {
+  const MemoryResource pool = loop.device.create_pool();
+  for (int round = 0; round < pace.rounds; ++round) {
+    loop.user.launch(loop.spin, {}, loop.home.allocate(gibibyte, pool), pace.microseconds(round));
+  }
+  loop.drain();
+  return peak_of(pool);
+}
+
+double raw_peak(const Loop& loop, Pace pace, CUstream freeing) {
+  const MemoryResource pool = loop.device.create_pool();
+  for (int round = 0; round < pace.rounds; ++round) {
+    CUdeviceptr memory = 0;
+    RAW(cuMemAllocFromPoolAsync, &memory, gibibyte, pool.native<CUmemoryPool>(), loop.raw_home);
+    loop.order(loop.raw_user, loop.raw_home);
+    loop.launch_raw(memory, pace.microseconds(round));
+    loop.order(freeing, loop.raw_user);
+    RAW(cuMemFreeAsync, memory, freeing);
+  }
+  RAW(cuStreamSynchronize, freeing);
+  loop.drain();
+  return peak_of(pool);
+}
+
+Row peak_row(Use use, double target) {
+  return {.name = text("peak of 200 x 1 GiB, {}", show(use)),
+          .baseline = "cuMemFreeAsync on the allocating stream",
+          .target = target,
+          .pairs = 3,
+          .unit = "GiB",
+          .set_up = [use] {
+            const auto loop = std::make_shared<Loop>(use);
+            static constexpr Pace pace{.rounds = 200, .first_microseconds = 40'000};
+            return Sides{[loop] { return our_peak(*loop, pace); },
+                         [loop] { return raw_peak(*loop, pace, loop->raw_home); }};
+          }};
+}
+
+/// The other way to free what two streams used: on a third, which waits for the last use.
+Row private_stream_row() {
+  return {.name = "peak of 40 x 1 GiB, two streams",
+          .baseline = "cuMemFreeAsync on a private stream",
+          .pairs = 1,
+          .unit = "GiB",
+          .set_up = [] {
+            const auto loop = std::make_shared<Loop>(Use::two_streams);
+            static constexpr Pace pace{.rounds = 40, .first_microseconds = 300'000};
+            return Sides{[loop] { return our_peak(*loop, pace); },
+                         [loop, third = raw_stream()] { return raw_peak(*loop, pace, *third); }};
+          }};
+}
+
+Row time_row(Use use, bool launches, double target) {
+  return {.name = text("allocate{} + drop, {}", launches ? " + launch" : "", show(use)),
+          .baseline = launches ? "cuMemAllocAsync + cuLaunchKernel + cuMemFreeAsync"
+                               : "cuMemAllocAsync + cuMemFreeAsync",
+          .target = target,
+          .set_up = [use, launches] {
+            const auto loop = std::make_shared<Loop>(use);
+            // The baseline's pool is to keep its memory over a synchronize, as Tenure's does.
+            CUmemoryPool pool = nullptr;
+            cuuint64_t threshold = UINT64_MAX;
+            RAW(cuDeviceGetDefaultMemPool, &pool, 0);
+            RAW(cuMemPoolSetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+            const auto ours = [loop, launches] {
+              const Buffer buffer = loop->home.allocate(small_bytes);
+              if (launches) loop->user.launch(loop->spin, {}, buffer, 0U);
+            };
+            const auto raw = [loop, launches] {
+              CUdeviceptr memory = 0;
+              RAW(cuMemAllocAsync, &memory, small_bytes, loop->raw_home);
+              if (launches) {
+                loop->order(loop->raw_user, loop->raw_home);
+                loop->launch_raw(memory, 0);
+                loop->order(loop->raw_home, loop->raw_user);
+              }
+              RAW(cuMemFreeAsync, memory, loop->raw_home);
+            };
+            const auto drain = [loop] { loop->drain(); };
+            return Sides{timed(batch, ours, drain), timed(batch, raw, drain)};
+          }};
+}
+
+}  // namespace
+
+std::vector<Row> rows() {
+  return {time_row(Use::own_stream, false, 1.3),
+          time_row(Use::borrowed_stream, false, 0),
+          time_row(Use::own_stream, true, 0),
+          time_row(Use::borrowed_stream, true, 0),
+          time_row(Use::two_streams, true, 0),
+          peak_row(Use::own_stream, 1.1),
+          peak_row(Use::borrowed_stream, 0),
+          peak_row(Use::two_streams, 0),
+          private_stream_row()};
+}
+
+}  // namespace bench

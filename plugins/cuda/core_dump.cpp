@@ -1,0 +1,81 @@
+/// The driver's core-dump settings. Every value goes through storage that is the call's own.
+module;
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "support/text.hpp"
+module tenure_cuda.backend;
+
+namespace tenure::cuda {
+namespace {
+
+using Name = std::array<char, backend::longest_core_dump_name + 1>;
+
+template <class T>
+T read(const Context* context, CUcoredumpSettings which) {
+  T value{};
+  std::size_t size = sizeof value;
+  check(context != nullptr
+            ? RelaxedScope(context->get())->cuCoredumpGetAttribute(which, &value, &size)
+            : cu().cuCoredumpGetAttributeGlobal(which, &value, &size),
+        "get core-dump settings");
+  return value;
+}
+
+std::string read_name(const Context* context, CUcoredumpSettings which) {
+  Name name = read<Name>(context, which);
+  name.back() = '\0';
+  return name.data();
+}
+
+template <class T>
+void write(const Context* context, CUcoredumpSettings which, const char* field, T value,
+           std::size_t size = sizeof(T)) {
+  const CUresult result =
+      context != nullptr
+          ? RelaxedScope(context->get())->cuCoredumpSetAttribute(which, &value, &size)
+          : cu().cuCoredumpSetAttributeGlobal(which, &value, &size);
+  if (result == CUDA_ERROR_NOT_PERMITTED) {
+    throw UsageError(
+        text("set core-dump settings: the driver has fixed {}; unset its CUDA_COREDUMP_* or "
+             "CUDA_ENABLE_* variable, and set pipe before on_user_trigger",
+             field));
+  }
+  check(result, text("set core-dump setting {}", field).c_str());
+}
+
+void write_name(const Context* context, CUcoredumpSettings which, const char* field,
+                const std::string& value) {
+  Name name{};
+  const std::size_t length = value.copy(name.data(), name.size() - 1);
+  write(context, which, field, name, length + 1);
+}
+
+}  // namespace
+
+CoreDumpSettings read_core_dump_settings(const Context* context) {
+  return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION),
+          .on_user_trigger = read<bool>(context, CU_COREDUMP_ENABLE_USER_TRIGGER),
+          .file = read_name(context, CU_COREDUMP_FILE),
+          .pipe = read_name(context, CU_COREDUMP_PIPE),
+          .flags = read<unsigned>(context, CU_COREDUMP_GENERATION_FLAGS)};
+}
+
+void write_core_dump_settings(const CoreDumpSettings& settings, const Context* context) {
+  // Where and what before when: no dump goes to the old place, and a trigger fixes its pipe.
+  if (settings.file) write_name(context, CU_COREDUMP_FILE, "file", *settings.file);
+  if (settings.pipe) write_name(context, CU_COREDUMP_PIPE, "pipe", *settings.pipe);
+  if (settings.flags) write(context, CU_COREDUMP_GENERATION_FLAGS, "flags", *settings.flags);
+  if (settings.on_exception) {
+    write(context, CU_COREDUMP_ENABLE_ON_EXCEPTION, "on_exception", *settings.on_exception);
+  }
+  if (settings.on_user_trigger) {
+    write(context, CU_COREDUMP_ENABLE_USER_TRIGGER, "on_user_trigger", *settings.on_user_trigger);
+  }
+}
+
+}  // namespace tenure::cuda

@@ -1,0 +1,86 @@
+/// Plain and managed memory: one driver allocation for each buffer.
+module;
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+#include "support/text.hpp"
+module tenure_cuda.backend;
+
+namespace tenure::cuda {
+namespace {
+
+class Direct final : public Resource {
+ public:
+  Direct(Device& device, Space space) : Resource(device, space, Release::when_idle, false) {}
+
+  void* allocate(std::size_t bytes, void* /*stream*/) override {
+    const RelaxedScope api(context.get());
+    CUdeviceptr memory = 0;
+    const CUresult result = place().space == Space::managed
+                                ? api->cuMemAllocManaged(&memory, bytes, CU_MEM_ATTACH_GLOBAL)
+                                : api->cuMemAlloc(&memory, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    check(result, "allocate");
+    tally_.add(bytes);
+    return pointer(memory);
+  }
+
+  void deallocate(void* data, std::size_t bytes, void* /*stream*/) override {
+    tally_.remove(bytes);
+    release_quietly(
+        [&] { check(RelaxedScope(context.get())->cuMemFree(address(data)), "free memory"); });
+  }
+
+  MemoryStatistics statistics() override { return tally_.statistics(); }
+
+ private:
+  Tally tally_;
+};
+
+CUmemLocation location_of(Place place, const char* operation) {
+  if (place.space == Space::host || place.space == Space::pinned) {
+    return {.type = CU_MEM_LOCATION_TYPE_HOST, .id = 0};
+  }
+  int count = 0;
+  check(cu().cuDeviceGetCount(&count), operation);
+  if (place.ordinal < 0 || place.ordinal >= count) {
+    throw UsageError(text("{}: there is no {}; name a Device", operation, to_string(place)));
+  }
+  return access_for(place.ordinal).location;
+}
+
+}  // namespace
+
+MemoryResource make_direct(Device& device, Space space) {
+  return MemoryResource(make_owner<Direct>(device, space));
+}
+
+void Device::prefetch(void* queue, Extent memory, Place to) {
+  const RelaxedScope api(context.get());
+  auto* stream = static_cast<CUstream>(queue);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  check(api->cuStreamIsCapturing(stream, &status), "prefetch");
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+    throw UsageError("prefetch: it cannot be captured; prefetch before the graph is launched");
+  }
+  check(api->cuMemPrefetchAsync(address(memory.address), memory.bytes, location_of(to, "prefetch"),
+                                0, stream),
+        "prefetch");
+}
+
+void Device::advise(Extent memory, Advice advice, Place place) {
+  constexpr std::array native{
+      CU_MEM_ADVISE_SET_READ_MOSTLY,        CU_MEM_ADVISE_UNSET_READ_MOSTLY,
+      CU_MEM_ADVISE_SET_PREFERRED_LOCATION, CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,
+      CU_MEM_ADVISE_SET_ACCESSED_BY,        CU_MEM_ADVISE_UNSET_ACCESSED_BY};
+  check(
+      RelaxedScope(context.get())
+          ->cuMemAdvise(address(memory.address), memory.bytes,
+                        native.at(static_cast<std::size_t>(advice)), location_of(place, "advise")),
+      "advise");
+}
+
+}  // namespace tenure::cuda
