@@ -6,9 +6,11 @@ module;
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 export module tenure.device:kernel;
 
 import tenure.tensor;
+import :buffer;
 import :handle;
 import :signature;
 
@@ -44,6 +46,36 @@ struct LaunchOptions {
   Handle retain{};
 };
 
+/// The forms of compiled code. All are NVIDIA's own, as nvcc writes them.
+enum class Format : std::uint8_t {
+  /// Machine code for one architecture.
+  cubin,
+  /// Assembly text, which the driver compiles as it loads it.
+  ptx,
+  /// Input for link-time optimisation.
+  ltoir,
+  /// Several of the above in one file.
+  fatbin,
+  /// A host object file with device code inside, to be linked.
+  object,
+  /// A static library of such files.
+  archive,
+};
+
+/// What the compiler made of a kernel.
+struct KernelAttributes {
+  /// For each thread.
+  int registers = 0;
+  /// For each thread: its stack, and registers that were spilled.
+  std::size_t local_bytes = 0;
+  /// For each block, not counting `LaunchOptions::shared_bytes`.
+  std::size_t static_shared_bytes = 0;
+  std::size_t constant_bytes = 0;
+  int max_block_threads = 0;
+  /// Of its machine code: 90 for sm_90.
+  int architecture = 0;
+};
+
 /// A loaded `__global__` function. It keeps its library alive. The native handle is a `CUfunction`.
 class Kernel : public Handle {
  public:
@@ -65,6 +97,13 @@ class Kernel : public Handle {
   [[nodiscard]] Device device() const;
   /// Null unless the kernel is typed.
   [[nodiscard]] const Signature* signature() const;
+  [[nodiscard]] KernelAttributes attributes() const;
+
+  /// How many such blocks one multiprocessor can run at once. Zero if the block cannot run at all.
+  [[nodiscard]] int blocks_per_multiprocessor(int block_threads,
+                                              std::size_t shared_bytes = 0) const;
+  /// The block size with the highest occupancy, and the smallest grid that then fills the device.
+  [[nodiscard]] LaunchOptions full_occupancy(std::size_t shared_bytes = 0) const;
 
  private:
   friend struct backend::Access;
@@ -88,6 +127,12 @@ class Library : public Handle {
   [[nodiscard]] Kernel kernel(std::string_view name) const {
     return kernel(name).typed<Function>();
   }
+  /// The kernels' symbols, sorted.
+  [[nodiscard]] std::vector<std::string> kernel_names() const;
+
+  /// A `__device__`, `__constant__` or `__managed__` variable, by its symbol. The buffer keeps the
+  /// library loaded.
+  [[nodiscard]] Buffer global(std::string_view name) const;
 
  private:
   friend struct backend::Access;

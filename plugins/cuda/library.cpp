@@ -6,6 +6,7 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -23,7 +24,8 @@ int attribute(const ContextScope& api, CUfunction function, CUfunction_attribute
   return value;
 }
 
-backend::Kernel::Description describe(const Context& context, CUfunction function) {
+backend::Kernel::Description describe(const Context& context, CUfunction function,
+                                      std::optional<std::size_t> parameters) {
   const RelaxedScope api(context.get());
   const char* name = nullptr;
   check(api->cuFuncGetName(&name, function), "get a kernel's name");
@@ -31,22 +33,49 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
       .name = name,
       .function = function,
       .max_block_threads = attribute(api, function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)};
-  // The driver has no count: the first index that it refuses is the end.
-  for (std::size_t index = 0;; ++index) {
+  // The driver has no count. Without the image's, the first index that it refuses is the end, but
+  // compute-sanitizer reports that refusal as an error.
+  for (std::size_t index = 0; parameters != index; ++index) {
     std::size_t offset = 0;
     std::size_t size = 0;
     const CUresult result = api->cuFuncGetParamInfo(function, index, &offset, &size);
-    if (result == CUDA_ERROR_INVALID_VALUE) return description;
+    if (result == CUDA_ERROR_INVALID_VALUE) break;
     check(result, "get a kernel's parameters");
     description.parameter_sizes.push_back(size);
+  }
+  return description;
+}
+
+/// The driver would find these only at the first kernel, and name neither side.
+void require_runnable(const backend::Image& image, const DeviceProperties& device) {
+  if (image.format != Format::cubin && image.format != Format::ptx &&
+      image.format != Format::fatbin) {
+    throw UsageError(text("load code: it is {}, which a device cannot run; link it first",
+                          image.format == Format::ltoir ? "LTO-IR" : "a host object or archive"));
+  }
+  if (image.architecture > device.architecture ||
+      (image.format == Format::cubin && image.architecture / 10 != device.architecture / 10)) {
+    throw UsageError(text("load code: it is for sm_{0}, but {1} is sm_{2}; compile it for sm_{2}",
+                          image.architecture, device.name, device.architecture));
+  }
+  // PTX 9.n came with CUDA 13.n at the earliest.
+  const int major = image.ptx_version / 10 + 4;
+  const int minor = image.ptx_version % 10;
+  if (1000 * major + 10 * minor > device.driver_version) {
+    throw Unavailable(
+        text("load code: PTX {}.{} needs a driver for CUDA {}.{}, and this one is for CUDA {}.{}; "
+             "compile to a cubin, or update the driver",
+             image.ptx_version / 10, minor, major, minor, device.driver_version / 1000,
+             device.driver_version % 1000 / 10));
   }
 }
 
 class Kernel final : public backend::Kernel {
  public:
-  Kernel(Device& device, Handle origin, CUfunction function)
+  Kernel(Device& device, Handle origin, CUfunction function,
+         std::optional<std::size_t> parameters = {})
       : backend::Kernel(device.kinds.kernel, std::move(origin), device,
-                        describe(device.context, function)),
+                        describe(device.context, function, parameters)),
         context_(device.context),
         function_(function) {}
 
@@ -65,15 +94,54 @@ class Kernel final : public backend::Kernel {
     }
   }
 
+  KernelAttributes attributes() override {
+    const RelaxedScope api(context_.get());
+    const auto get = [&](CUfunction_attribute which) { return attribute(api, function_, which); };
+    return {
+        .registers = get(CU_FUNC_ATTRIBUTE_NUM_REGS),
+        .local_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)),
+        .static_shared_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)),
+        .constant_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES)),
+        .max_block_threads = get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+        .architecture = get(CU_FUNC_ATTRIBUTE_BINARY_VERSION)};
+  }
+
+  int blocks_per_multiprocessor(int block_threads, std::size_t shared_bytes) override {
+    const RelaxedScope api(context_.get());
+    if (shared_bytes > most_shared_bytes(api)) return 0;
+    // The driver counts only what the kernel has opted in to.
+    permit({.shared_bytes = shared_bytes});
+    int blocks = 0;
+    check(api->cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function_, block_threads,
+                                                           shared_bytes),
+          "get a kernel's occupancy");
+    return blocks;
+  }
+
+  LaunchOptions full_occupancy(std::size_t shared_bytes) override {
+    permit({.shared_bytes = shared_bytes});
+    int grid = 0;
+    int block = 0;
+    check(
+        RelaxedScope(context_.get())
+            ->cuOccupancyMaxPotentialBlockSize(&grid, &block, function_, nullptr, shared_bytes, 0),
+        "get a kernel's occupancy");
+    return {.grid = grid, .block = block, .shared_bytes = shared_bytes};
+  }
+
  private:
+  [[nodiscard]] std::size_t most_shared_bytes(const ContextScope& api) const {
+    return device().properties().shared_bytes_per_block -
+           attribute(api, function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  }
+
   /// Opts in to the most there is, so that no launch ever lowers what another needs.
   void permit_shared(std::size_t bytes) {
     const RelaxedScope api(context_.get());
     auto allowed = static_cast<std::size_t>(
         attribute(api, function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
     if (bytes > allowed) {
-      allowed = device().properties().shared_bytes_per_block -
-                attribute(api, function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+      allowed = most_shared_bytes(api);
       if (bytes > allowed) {
         throw UsageError(text("launch '{}': shared_bytes is {}, but this device allows it {}",
                               description().name, bytes, allowed));
@@ -93,11 +161,12 @@ class Kernel final : public backend::Kernel {
 
 class Library final : public backend::Library {
  public:
-  Library(Device& device, CUlibrary library, bool owned)
+  Library(Device& device, CUlibrary library, bool owned, std::vector<backend::Image::Entry> entries)
       : backend::Library(device.kinds.library, Handle::share(device)),
         device_(device),
         library_(library),
-        owned_(owned) {}
+        owned_(owned),
+        entries_(std::move(entries)) {}
 
   ~Library() override {
     if (!owned_) return;
@@ -109,34 +178,64 @@ class Library final : public backend::Library {
   void* native() override { return library_; }
 
   Ref<backend::Kernel> kernel(const std::string& name) override {
-    require_outside_callback("get a kernel");
     const RelaxedScope api(device_.context.get());
     CUkernel kernel = nullptr;
     const CUresult found = api->cuLibraryGetKernel(&kernel, library_, name.c_str());
-    if (found == CUDA_ERROR_NOT_FOUND) refuse_name(api, name);
+    if (found == CUDA_ERROR_NOT_FOUND) refuse_name(name);
     check(found, "get a kernel");
     // A function launches faster than a kernel, and is loaded now rather than at its first launch.
     CUfunction function = nullptr;
     check(api->cuKernelGetFunction(&function, kernel), "load a kernel");
-    return make_owner<Kernel>(device_, Handle::share(*this), function);
+    const auto entry = std::ranges::lower_bound(entries_, name, {}, &backend::Image::Entry::name);
+    const bool known = entry != entries_.end() && entry->name == name;
+    return make_owner<Kernel>(device_, Handle::share(*this), function,
+                              known ? entry->parameters : std::nullopt);
   }
 
- private:
-  [[nodiscard]] const void* domain() const noexcept override { return &device_; }
-
-  [[noreturn]] void refuse_name(const ContextScope& api, const std::string& name) const {
+  std::vector<std::string> kernel_names() override {
+    const RelaxedScope api(device_.context.get());
     unsigned count = 0;
     check(api->cuLibraryGetKernelCount(&count, library_), "list kernels");
     std::vector<CUkernel> kernels(count);
     if (count != 0) {
       check(api->cuLibraryEnumerateKernels(kernels.data(), count, library_), "list kernels");
     }
-    std::string names;
+    std::vector<std::string> names;
     for (CUkernel kernel : kernels) {
       const char* symbol = nullptr;
       check(api->cuKernelGetName(&symbol, kernel), "list kernels");
-      names += text("{}{}", names.empty() ? "" : ", ", symbol);
+      names.emplace_back(symbol);
     }
+    return names;
+  }
+
+  Buffer global(const std::string& name) override {
+    const RelaxedScope api(device_.context.get());
+    CUdeviceptr variable = 0;
+    std::size_t bytes = 0;
+    CUresult found = api->cuLibraryGetGlobal(&variable, &bytes, library_, name.c_str());
+    if (found == CUDA_ERROR_NOT_FOUND) {
+      found = api->cuLibraryGetManaged(&variable, &bytes, library_, name.c_str());
+    }
+    if (found == CUDA_ERROR_NOT_FOUND) {
+      throw UsageError(
+          text("get a global: there is none named '{}'; one in a namespace needs its mangled name",
+               name));
+    }
+    check(found, "get a global");
+    unsigned managed = 0;
+    api->cuPointerGetAttribute(&managed, CU_POINTER_ATTRIBUTE_IS_MANAGED, variable);
+    Place place = device_.place();
+    if (managed != 0) place.space = Space::managed;
+    return {Handle::share(*this), pointer(variable), bytes, {.place = place}};
+  }
+
+ private:
+  [[nodiscard]] const void* domain() const noexcept override { return &device_; }
+
+  [[noreturn]] void refuse_name(const std::string& name) {
+    std::string names;
+    for (const std::string& symbol : kernel_names()) names += (names.empty() ? "" : ", ") + symbol;
     throw UsageError(
         text("get a kernel: there is none named '{}'; is it extern \"C\"? The library has: {}",
              name, names.empty() ? "no kernels" : names));
@@ -145,12 +244,26 @@ class Library final : public backend::Library {
   Device& device_;
   CUlibrary library_;
   bool owned_;
+  std::vector<backend::Image::Entry> entries_;
 };
+
+Ref<backend::Library> wrap(Device& device, CUlibrary library, bool owned,
+                           std::vector<backend::Image::Entry> entries) {
+  Undo unload([&] {
+    if (owned) RelaxedScope(device.context.get())->cuLibraryUnload(library);
+  });
+  Ref<Library> wrapped = make_owner<Library>(device, library, owned, std::move(entries));
+  unload.dismiss();
+  return wrapped;
+}
 
 }  // namespace
 
 Ref<backend::Library> Device::load(std::span<const std::byte> image) {
   require_outside_callback("load code");
+  // The driver is told no size, and believes the image's own offsets.
+  backend::Image contents = backend::inspect(image, "load code");
+  require_runnable(contents, properties());
   // PTX must end in a NUL, which the caller's bytes need not have.
   std::vector<std::byte> terminated(image.size() + 1);
   std::ranges::copy(image, terminated.begin());
@@ -159,18 +272,11 @@ Ref<backend::Library> Device::load(std::span<const std::byte> image) {
             ->cuLibraryLoadData(&library, terminated.data(), nullptr, nullptr, 0, nullptr, nullptr,
                                 0),
         "load code");
-  return wrap_library(library, backend::Ownership::adopted);
+  return wrap(*this, library, true, std::move(contents.kernels));
 }
 
 Ref<backend::Library> Device::wrap_library(void* native, backend::Ownership ownership) {
-  auto* library = static_cast<CUlibrary>(native);
-  const bool owned = ownership == backend::Ownership::adopted;
-  Undo unload([&] {
-    if (owned) RelaxedScope(context.get())->cuLibraryUnload(library);
-  });
-  Ref<Library> wrapped = make_owner<Library>(*this, library, owned);
-  unload.dismiss();
-  return wrapped;
+  return wrap(*this, static_cast<CUlibrary>(native), ownership == backend::Ownership::adopted, {});
 }
 
 Ref<backend::Kernel> Device::wrap_kernel(void* native, Handle owner) {

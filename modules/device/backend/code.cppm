@@ -5,6 +5,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 export module tenure.device:backend.code;
 
@@ -15,6 +16,26 @@ import :kernel;
 import :signature;
 
 export namespace tenure::backend {
+
+/// What the bytes of compiled code say about themselves.
+struct Image {
+  struct Entry {
+    std::string name{};
+    /// Unknown if the image records parameters in a way that Tenure does not know.
+    std::optional<std::size_t> parameters{};
+  };
+
+  Format format = Format::cubin;
+  /// Of a cubin or PTX: 90 for sm_90. Otherwise zero.
+  int architecture = 0;
+  /// Of PTX: 90 for `.version 9.0`.
+  int ptx_version = 0;
+  /// The kernels of a cubin or PTX, sorted by name.
+  std::vector<Entry> kernels{};
+};
+
+/// Throws `UsageError`, naming `operation`, if the bytes are cut short or of no known format.
+[[nodiscard]] Image inspect(std::span<const std::byte> bytes, std::string_view operation);
 
 class Kernel : public Owner {
  public:
@@ -33,6 +54,10 @@ class Kernel : public Owner {
   void* native() override;
   /// Called before a launch that asks for dynamic shared memory or a cluster.
   virtual void permit(const LaunchOptions& options) = 0;
+  [[nodiscard]] virtual KernelAttributes attributes() = 0;
+  [[nodiscard]] virtual int blocks_per_multiprocessor(int block_threads,
+                                                      std::size_t shared_bytes) = 0;
+  [[nodiscard]] virtual LaunchOptions full_occupancy(std::size_t shared_bytes) = 0;
 
  private:
   Device& device_;
@@ -42,6 +67,9 @@ class Kernel : public Owner {
 class Library : public Owner {
  public:
   virtual Ref<Kernel> kernel(const std::string& name) = 0;
+  virtual std::vector<std::string> kernel_names() = 0;
+  /// A buffer whose owner is this library.
+  virtual Buffer global(const std::string& name) = 0;
 
  protected:
   using Owner::Owner;
