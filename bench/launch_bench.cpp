@@ -1,4 +1,7 @@
 /// What a checked, retained launch costs the host, against the driver's own.
+#include <barrier>
+#include <deque>
+#include <thread>
 #include <utility>
 
 #include "bench/raw.hpp"
@@ -69,11 +72,84 @@ Row launch_row(bool borrowed, double target) {
           }};
 }
 
+/// What safety costs by hand: shared_ptrs to the buffers, kept until the launch is known to have ended.
+using Kept = std::array<std::shared_ptr<int>, 3>;
+
+Row by_hand_row(bool with_callback) {
+  return {
+      .name = with_callback ? "launch, against a host callback" : "launch, against an event",
+      .baseline = with_callback ? "shared_ptr + cuLaunchHostFunc" : "shared_ptr + a polled event",
+      .pairs = 101,
+      .set_up = [with_callback] {
+        const auto state = std::make_shared<Launches<4>>(false);
+        const auto drain = [state] { state->stream.synchronize(); };
+        const Kept kept{std::make_shared<int>(), std::make_shared<int>(), std::make_shared<int>()};
+        const auto callback = [state, kept] {
+          state->raw();
+          RAW(cuLaunchHostFunc, state->queue, [](void* held) { delete static_cast<Kept*>(held); },
+              new Kept(kept));
+        };
+        std::vector<Event> events(batch);
+        for (Event& event : events) event = gpu().create_event();
+        // Each launch asks whether the oldest has ended.
+        const auto polling = [state, kept, events, held = std::vector<Kept>(batch), next = 0U,
+                              oldest = 0U]() mutable {
+          static const auto query = reinterpret_cast<decltype(&cuEventQuery)>(driver_symbol("cuEventQuery"));
+          if (oldest != next && query(events[oldest % batch].native<CUevent>()) == CUDA_SUCCESS) {
+            held[oldest++ % batch] = {};
+          }
+          state->raw();
+          RAW(cuEventRecord, events[next % batch].native<CUevent>(), state->queue);
+          held[next++ % batch] = kept;
+          if (next % batch == 0) oldest = next;
+        };
+        return Sides{timed(batch, [state] { state->ours(); }, drain),
+                     with_callback ? timed(batch, callback, drain) : timed(batch, polling, drain)};
+      }};
+}
+
+/// Threads on streams of their own, sharing one kernel and one input. The time is for each launch.
+Row threads_row() {
+  constexpr int threads = 8;
+  return {.name = "launch, 8 threads sharing an input",
+          .baseline = "cuLaunchKernel",
+          .target = 1.052,  // 0.95 of the throughput.
+          .pairs = 61,
+          .set_up = [] {
+            auto all = std::make_shared<std::deque<Launches<4>>>();
+            for (int i = 0; i < threads; ++i) {
+              Launches<4>& mine = all->emplace_back(false);
+              mine.kernel = all->front().kernel;
+              mine.function = all->front().function;
+              mine.buffers[0] = all->front().buffers[0];
+              mine.addresses[0] = all->front().addresses[0];
+            }
+            const auto together = [all](void (Launches<4>::*launch)()) {
+              return [all, launch] {
+                std::barrier line(threads + 1);
+                std::vector<std::jthread> workers;
+                for (Launches<4>& mine : *all) {
+                  workers.emplace_back([&] {
+                    gpu();
+                    line.arrive_and_wait();
+                    for (int i = 0; i < 2 * batch; ++i) (mine.*launch)();
+                    line.arrive_and_wait();
+                    mine.stream.synchronize();
+                  });
+                }
+                line.arrive_and_wait();
+                return timed(1, [&] { line.arrive_and_wait(); })() / (2 * batch * threads);
+              };
+            };
+            return Sides{together(&Launches<4>::ours), together(&Launches<4>::raw)};
+          }};
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
   return {launch_row<4>(false, 1.03), launch_row<4>(true, 1.08), launch_row<0>(false, 0),
-          launch_row<16>(false, 0), launch_row<64>(false, 0)};
+          launch_row<16>(false, 0), launch_row<64>(false, 0), by_hand_row(true), by_hand_row(false), threads_row()};
 }
 
 }  // namespace bench

@@ -6,4 +6,5 @@ export import tenure.plugin;
 export import tenure.tensor;
 export import tenure.device;
 export import tenure.dlpack;
+export import tenure.graph;
 export import tenure.compile;

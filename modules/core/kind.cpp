@@ -25,7 +25,8 @@ detail::KindRecord* intern(std::string_view name, KindOptions options) {
   const std::scoped_lock lock(kinds().mutex);
   for (auto& record : kinds().records) {
     if (record.name == name && record.options.release == options.release &&
-        record.options.needs_origin == options.needs_origin) {
+        record.options.needs_origin == options.needs_origin &&
+        record.options.recorded_only == options.recorded_only) {
       ++record.registrations;
       return &record;
     }

@@ -23,6 +23,8 @@ export struct KindOptions {
   Release release = Release::after_use;
   /// Its code can be unloaded, so each owner must name an origin that keeps the code mapped.
   bool needs_origin = false;
+  /// It exists only within recorded work, as a graph's own memory does, so a `Work` refuses it.
+  bool recorded_only = false;
 };
 
 namespace detail {

@@ -36,6 +36,16 @@ Handle search(Owner& start, const std::function<bool(Owner&)>& matches) {
   return {};
 }
 
+void search_for_cycle(Owner& dependent, Owner& owner) {
+  if (!search(owner, [&](Owner& found) { return &found == &dependent; })) return;
+  throw UsageError(
+      text("make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
+           dependent.kind().name(), owner.kind().name()));
+}
+
+/// Some owner began to lead to one whose edges change when it already had dependents.
+std::atomic<bool> marks_incomplete{false};
+
 [[noreturn]] void refuse_missing_origin(Kind kind) {
   throw UsageError(
       text("create an owner of kind '{}': it needs an origin that keeps its plugin loaded, such as "
@@ -83,16 +93,15 @@ void Owner::release_on(Timeline& /*timeline*/) {
 }
 
 void Owner::refuse_cycle(Owner& owner) {
-  // With a single handle, the caller's, no edge leads here. That keeps building a chain linear.
-  if (&owner != this && Graph::handles(*this) == 1) return;
-  if (search(owner, [this](Owner& found) { return &found == this; })) {
-    throw UsageError(text(
-        "make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
-        kind_.name(), owner.kind_.name()));
+  // Most owners are known to lead to none whose edges change, and so not to this one.
+  if (owner.leads_to_change_.load(std::memory_order_relaxed) ||
+      marks_incomplete.load(std::memory_order_relaxed)) [[unlikely]] {
+    search_for_cycle(*this, owner);
   }
 }
 
 void Owner::inherit_readiness(Owner& owner) {
+  if (owner.leads_to_change_.load(std::memory_order_relaxed)) allow_edge_changes();
   if (owner.epoch_.load(std::memory_order_acquire) == 1) return;  // It was never unready.
   Graph::copy_stamps(owner, *this, &detail::Stamp::ready);
 }
@@ -142,7 +151,11 @@ void Handle::depend_on(const Handle& other) const {
   static auto* const adding = new std::mutex;
   const DeferralScope deferral;
   const std::scoped_lock serial(*adding);
-  dependent.refuse_cycle(owner);
+  // With a single handle, the caller's, no edge leads here. That keeps building a chain linear.
+  if (&owner == &dependent || Graph::handles(dependent) > 1) {
+    search_for_cycle(dependent, owner);
+    if (owner.leads_to_change_ && !dependent.leads_to_change_) marks_incomplete = true;
+  }
   dependent.inherit_readiness(owner);
   const Graph::Lock lock(dependent);
   Graph::annex(dependent).edges.push_back(other);

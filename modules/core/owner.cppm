@@ -47,7 +47,7 @@ export struct Extent {
 /// A node of the lifetime graph. Derive from it, release the resource in the destructor, and create
 /// it with `make_owner`. The destructor runs once, after the last handle and the last use.
 ///
-/// A handle held as a member is an edge: list it in `for_each_owner`.
+/// A handle held as a member is an edge: list it in `for_each_owner`, and call `inherit_readiness`.
 export class Owner : private detail::Link {
  public:
   Owner(const Owner&) = delete;
@@ -58,7 +58,7 @@ export class Owner : private detail::Link {
   /// The underlying library's handle. Unless overridden it throws an "unknown kind" `UsageError`.
   virtual void* native();
 
-  /// Counted against the pending budget while the owner waits for work. Must not change.
+  /// Counted against the pending budget while the owner waits for work. Fixed once no handle is left.
   [[nodiscard]] virtual Extent extent() const noexcept;
 
  protected:
@@ -88,8 +88,9 @@ export class Owner : private detail::Link {
   /// Lets `Handle::try_share` be called on this owner. Call it from the constructor.
   inline void allow_weak_access() noexcept { count_.fetch_or(weak, std::memory_order_relaxed); }
 
-  // An owner whose member edges change makes these three calls for each. Changes to one owner must
-  // not overlap with each other or with enqueues of it.
+  /// Call it from the constructor if member edges will change, and then the next three for each.
+  /// Changes to one owner must not overlap with each other or with enqueues of it.
+  inline void allow_edge_changes() noexcept { leads_to_change_.store(true, std::memory_order_relaxed); }
 
   /// Before adding an edge: throws `UsageError` if `owner` leads back here.
   void refuse_cycle(Owner& owner);
@@ -128,6 +129,7 @@ export class Owner : private detail::Link {
   std::atomic<std::uint32_t> epoch_{1};
 
   std::atomic<bool> locked_{false};
+  std::atomic<bool> leads_to_change_{false};
   std::uint8_t generation_;
   bool tracked_ = false;
   bool charged_ = false;

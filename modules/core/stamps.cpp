@@ -3,6 +3,7 @@ module;
 #include <atomic>
 #include <boost/container/small_vector.hpp>
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 module tenure.core;
@@ -58,12 +59,16 @@ Stamp& Graph::claim_stamp(Owner& owner, Clock& clock) {
 
 bool Graph::try_prepare(Owner& owner, Clock& clock) noexcept {
   const Lock lock(owner);
-  if (owner.first_clock_.load(relaxed) != nullptr) return false;
+  if (owner.first_clock_.load(relaxed) != nullptr || owner.kind_.options().recorded_only) return false;
   claim_stamp(owner, clock).epoch.store(owner.epoch_.load(relaxed), std::memory_order_release);
   return true;
 }
 
 void Graph::prepare(Owner& owner, Clock& clock) {
+  if (owner.kind_.options().recorded_only) {
+    throw UsageError("enqueue: a '" + owner.kind_.name() +
+                     "' exists only inside its graph; copy it out with a node");
+  }
   boost::container::small_vector<Point, 2> producers;
   Stamp* stamp = nullptr;
   std::uint32_t epoch = 0;

@@ -180,7 +180,7 @@ LaunchConfig::LaunchConfig(const LaunchOptions& options, CUstream stream) noexce
   }
 }
 
-void attach_to_graph(CUgraph graph, Handle handle) {
+CUuserObject attach_to_graph(CUgraph graph, Handle handle) {
   const Driver& api = cu();
   void* data = into_callback_data(std::move(handle));
   CUuserObject object = nullptr;
@@ -195,6 +195,7 @@ void attach_to_graph(CUgraph graph, Handle handle) {
     api.cuUserObjectRelease(object, 1);
     fail(moved, "attach a user object to a graph");
   }
+  return object;
 }
 
 }  // namespace tenure::cuda

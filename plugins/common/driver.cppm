@@ -123,6 +123,6 @@ class LaunchConfig : public CUlaunchConfig {
 };
 
 /// Makes a native graph, and its clones and executables, keep `handle` alive.
-void attach_to_graph(CUgraph graph, Handle handle);
+CUuserObject attach_to_graph(CUgraph graph, Handle handle);
 
 }  // namespace tenure::cuda

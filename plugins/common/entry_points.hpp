@@ -113,6 +113,7 @@
   X(cuStreamIsCapturing)                         \
   X(cuStreamQuery)                               \
   X(cuStreamSynchronize)                         \
+  X(cuStreamUpdateCaptureDependencies) \
   X(cuStreamWaitEvent)                           \
   X(cuTensorMapEncodeTiled)                      \
   X(cuThreadExchangeStreamCaptureMode)           \

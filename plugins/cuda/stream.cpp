@@ -167,6 +167,11 @@ class Stream : public backend::Stream {
       throw UsageError(
           "enqueue: an earlier error has spoilt the stream's capture; end the capture");
     }
+    if (const auto* wait = std::get_if<backend::Wait>(&command.operation);
+        wait != nullptr && !wait->event->may_divert()) {
+      throw UsageError(
+          "wait in a capture: the event was recorded outside it; wait before the capture begins");
+    }
     if (const Ref<backend::Recorder> recorder = recorder_of(capture)) {
       recorder->capture(stream_, command, [&] { put(command, true); });
       return;

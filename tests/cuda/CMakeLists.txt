@@ -1,1 +1,6 @@
-tenure_test(cuda CUDA SOURCES launch_test.cpp)
+tenure_test(cuda CUDA SOURCES hard_test.cpp launch_test.cpp stream_test.cpp)
+
+add_executable(exit_with_work exit_with_work.cpp)
+target_link_libraries(exit_with_work PRIVATE tenure)
+tenure_bundle(exit_with_work tests/fixtures)
+add_dependencies(cuda_tests exit_with_work)

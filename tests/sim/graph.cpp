@@ -27,7 +27,6 @@ struct Node {
   std::vector<CUgraph> inner{};
   CUDA_CONDITIONAL_NODE_PARAMS conditional{};
   CUgraphNode cloned_from = nullptr;
-  CUdeviceptr allocation = 0;
 };
 
 struct Graph {
@@ -50,6 +49,9 @@ struct Executable {
   std::vector<Step> steps;
   std::vector<std::shared_ptr<UserObject>> objects;
   std::map<cuuint64_t, unsigned> condition_defaults;
+
+  /// Launches and uploads of one executable run one after another.
+  std::shared_ptr<double> last_launch{};
 
   void emit_to(std::deque<Op>& ops) const {
     for (const Step& step : steps) {
@@ -364,21 +366,23 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
   SIM_CALL(context, {
-    (void)all().executables[executable];
     if (stream_of(stream)->capture) forbid("an upload in a capture");
+    enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY, emit(await(all().executables[executable]->last_launch)));
   });
 }
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
   SIM_CALL(context, {
     if (stream_of(stream)->capture) forbid("a replay in a capture");
-    const Executable& executable = *all().executables[handle];
+    Executable& executable = *all().executables[handle];
     enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [&](std::deque<Op>& ops) {
+      ops.push_back(await(executable.last_launch));
       ops.push_back({.run = [defaults = executable.condition_defaults](Stream&) {
         for (const auto& [condition, value] : defaults) state().conditions[condition] = value;
       }});
       executable.emit_to(ops);
       ops.push_back({.run = [held = executable.objects](Stream&) {}});
+      executable.last_launch = mark_end(ops);
     });
   });
 }
@@ -401,6 +405,7 @@ CUresult cuGraphExecUpdate(CUgraphExec handle, CUgraph graph, CUgraphExecUpdateR
       next.steps[i].node = old.steps[i].node;
       next.steps[i].enabled = old.steps[i].enabled;
     }
+    next.last_launch = old.last_launch;
     old = std::move(next);
   });
 }
@@ -442,26 +447,20 @@ CUresult cuGraphReleaseUserObject(CUgraph graph, CUuserObject object, unsigned /
   });
 }
 
-CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph graph, const CUgraphNode* after,
-                                     const CUgraphEdgeData* /*edges*/, std::size_t count,
-                                     CUstreamCaptureMode mode) {
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   SIM_CALL(context, {
     static cuuint64_t last_id = 0;
     const auto stream = stream_of(handle);
     if (stream->capture || handle == CU_STREAM_LEGACY) forbid("a stream that cannot be captured");
-    stream->capture = std::make_shared<Capture>(
-        Capture{.id = ++last_id,
-                .graph = graph != nullptr ? graph : all().graphs.add(std::make_shared<Graph>()),
-                .mode = mode,
-                .thread = std::this_thread::get_id(),
-                .origin = stream.get()});
-    stream->capture_tail = {after, after + count};
+    stream->capture = std::make_shared<Capture>(Capture{
+        .id = ++last_id,
+        .graph = all().graphs.add(std::make_shared<Graph>()),
+        .mode = mode,
+        .thread = std::this_thread::get_id(),
+        .origin = stream.get()});
+    stream->capture_tail.clear();
     state().captures.insert(stream->capture);
   });
-}
-
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-  return cuStreamBeginCaptureToGraph(stream, nullptr, nullptr, nullptr, 0, mode);
 }
 
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
@@ -488,7 +487,6 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     state().captures.erase(capture);
     *graph = capture->graph;
     if (!capture->spoilt && !unjoined) return;
-    if (all().graphs[capture->graph]->is_body) forbid("a failed capture of a conditional body");
     destroy(std::exchange(*graph, nullptr));
     throw Failure{capture->spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
                                   : CUDA_ERROR_STREAM_CAPTURE_UNJOINED};

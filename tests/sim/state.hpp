@@ -74,6 +74,7 @@ struct Capture;
 struct Stream {
   unsigned long long id = 0;
   int device = 0;
+  int priority = 0;
   bool blocking = false;
   bool in_callback = false;
   std::deque<Op> ops;
@@ -183,6 +184,9 @@ void on_callback_thread(std::function<void()> function);
 std::shared_ptr<Stream> stream_of(CUstream handle);
 /// Queues work, or adds it as a node of the capture in progress.
 void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work);
+/// Queues a mark, which is negative until it is reached.
+std::shared_ptr<double> mark_end(std::deque<Op>& ops);
+Op await(std::shared_ptr<double> mark);
 Emit record_event(CUevent event);
 Emit await_event(CUevent event);
 Emit host_call(CUhostFn function, void* data);

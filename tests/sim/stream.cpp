@@ -25,6 +25,14 @@ void refuse_in_capture(const std::shared_ptr<Capture>& capture) {
 
 bool reached(const std::shared_ptr<double>& mark) { return !mark || *mark >= 0; }
 
+void answer_query(const std::function<bool()>& done) {
+  pump();
+  if (state().dead != CUDA_SUCCESS) throw Failure{state().dead};
+  if (!done()) throw Failure{CUDA_ERROR_NOT_READY};
+}
+
+}  // namespace
+
 std::shared_ptr<double> mark_end(std::deque<Op>& ops) {
   auto mark = std::make_shared<double>(-1);
   ops.push_back({.run = [mark](Stream&) {
@@ -37,14 +45,6 @@ std::shared_ptr<double> mark_end(std::deque<Op>& ops) {
 Op await(std::shared_ptr<double> mark) {
   return {.ready = [mark = std::move(mark)] { return reached(mark); }};
 }
-
-void answer_query(const std::function<bool()>& done) {
-  pump();
-  if (state().dead != CUDA_SUCCESS) throw Failure{state().dead};
-  if (!done()) throw Failure{CUDA_ERROR_NOT_READY};
-}
-
-}  // namespace
 
 std::shared_ptr<Stream> stream_of(CUstream handle) {
   // By thread serial rather than id, since a new thread can have a dead one's id.
@@ -97,7 +97,7 @@ Emit host_call(CUhostFn function, void* data) {
 
 using namespace sim;
 
-CUresult cuStreamCreateWithPriority(CUstream* created, unsigned flags, int /*priority*/) {
+CUresult cuStreamCreateWithPriority(CUstream* created, unsigned flags, int priority) {
   SIM_CALL(context, {
     // The lowest free handle, as reuse is what a real driver does.
     auto& streams = state().streams;
@@ -107,6 +107,7 @@ CUresult cuStreamCreateWithPriority(CUstream* created, unsigned flags, int /*pri
       ++streams.last;
     }
     *created = streams.add(make_stream((flags & CU_STREAM_NON_BLOCKING) == 0));
+    streams[*created]->priority = std::clamp(priority, -5, 0);
   });
 }
 
@@ -114,6 +115,10 @@ CUresult cuStreamDestroy(CUstream stream) {
   SIM_CALL(reliable, {
     if (state().streams.remove(stream)->capture) violation("a stream destroyed in a capture");
   });
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int* priority) {
+  SIM_CALL(context, { *priority = stream_of(stream)->priority; });
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
@@ -238,5 +243,14 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
     if (tail != nullptr) *tail = stream->capture_tail.data();
     if (edges != nullptr) *edges = nullptr;
     if (count != nullptr) *count = stream->capture_tail.size();
+  });
+}
+
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode* nodes,
+                                           const CUgraphEdgeData* /*edges*/, std::size_t count,
+                                           unsigned /*flags*/) {
+  SIM_CALL(context, {
+    auto& tail = stream_of(stream)->capture_tail;
+    tail.insert(tail.end(), nodes, nodes + count);
   });
 }

@@ -1,0 +1,1 @@
+tenure_example(conjugate_gradient conjugate_gradient.cpp)

@@ -1,0 +1,1 @@
+tenure_example(demo demo.cpp)

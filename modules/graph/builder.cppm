@@ -1,0 +1,215 @@
+module;
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+export module tenure.graph:builder;
+
+import tenure.device;
+import :backend;
+
+namespace tenure {
+
+export class Capture;
+export class Executable;
+export class Graph;
+export class Node;
+
+/// Changes what one node does: through the vocabulary, to another operation of the same type, or
+/// one argument at a time. What the node used before is let go. A kernel node keeps its cluster,
+/// cooperative, programmatic and priority options. Use it within the expression that made it.
+export class NodeChange : public Vocabulary<NodeChange> {
+ public:
+  NodeChange(const NodeChange&) = delete;
+  NodeChange& operator=(const NodeChange&) = delete;
+
+  /// Of a kernel node. The other arguments stay.
+  template <KernelArgument T>
+  void set_argument(std::size_t index, const T& value) const {
+    target_.change_argument(source_, node_, index, detail::Bound<T>(value).argument);
+  }
+
+ private:
+  friend Vocabulary;
+  friend class Executable;
+  friend class Node;
+
+  struct Sink final : backend::Sink {
+    inline explicit Sink(const NodeChange& owner) noexcept
+        : backend::Sink(owner.source_.device()), change(owner) {}
+    void submit(const backend::Command& command) override;
+    const NodeChange& change;
+  };
+
+  inline NodeChange(backend::Changeable& target, backend::Graph& source,
+                    backend::NodeId node) noexcept
+      : target_(target), source_(source), node_(node) {}
+
+  template <class Action>
+  void with_sink(const Action& action) const {
+    Sink sink(*this);
+    action(sink);
+  }
+
+  backend::Changeable& target_;
+  backend::Graph& source_;
+  backend::NodeId node_;
+};
+
+/// A node of a graph, which it keeps alive. Once it is removed, its use throws `UsageError`.
+export class Node {
+ public:
+  Node() noexcept = default;
+
+  [[nodiscard]] NodeType type() const;
+  /// The graph or body that it is in.
+  [[nodiscard]] Graph graph() const;
+  /// Empty unless it is a launch that went through Tenure.
+  [[nodiscard]] Kernel kernel() const;
+  /// Of a conditional node.
+  [[nodiscard]] Graph body(std::size_t index = 0) const;
+  [[nodiscard]] std::size_t body_count() const;
+
+  [[nodiscard]] std::vector<Node> dependencies() const;
+  [[nodiscard]] std::vector<Node> dependents() const;
+  /// Throws `UsageError` if that would close a cycle.
+  void add_dependency(const Node& earlier) const;
+  void remove_dependency(const Node& earlier) const;
+
+  /// Executables and clones that were made before keep what they had.
+  [[nodiscard]] NodeChange change() const;
+  /// With its edges.
+  void remove() const;
+
+  /// For `Graph::to_dot`.
+  void set_label(std::string_view label) const;
+  [[nodiscard]] std::string label() const;
+
+  /// The `CUgraphNode`. It counts as giving out the graph's native handle.
+  template <class T = void*>
+  [[nodiscard]] T native() const {
+    return static_cast<T>(native_node());
+  }
+
+  friend inline bool operator==(const Node& a, const Node& b) noexcept {
+    return a.id_ == b.id_ && (a.graph_ && b.graph_ ? a.graph_->same_as(*b.graph_) : !a.graph_ && !b.graph_);
+  }
+
+ private:
+  friend class Executable;
+  friend class Graph;
+
+  inline Node(Ref<backend::Graph> graph, backend::NodeId id) noexcept
+      : graph_(std::move(graph)), id_(id) {}
+
+  [[nodiscard]] backend::Graph& source(const char* operation) const;
+  [[nodiscard]] backend::NodeId id_in(const backend::Graph& graph, const char* operation) const;
+  [[nodiscard]] static std::vector<Node> all(backend::Graph& graph,
+                                             const std::vector<backend::NodeId>& ids);
+  [[nodiscard]] void* native_node() const;
+
+  Ref<backend::Graph> graph_;
+  backend::NodeId id_;
+};
+
+/// Memory that exists between two nodes of a replay, and that only the graph's nodes can use.
+export struct GraphMemory {
+  Node node;
+  Buffer buffer;
+};
+
+/// Work that is described once and replayed. See `Vocabulary` for what it can be given. A new node
+/// runs after all the nodes so far, as on a stream, unless it is added through `after`.
+///
+/// The native handle is a `CUgraph`. Asking for it waits until the nodes' memory has been allocated,
+/// and from then on raw clones and raw executables keep that memory alive too. Executables made
+/// afterwards pay for that at each replay.
+export class Graph : public Handle, public Vocabulary<Graph> {
+ public:
+  Graph() noexcept = default;
+  explicit Graph(const Device& device);
+
+  /// Takes a `CUgraph` over. What its existing nodes use is up to you, or to its user objects.
+  static Graph adopt(const Device& device, void* native);
+
+  [[nodiscard]] Device device() const;
+
+  /// The same graph, but what is added through the result follows exactly these nodes.
+  [[nodiscard]] Graph after(std::span<const Node> nodes) const;
+  [[nodiscard]] inline Graph after(std::initializer_list<Node> nodes) const {
+    return after(std::span(nodes));
+  }
+
+  /// A node that only orders others.
+  Node join() const;
+  /// A copy of `child` as it is now, as one node.
+  Node embed(const Graph& child) const;
+
+  // A graph with memory or conditional nodes cannot be cloned or embedded, and has one executable
+  // at a time. With memory nodes, no node or edge can be removed either.
+
+  /// It must be freed in this graph. For ordinary memory, pass the graph any `Buffer`.
+  [[nodiscard]] GraphMemory allocate(std::size_t bytes) const;
+  Node free(const GraphMemory& memory) const;
+
+  /// Each replay starts with `initial`. It must decide exactly one conditional node.
+  [[nodiscard]] Condition create_condition(unsigned initial = 0) const;
+  // Fill these in through `Node::body`. A body has no host calls, events or memory nodes.
+  /// Runs its body if the condition is not zero.
+  Node run_if(Condition condition) const;
+  /// Runs body 0 if it is not zero, and otherwise body 1.
+  Node run_if_else(Condition condition) const;
+  /// Runs its body for as long as it is not zero.
+  Node run_while(Condition condition) const;
+  /// Runs the body that it numbers, if there is one.
+  Node run_switch(Condition condition, std::size_t bodies) const;
+
+  [[nodiscard]] std::vector<Node> nodes() const;
+  [[nodiscard]] Graph clone() const;
+  /// In a clone, the copy of a node of the original.
+  [[nodiscard]] Node find(const Node& original) const;
+  /// For Graphviz, with kernel names and labels.
+  [[nodiscard]] std::string to_dot() const;
+
+  /// Later changes to the graph do not affect the result.
+  [[nodiscard]] Executable instantiate() const;
+
+ private:
+  friend Vocabulary;
+  friend class Capture;
+  friend class Executable;
+  friend class Node;
+
+  struct Sink final : backend::Sink {
+    explicit Sink(const Graph& owner);
+    void submit(const backend::Command& command) override;
+    backend::Graph& graph;
+    backend::After after;
+    backend::NodeId added;
+  };
+
+  inline explicit Graph(Ref<backend::Graph> graph) noexcept : Handle(std::move(graph)) {}
+
+  static backend::Lease<backend::Graphs> service(backend::Device& device, const char* operation);
+  [[nodiscard]] backend::Graph& get(const char* operation) const;
+  [[nodiscard]] backend::After position() const noexcept;
+  [[nodiscard]] Node node(backend::NodeId id) const noexcept;
+  [[nodiscard]] Node branch(Condition condition, backend::Branching how, std::size_t bodies) const;
+
+  template <class Action>
+  Node with_sink(const Action& action) const {
+    Sink sink(*this);
+    action(sink);
+    return node(sink.added);
+  }
+
+  std::optional<std::vector<backend::NodeId>> after_;
+};
+
+}  // namespace tenure

@@ -1,0 +1,21 @@
+module;
+#include <utility>
+module tenure.graph;
+
+namespace tenure {
+
+Capture::Capture(const Stream& stream) {
+  backend::Stream& queue = backend::Access::get(stream, "begin a capture");
+  capture_ = Graph::service(queue.device(), "begin a capture")->begin_capture(queue);
+}
+
+Capture::~Capture() {
+  if (capture_) capture_->abandon();
+}
+
+Graph Capture::end() {
+  if (!capture_) throw UsageError("end a capture: it has already ended");
+  return Graph(std::exchange(capture_, {})->end());
+}
+
+}  // namespace tenure

@@ -1,0 +1,162 @@
+/// Captures that Tenure begins. Each goes into a new graph, so one that fails harms no other.
+module;
+#include <cuda.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+module tenure_cuda.graphs;
+
+namespace tenure::cuda {
+namespace {
+
+struct Progress {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;
+  /// What the stream's next node would follow.
+  std::vector<CUgraphNode> tail;
+};
+
+Progress progress_of(const ContextScope& api, void* stream) {
+  Progress progress;
+  const CUgraphNode* tail = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  std::size_t count = 0;
+  check(api->cuStreamGetCaptureInfo(static_cast<CUstream>(stream), &progress.status, &progress.id,
+                                    &progress.graph, &tail, &edges, &count),
+        "inspect a capture");
+  if (progress.status == CU_STREAM_CAPTURE_STATUS_ACTIVE) progress.tail.assign(tail, tail + count);
+  return progress;
+}
+
+class Capture final : public backend::Capture {
+ public:
+  Capture(const Site& site, backend::Stream& stream)
+      : backend::Capture(site.kinds.capture, Handle::share(stream)),
+        stream_(stream),
+        queue_(static_cast<CUstream>(stream.queue())),
+        store_(make_owner<Store>(site)) {}
+
+  void begin() {
+    if (queue_ == CU_STREAM_LEGACY) {
+      throw UsageError("begin a capture: the legacy default stream cannot be captured; use another");
+    }
+    const ContextScope api(store_->site.context);
+    Work work(stream_, std::span<Owner* const>());
+    if (work.diverted()) throw UsageError("begin a capture: the stream is already being captured");
+    work.divert();
+    // Relaxed, so that it hinders no other code, and can end on any thread.
+    check(api->cuStreamBeginCapture(queue_, CU_STREAM_CAPTURE_MODE_RELAXED), "begin a capture");
+    Undo end([this] { abandon(); });
+    id_ = progress_of(api, queue_).id;
+    stream_.device().set_recorder(id_, Ref<backend::Recorder>::share(*this));
+    end.dismiss();
+  }
+
+  void capture(void* queue, const backend::Command& command,
+               const std::function<void()>& issue) override {
+    const NodeType type = type_of(command);
+    if (type == NodeType::record || type == NodeType::wait) return issue();  // These become edges.
+
+    // Held from before the driver has the work, so that no failure can leave a node without it.
+    const Ref<Binding> binding = store_->bind(command);
+    const std::scoped_lock serial(issuing_);
+    with_store([&] { store_->extras.push_back(binding); });
+    if (type == NodeType::empty || type == NodeType::other) return issue();
+
+    const ContextScope api(store_->site.context);
+    const std::vector<CUgraphNode> before = progress_of(api, queue).tail;
+    issue();
+    const std::vector<CUgraphNode> after = progress_of(api, queue).tail;
+    if (after.size() != 1 || std::ranges::count(before, after[0]) != 0) return;
+    with_store([&] {
+      for (CUgraphNode earlier : before) store_->note(positions_[earlier] << 32U);
+      Store::Record& record = store_->enter(after[0], 0, type);
+      record.binding = binding;
+      store_->extras.pop_back();
+      positions_[after[0]] = store_->id_of(record).index;
+    });
+  }
+
+  Ref<backend::Graph> end() override {
+    const ContextScope api(store_->site.context);
+    Undo stop([this] { abandon(); });
+    const Progress progress = progress_of(api, queue_);
+    if (progress.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      throw UsageError(
+          "end a capture: a call that is illegal in a capture, such as a raw synchronize, spoilt it");
+    }
+    if (!unjoined(progress).empty()) {
+      throw UsageError(
+          "end a capture: a stream that was forked from it has not joined; make the captured stream "
+          "wait for it");
+    }
+    stop.dismiss();
+    stream_.device().set_recorder(id_, {});
+    CUgraph graph = nullptr;
+    check(api->cuStreamEndCapture(queue_, &graph), "end a capture");
+    with_store([&] { store_->scopes[0] = {.graph = graph, .stale = true}; });
+    return make_graph(store_);
+  }
+
+  void abandon() noexcept override {
+    release_quietly([this] {
+      stream_.device().set_recorder(id_, {});
+      const RelaxedScope api(store_->site.context);
+      const Undo end([&] {
+        CUgraph graph = nullptr;
+        if (api->cuStreamEndCapture(queue_, &graph) == CUDA_SUCCESS) api->cuGraphDestroy(graph);
+      });
+      // Joining what is open lets the driver end it without an error.
+      const Progress progress = progress_of(api, queue_);
+      if (progress.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+      if (std::vector<CUgraphNode> open = unjoined(progress); !open.empty()) {
+        api->cuStreamUpdateCaptureDependencies(queue_, open.data(), nullptr, open.size(),
+                                               CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
+      }
+    });
+  }
+
+ private:
+  void for_each_owner(const Visitor& visit) const override { visit(*store_); }
+
+  template <class Action>
+  void with_store(const Action& action) {
+    const DeferralScope deferral;
+    const std::scoped_lock lock(store_->mutex);
+    action();
+  }
+
+  static std::vector<CUgraphNode> unjoined(const Progress& progress) {
+    std::vector<CUgraphNode> open = nodes_of(progress.graph);
+    std::erase_if(open, [&](CUgraphNode node) {
+      return !is_leaf(node) || std::ranges::count(progress.tail, node) != 0;
+    });
+    return open;
+  }
+
+  backend::Stream& stream_;
+  CUstream queue_;
+  Ref<Store> store_;
+  std::uint64_t id_ = 0;
+  /// Keeps each command with its node when threads share the capture.
+  std::recursive_mutex issuing_;
+  std::unordered_map<CUgraphNode, std::uint64_t> positions_;
+};
+
+}  // namespace
+
+Ref<backend::Capture> begin_capture(const Site& site, backend::Stream& stream) {
+  Ref<Capture> capture = make_owner<Capture>(site, stream);
+  capture->begin();
+  return capture;
+}
+
+}  // namespace tenure::cuda

@@ -1,0 +1,337 @@
+/// Executables. A replay is one stamp, and an update passes the stamps to what it supersedes.
+module;
+#include <cuda.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure_cuda.graphs;
+
+namespace tenure::cuda {
+namespace {
+
+const char* reason(CUgraphExecUpdateResult result) {
+  switch (result) {
+    case CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED:
+      return "the topology changed";
+    case CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED:
+      return "a node's type changed";
+    case CU_GRAPH_EXEC_UPDATE_ERROR_FUNCTION_CHANGED:
+    case CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE:
+      return "a kernel changed in a way that is not supported";
+    case CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED:
+      return "a node's parameters changed in a way that is not supported";
+    case CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED:
+      return "a node's attributes changed";
+    case CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED:
+      return "a node cannot be updated";
+    default:
+      return "it gave no reason";
+  }
+}
+
+void require_complete(const Store& store, const char* operation) {
+  const auto open = [](const auto& entry) { return !entry.second; };
+  if (std::ranges::any_of(store.allocations, open)) {
+    throw UsageError(text("{}: an allocation node has no free node; add one", operation));
+  }
+  if (std::ranges::any_of(store.conditions, open)) {
+    throw UsageError(text("{}: a condition decides no node; add its conditional node", operation));
+  }
+}
+
+class Executable final : public backend::Executable {
+ public:
+  explicit Executable(Store& store)
+      : backend::Executable(store.site.kinds.executable, Handle(store.site.origin)),
+        site_(store.site),
+        source_(store.identity) {
+    allow_edge_changes();
+    require_outside_callback("instantiate a graph");
+    const DeferralScope deferral;
+    const std::scoped_lock lock(store.mutex);
+    require_complete(store, "instantiate a graph");
+    if ((store.types() & (memory_nodes | bit(NodeType::conditional))) != 0 &&
+        !store.instance.expired()) {
+      throw UsageError(
+          "instantiate a graph: with memory or conditional nodes it has one executable at a time; "
+          "drop the other first");
+    }
+    history_ = store.history;
+    source_was_exposed_ = store.exposed;
+    slots_.resize(store.records.size());
+    bool priorities = false;
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      const Store::Record& record = store.records[i];
+      slots_[i].serial = record.serial;
+      slots_[i].shared = record.binding;
+      priorities |= record.binding && record.binding->has_priority;
+    }
+    extras_ = store.extras;
+    visit_held([this](Owner& owner) { inherit_readiness(owner); });
+    check(RelaxedScope(site_.context)
+              ->cuGraphInstantiate(&executable_, store.scopes[0].graph,
+                                   priorities ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0),
+          "instantiate a graph");
+    store.instance = token_;
+  }
+
+  ~Executable() override {
+    if (exposed_) release_quietly([this] { outlast_raw_launches(); });
+    release_quietly([this] {
+      check(RelaxedScope(site_.context)->cuGraphExecDestroy(executable_), "destroy an executable");
+    });
+  }
+
+  void* native() override {
+    exposed_ = true;
+    wait_until_ready(Handle::share(*this));
+    return executable_;
+  }
+
+  void launch_on(const Stream& stream) override {
+    enqueue(stream, "replay a graph", cu().cuGraphLaunch);
+  }
+
+  void upload(const Stream& stream) override {
+    enqueue(stream, "upload a graph", cu().cuGraphUpload);
+  }
+
+  void update(backend::Graph& graph) override {
+    require_outside_callback("update an executable");
+    Store& store = whole_store_of(graph, "update an executable");
+    refuse_cycle(store);
+    {
+      const Locks locks(store, *this);
+      require_complete(store, "update an executable");
+      take_all_from(store);
+    }
+    if (exposed_) wait_until_ready(Handle::share(*this));
+  }
+
+  void set_enabled(backend::Graph& source, NodeId id, bool enabled) override {
+    require_outside_callback("enable a node");
+    const Locks locks(store_of(source), *this);
+    const Store::Record& record = find(store_of(source), id, "enable a node");
+    if (record.type > NodeType::fill) {
+      throw UsageError(text("enable a node: it is a {} node; only kernel, copy and fill nodes can "
+                            "be disabled",
+                            name_of(record.type)));
+    }
+    check(ContextScope(site_.context)->cuGraphNodeSetEnabled(executable_, record.node, enabled),
+          "enable a node");
+  }
+
+  void change(backend::Graph& source, NodeId id, const backend::Command& command) override {
+    require_outside_callback("change a node");
+    for (Owner* owner : command.uses) refuse_cycle(*owner);
+    {
+      const Locks locks(store_of(source), *this);
+      replace(find(store_of(source), id, "change a node"), slots_[id.index], command);
+    }
+    if (exposed_) wait_until_ready(Handle::share(*this));
+  }
+
+  void change_argument(backend::Graph& source, NodeId id, std::size_t index,
+                       const backend::Argument& argument) override {
+    require_outside_callback("change an argument");
+    if (argument.owner != nullptr) refuse_cycle(*argument.owner);
+    for (const backend::Use& use : argument.uses) refuse_cycle(*use.handle.owner());
+    {
+      const Locks locks(store_of(source), *this);
+      const Store::Record& record = find(store_of(source), id, "change an argument");
+      Slot& slot = slots_[id.index];
+      const auto submit = [&](const backend::Command& command) { replace(record, slot, command); };
+      require_launch(slot.content()).relaunch(index, argument, std::cref(submit));
+    }
+    if (exposed_) wait_until_ready(Handle::share(*this));
+  }
+
+ private:
+  /// What the node with the same index in the source graph does here.
+  struct Slot {
+    std::uint32_t serial = 0;
+    Ref<Binding> shared;
+    /// From its first change on, which makes later ones cost no allocation.
+    std::unique_ptr<Content> own;
+
+    [[nodiscard]] const Content* content() const noexcept {
+      return own ? own.get() : shared ? &shared->content() : nullptr;
+    }
+  };
+
+  struct Locks {
+    Locks(Store& store, Executable& executable) : first(store.mutex), second(executable.mutex_) {}
+    DeferralScope deferral;
+    std::scoped_lock<std::mutex> first;
+    std::scoped_lock<std::mutex> second;
+  };
+
+  template <class Visit>
+  void visit_held(const Visit& visit) const {
+    for (const Slot& slot : slots_) {
+      if (slot.shared) visit(*slot.shared);
+      if (!slot.own) continue;
+      for (const Handle& owner : slot.own->owners) visit(*owner.owner());
+    }
+    for (const Handle& extra : extras_) visit(*extra.owner());
+  }
+
+  void for_each_owner(const Visitor& visit) const override {
+    visit(*site_.origin.owner());
+    const std::scoped_lock lock(mutex_);
+    visit_held(visit);
+    for (const Handle& kept : superseded_) visit(*kept.owner());
+  }
+
+  void enqueue(const Stream& stream, const char* operation, decltype(Driver::cuGraphLaunch) call) {
+    backend::Stream& queue = backend::Access::get(stream, operation);
+    if (queue.device().place() != site_.device->place()) [[unlikely]] {
+      throw UsageError(text("{}: it is of {}, and the stream of {}", operation,
+                            to_string(site_.device->place()), to_string(queue.device().place())));
+    }
+    const std::array<Owner*, 1> uses{this};
+    for (;;) {
+      const std::uint64_t version = version_.load(std::memory_order_acquire);
+      Work work(queue, uses);
+      if (work.diverted()) [[unlikely]] {
+        throw UsageError(
+            text("{}: the stream is being captured; use Graph::embed instead", operation));
+      }
+      const std::scoped_lock lock(mutex_);
+      // A change since may have brought memory that this stream has not waited for.
+      if (version != version_.load(std::memory_order_relaxed)) [[unlikely]]
+        continue;
+      const ContextScope api(site_.context);
+      check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
+      work.commit();
+      return;
+    }
+  }
+
+  const Store::Record& find(Store& store, NodeId id, const char* operation) const {
+    const Store::Record& record = store.at(id, operation);
+    if (store.identity != source_ || id.index >= slots_.size() ||
+        slots_[id.index].serial != id.serial) [[unlikely]] {
+      throw UsageError(
+          text("{}: it was not in the graph when this executable was made from it", operation));
+    }
+    return record;
+  }
+
+  // These two come before the driver's call, as they can fail, and do no harm if it does.
+
+  void take_on(Owner& owner) {
+    inherit_readiness(owner);
+    version_.store(version_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
+
+  void let_go(Owner& owner) {
+    pass_stamps_to(owner);
+    if (exposed_) superseded_.push_back(Handle::share(owner));
+  }
+
+  void replace(const Store::Record& record, Slot& slot, const backend::Command& command) {
+    require_same_type(record.type, command);
+    require_own_memory(site_, source_, command);
+    if (const Content* before = slot.content()) before->require_same_attributes(command);
+    CUgraphNodeParams params = params_of(command, site_.context);
+    std::unique_ptr<Content> fresh = slot.own ? nullptr : std::make_unique<Content>();
+    Content& content = slot.own ? *slot.own : *fresh;
+    content.reserve(command);
+    for (std::size_t i = 0; i < std::max(content.owners.size(), command.uses.size()); ++i) {
+      Owner* before = i < content.owners.size() ? content.owners[i].owner() : nullptr;
+      Owner* after = i < command.uses.size() ? command.uses[i] : nullptr;
+      if (before == after) continue;
+      if (before != nullptr) let_go(*before);
+      if (after != nullptr) take_on(*after);
+    }
+    if (slot.shared) let_go(*slot.shared);
+    if (record.type != NodeType::empty) {
+      check(ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
+            "change a node");
+    }
+    content.assign(command);
+    if (fresh) slot.own = std::move(fresh);
+    slot.shared = {};
+  }
+
+  void take_all_from(Store& store) {
+    (void)store.types();  // Catches up with raw changes.
+    // The driver does not say which node it pairs with which, unless both were built alike.
+    const bool alike = store.history == history_ && store.records.size() == slots_.size() &&
+                       (store.identity == source_ || !(store.exposed || source_was_exposed_));
+    std::vector<Handle> held = store.held();
+    visit_held([this](Owner& owner) { let_go(owner); });
+    for (const Handle& owner : held) take_on(*owner.owner());
+    if (alike) held = store.extras;
+
+    CUgraphExecUpdateResultInfo info{};
+    const CUresult result =
+        RelaxedScope(site_.context)->cuGraphExecUpdate(executable_, store.scopes[0].graph, &info);
+    if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(store, info);
+    check(result, "update an executable");
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      slots_[i].own = nullptr;
+      slots_[i].shared = alike ? store.records[i].binding : Ref<Binding>();
+    }
+    extras_ = std::move(held);
+  }
+
+  [[noreturn]] static void refuse_update(const Store& store,
+                                         const CUgraphExecUpdateResultInfo& info) {
+    std::string where;
+    const auto node = std::ranges::find(store.records, info.errorNode, &Store::Record::node);
+    if (info.errorNode != nullptr && node != store.records.end()) {
+      where = text(", at {} node {}", name_of(node->type), node - store.records.begin());
+      if (!node->label.empty()) where += text(" ('{}')", node->label);
+    }
+    throw UsageError(text("update an executable: the driver refused: {}{}; instantiate it instead",
+                          reason(info.result), where));
+  }
+
+  /// The driver orders an upload behind every earlier launch, wherever that was queued.
+  void outlast_raw_launches() {
+    // If that cannot be arranged, leaking is the safe way out.
+    auto all = std::make_unique<std::vector<Handle>>(std::move(superseded_));
+    visit_held([&](Owner& owner) { all->push_back(Handle::share(owner)); });
+    Undo leak([&] { (void)all.release(); });
+    const Stream stream = backend::Access::handle(*site_.device).create_stream();
+    stream.enqueue({Group(*all)}, [this](void* queue) {
+      check(RelaxedScope(site_.context)->cuGraphUpload(executable_, static_cast<CUstream>(queue)),
+            "wait for an executable's raw launches");
+    });
+    leak.dismiss();
+  }
+
+  const Site site_;
+  const std::uint64_t source_;
+  const std::shared_ptr<void> token_ = std::make_shared<bool>();
+  std::uint64_t history_ = 0;
+  bool source_was_exposed_ = false;
+  CUgraphExec executable_ = nullptr;
+  std::atomic<bool> exposed_{false};
+
+  mutable std::mutex mutex_;
+  std::atomic<std::uint64_t> version_{0};
+  std::vector<Slot> slots_;
+  std::vector<Handle> extras_;
+  std::vector<Handle> superseded_;
+};
+
+}  // namespace
+
+Ref<backend::Executable> make_executable(Store& store) { return make_owner<Executable>(store); }
+
+}  // namespace tenure::cuda

@@ -1,0 +1,383 @@
+/// A graph as its handles see it: building, walking, changing and cloning.
+module;
+#include <cuda.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure_cuda.graphs;
+
+namespace tenure::cuda {
+namespace {
+
+using backend::After;
+using Record = Store::Record;
+
+/// Holds a store's mutex, and holds releases back until after it.
+struct Locked {
+  explicit Locked(const Store& store) : lock((require_outside_callback("use a graph"), store.mutex)) {}
+  DeferralScope deferral;
+  std::scoped_lock<std::mutex> lock;
+};
+
+CUgraphNodeParams blank_params(CUgraphNodeType type) {
+  CUgraphNodeParams params;
+  std::memset(&params, 0, sizeof params);
+  params.type = type;
+  return params;
+}
+
+void require_copyable(Types types, const char* operation) {
+  if ((types & (memory_nodes | bit(NodeType::conditional))) == 0) return;
+  throw UsageError(text("{}: the driver cannot copy a graph that has {} nodes; build it again",
+                        operation, (types & memory_nodes) != 0 ? "memory" : "conditional"));
+}
+
+/// Whether `from` must run before `to`, or is it.
+bool leads_to(CUgraphNode from, CUgraphNode to) {
+  std::unordered_set<CUgraphNode> seen{from};
+  for (std::vector<CUgraphNode> open{from}; !open.empty() && !seen.contains(to);) {
+    const Edges edges = edges_of(open.back(), true);
+    open.pop_back();
+    for (CUgraphNode next : edges.nodes) {
+      if (seen.insert(next).second) open.push_back(next);
+    }
+  }
+  return seen.contains(to);
+}
+
+class Scope final : public backend::Graph {
+ public:
+  Scope(const Ref<Store>& whole, std::uint32_t scope)
+      : Graph(whole->site.kinds.graph, Handle(whole)), store(*whole), index(scope) {}
+
+  [[nodiscard]] backend::Device& device() const noexcept override { return *store.site.device; }
+
+  [[nodiscard]] bool same_as(const Graph& other) const noexcept override {
+    return &store_of(other) == &store && static_cast<const Scope&>(other).index == index;
+  }
+
+  [[nodiscard]] bool is_clone_of(const Graph& other) const noexcept override {
+    return store.cloned_from == store_of(other).identity;
+  }
+
+  void* native() override {
+    CUgraph graph = nullptr;
+    std::vector<Handle> held;
+    {
+      const Locked locked(store);
+      graph = store.scope(index, "get a native handle").graph;
+      store.scopes[index].stale = true;
+      if (store.exposed) return graph;
+      expose();
+      held = store.held();
+    }
+    for (const Handle& handle : held) wait_until_ready(handle);
+    return graph;
+  }
+
+  NodeId add(After after, const backend::Command& command) override {
+    CUgraphNodeParams params = params_of(command, store.site.context);
+    const auto* launch = std::get_if<backend::Launch>(&command.operation);
+    Ref<Binding> binding = command.uses.empty() ? Ref<Binding>() : store.bind(command);
+    const Locked locked(store);
+    return store.add(index, after, type_of(command), params, std::move(binding),
+                     launch != nullptr ? launch->options : nullptr);
+  }
+
+  NodeId embed(After after, Graph& child) override {
+    if (child.device().place() != device().place()) {
+      throw UsageError("embed a graph: it is of another device");
+    }
+    // Through a private copy, so that the two graphs are never locked at once.
+    const Ref<Store> copy = copy_of(whole_store_of(child, "embed a graph"), "embed a graph");
+    const Types inside = copy->types();
+    Ref<Binding> binding = make_owner<Binding>(store.site, copy->held(), inside);
+    store.refuse_cycle(*binding);
+    if (store.exposed) wait_until_ready(binding);
+    CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_GRAPH);
+    params.graph.graph = copy->scopes[0].graph;
+    const Locked locked(store);
+    return store.add(index, after, NodeType::child, params, std::move(binding));
+  }
+
+  NodeId allocate(After after, std::size_t bytes, Buffer& memory) override {
+    CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_MEM_ALLOC);
+    params.alloc.poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    params.alloc.poolProps.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    params.alloc.poolProps.location.id = device().place().ordinal;
+    params.alloc.bytesize = bytes;
+    const Handle owner = make_owner<NodeMemory>(store);
+    const RelaxedScope api(store.site.context);
+    const Locked locked(store);
+    const NodeId id = store.add(index, after, NodeType::allocate, params, {});
+    memory = Buffer(owner, pointer(params.alloc.dptr), bytes, {.place = device().place()});
+    store.allocations[memory.data()] = false;
+    return id;
+  }
+
+  NodeId free(After after, const Buffer& memory) override {
+    CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_MEM_FREE);
+    params.free.dptr = address(memory.data());
+    const RelaxedScope api(store.site.context);
+    const Locked locked(store);
+    const auto allocation = store.allocations.find(memory.data());
+    if (allocation == store.allocations.end() || allocation->second) {
+      throw UsageError("add a free node: the memory is already freed, or is not this graph's");
+    }
+    const NodeId id = store.add(index, after, NodeType::free, params, {});
+    allocation->second = true;
+    return id;
+  }
+
+  Condition create_condition(unsigned initial) override {
+    const Locked locked(store);
+    CUgraphConditionalHandle handle = 0;
+    check(ContextScope(store.site.context)
+              ->cuGraphConditionalHandleCreate(&handle,
+                                               store.scope(index, "create a condition").graph,
+                                               store.site.context, initial,
+                                               CU_GRAPH_COND_ASSIGN_DEFAULT),
+          "create a condition");
+    store.conditions[handle] = false;
+    return {handle};
+  }
+
+  NodeId branch(After after, Condition condition, backend::Branching how,
+                std::size_t bodies) override {
+    CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_CONDITIONAL);
+    params.conditional.handle = condition.native;
+    params.conditional.type = how == backend::Branching::if_else ? CU_GRAPH_COND_TYPE_IF
+                              : how == backend::Branching::loop  ? CU_GRAPH_COND_TYPE_WHILE
+                                                                 : CU_GRAPH_COND_TYPE_SWITCH;
+    params.conditional.size = static_cast<unsigned>(bodies);
+    params.conditional.ctx = store.site.context;
+    const Locked locked(store);
+    const auto known = store.conditions.find(condition.native);
+    if (known == store.conditions.end() || known->second) {
+      throw UsageError(
+          "add a conditional node: its condition is another graph's, or already decides a node");
+    }
+    store.scopes.reserve(store.scopes.size() + bodies);
+    const NodeId id = store.add(index, after, NodeType::conditional, params, {});
+    known->second = true;
+    Record& record = store.records[id.index];
+    record.first_body = static_cast<std::uint32_t>(store.scopes.size());
+    record.bodies = params.conditional.size;
+    for (CUgraph body : std::span(params.conditional.phGraph_out, bodies)) {
+      store.scopes.push_back({.graph = body});
+    }
+    return id;
+  }
+
+  std::vector<NodeId> nodes() override {
+    const Locked locked(store);
+    store.scope(index, "list a graph's nodes").stale |= store.exposed;
+    store.refresh(index);
+    std::vector<NodeId> ids;
+    for (const Record& record : store.records) {
+      if (record.node != nullptr && record.scope == index) ids.push_back(store.id_of(record));
+    }
+    std::ranges::sort(ids, {}, &NodeId::serial);
+    return ids;
+  }
+
+  NodeInfo describe(NodeId id) override {
+    const Locked locked(store);
+    const Record& record = store.at(id, "inspect a node");
+    backend::Kernel* kernel = record.binding ? record.binding->content().kernel() : nullptr;
+    return {.type = record.type,
+            .native = record.node,
+            .label = record.label,
+            .kernel = kernel != nullptr ? Ref<backend::Kernel>::share(*kernel) : Ref<backend::Kernel>(),
+            .bodies = record.bodies};
+  }
+
+  Ref<Graph> body(NodeId id, std::size_t which) override {
+    std::unique_lock lock(store.mutex);
+    const Record& record = store.at(id, "get a body");
+    if (which >= record.bodies) {
+      throw UsageError(text("get body {}: this {} node has {}", which, name_of(record.type),
+                            record.bodies));
+    }
+    const auto scope = static_cast<std::uint32_t>(record.first_body + which);
+    lock.unlock();
+    return make_graph(Ref<Store>::share(store), scope);
+  }
+
+  std::vector<NodeId> neighbours(NodeId id, bool dependents) override {
+    const Locked locked(store);
+    std::vector<NodeId> ids;
+    for (CUgraphNode node : edges_of(store.at(id, "list a node's edges").node, dependents).nodes) {
+      ids.push_back(store.id_of(node, index));
+    }
+    return ids;
+  }
+
+  void set_edge(NodeId from, NodeId to, bool present) override {
+    const char* operation = present ? "add a dependency" : "remove a dependency";
+    const Locked locked(store);
+    CUgraphNode earlier = store.at(from, operation).node;
+    CUgraphNode later = store.at(to, operation).node;
+    CUgraph graph = store.scopes[index].graph;
+    const Edges edges = edges_of(later, false);
+    const auto edge = std::ranges::find(edges.nodes, earlier);
+    if (present == (edge != edges.nodes.end())) return;
+    if (present) {
+      if (leads_to(later, earlier)) throw UsageError("add a dependency: it would close a cycle");
+      check(cu().cuGraphAddDependencies(graph, &earlier, &later, nullptr, 1), operation);
+      store.records[from.index].leaf = false;
+    } else {
+      require_removable(operation);
+      check(cu().cuGraphRemoveDependencies(graph, &earlier, &later,
+                                           &edges.data[edge - edges.nodes.begin()], 1),
+            operation);
+      store.scopes[index].stale = true;
+    }
+    store.note(std::uint64_t{from.index} << 32U | to.index);
+  }
+
+  void set_label(NodeId id, std::string_view label) override {
+    const Locked locked(store);
+    store.at(id, "label a node").label = label;
+  }
+
+  void remove(NodeId id) override {
+    const Locked locked(store);
+    Record& record = store.at(id, "remove a node");
+    require_removable("remove a node");
+    check(RelaxedScope(store.site.context)->cuGraphDestroyNode(record.node), "remove a node");
+    store.forget(record);
+  }
+
+  void change(Graph& /*source*/, NodeId id, const backend::Command& command) override {
+    replace(id, command, nullptr);
+  }
+
+  void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
+                       const backend::Argument& argument) override {
+    // Tried again if another thread changed the node meanwhile, so that neither change is lost.
+    for (bool done = false; !done;) {
+      const Ref<Binding> before = [&] {
+        const Locked locked(store);
+        return store.at(id, "change an argument").binding;
+      }();
+      require_launch(before ? &before->content() : nullptr)
+          .relaunch(which, argument, [&](const backend::Command& command) {
+            done = replace(id, command, before.get());
+          });
+    }
+  }
+
+  Ref<Graph> clone() override {
+    return make_graph(copy_of(whole_store_of(*this, "clone a graph"), "clone a graph"));
+  }
+
+  Ref<backend::Executable> instantiate() override {
+    return make_executable(whole_store_of(*this, "instantiate a graph"));
+  }
+
+  Store& store;
+  const std::uint32_t index;
+
+ private:
+  /// From here on the driver holds what the nodes do. After a failure it can be done again.
+  void expose() {
+    const RelaxedScope api(store.site.context);
+    for (Record& record : store.records) {
+      if (record.binding && record.object == nullptr) {
+        record.object = attach_to_graph(store.scopes[0].graph, record.binding);
+      }
+    }
+    for (const Handle& extra : store.extras) attach_to_graph(store.scopes[0].graph, extra);
+    store.exposed = true;
+  }
+
+  void require_removable(const char* operation) const {
+    if (store.allocations.empty()) return;
+    throw UsageError(
+        text("{}: the driver removes nothing from a graph that has memory nodes", operation));
+  }
+
+  /// False if the node's binding is no longer `expected`, unless that is null.
+  bool replace(NodeId id, const backend::Command& command, const Binding* expected) {
+    CUgraphNodeParams params = params_of(command, store.site.context);
+    Ref<Binding> binding = store.bind(command);
+    const Locked locked(store);
+    Record& record = store.at(id, "change a node");
+    if (expected != nullptr && record.binding.get() != expected) return false;
+    require_same_type(record.type, command);
+    if (record.binding) record.binding->content().require_same_attributes(command);
+    const ContextScope api(store.site.context);
+    CUuserObject object = store.attach(binding);
+    const Undo release_object([&] { store.detach(object); });
+    if (record.type != NodeType::empty) {
+      check(api->cuGraphNodeSetParams(record.node, &params), "change a node");
+    }
+    std::swap(record.object, object);
+    record.binding = std::move(binding);
+    return true;
+  }
+
+  static Ref<Store> copy_of(Store& source, const char* operation) {
+    Ref<Store> copy = make_owner<Store>(source.site);
+    std::vector<Record> records;
+    std::vector<Handle> extras;
+    const RelaxedScope api(source.site.context);
+    {
+      const Locked locked(source);
+      require_copyable(source.types(), operation);
+      check(api->cuGraphClone(&copy->scopes[0].graph, source.scopes[0].graph), operation);
+      records = source.records;
+      for (Record& record : records) {
+        if (record.node == nullptr) continue;
+        check(api->cuGraphNodeFindInClone(&record.node, record.node, copy->scopes[0].graph),
+              operation);
+      }
+      extras = source.extras;
+      copy->scopes[0].leaves = source.scopes[0].leaves;
+      copy->history = source.history;
+      // Far from the original's serials, so that nodes added to each are never taken for copies.
+      copy->last_serial = source.last_serial + (1U << 24U);
+    }
+    copy->cloned_from = source.identity;
+    const Locked locked(*copy);
+    copy->records = std::move(records);
+    copy->extras = std::move(extras);
+    return copy;
+  }
+};
+
+}  // namespace
+
+Ref<backend::Graph> make_graph(const Ref<Store>& store, std::uint32_t scope) {
+  return make_owner<Scope>(store, scope);
+}
+
+Store& store_of(const backend::Graph& graph) noexcept {
+  return static_cast<const Scope&>(graph).store;
+}
+
+Store& whole_store_of(const backend::Graph& graph, const char* operation) {
+  if (static_cast<const Scope&>(graph).index != 0) {
+    throw UsageError(text("{}: this is a conditional's body; use the whole graph", operation));
+  }
+  return store_of(graph);
+}
+
+}  // namespace tenure::cuda

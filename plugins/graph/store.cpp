@@ -1,0 +1,305 @@
+/// The table of a graph's nodes.
+module;
+#include <cuda.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure_cuda.graphs;
+
+namespace tenure::cuda {
+namespace {
+
+std::atomic<std::uint64_t> last_identity{0};
+
+template <class T>
+void reserve_one_more(std::vector<T>& vector) {
+  if (vector.size() == vector.capacity()) vector.reserve(2 * vector.size() + 8);
+}
+
+void set_attributes(CUgraphNode node, const LaunchOptions& options) {
+  const LaunchConfig config(options, nullptr);
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    // In a graph, that one is a property of the edges.
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) continue;
+    check(cu().cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value),
+          "set a kernel node's attribute");
+  }
+}
+
+}  // namespace
+
+Edges edges_of(CUgraphNode node, bool dependents) {
+  const auto query = dependents ? cu().cuGraphNodeGetDependentNodes : cu().cuGraphNodeGetDependencies;
+  std::size_t count = 0;
+  check(query(node, nullptr, nullptr, &count), "list a node's edges");
+  Edges edges{std::vector<CUgraphNode>(count), std::vector<CUgraphEdgeData>(count)};
+  if (count != 0) {
+    check(query(node, edges.nodes.data(), edges.data.data(), &count), "list a node's edges");
+  }
+  return edges;
+}
+
+bool is_leaf(CUgraphNode node) {
+  std::size_t count = 0;
+  check(cu().cuGraphNodeGetDependentNodes(node, nullptr, nullptr, &count), "list a node's edges");
+  return count == 0;
+}
+
+std::vector<CUgraphNode> nodes_of(CUgraph graph) {
+  std::size_t count = 0;
+  check(cu().cuGraphGetNodes(graph, nullptr, &count), "list a graph's nodes");
+  std::vector<CUgraphNode> nodes(count);
+  if (count != 0) check(cu().cuGraphGetNodes(graph, nodes.data(), &count), "list a graph's nodes");
+  return nodes;
+}
+
+Store::Store(Site where)
+    : Owner(where.kinds.store, Handle(where.origin)),
+      site(std::move(where)),
+      identity(++last_identity) {
+  allow_edge_changes();
+}
+
+Store::~Store() {
+  if (scopes[0].graph == nullptr) return;
+  release_quietly([this] {
+    check(RelaxedScope(site.context)->cuGraphDestroy(scopes[0].graph), "destroy a graph");
+  });
+}
+
+void Store::for_each_owner(const Visitor& visit) const {
+  visit(*site.origin.owner());
+  const std::scoped_lock lock(mutex);
+  for (const Record& record : records) {
+    if (record.binding) visit(*record.binding);
+  }
+  for (const Handle& extra : extras) visit(*extra.owner());
+}
+
+Ref<Binding> Store::bind(const backend::Command& command) {
+  require_outside_callback("add to a graph");
+  require_own_memory(site, identity, command);
+  for (Owner* owner : command.uses) refuse_cycle(*owner);
+  Ref<Binding> binding = make_owner<Binding>(site, command);
+  if (exposed) wait_until_ready(binding);  // Raw launches will wait for nothing.
+  return binding;
+}
+
+Store::Record& Store::at(NodeId id, const char* operation) {
+  if (id.index >= records.size() || records[id.index].node == nullptr ||
+      records[id.index].serial != id.serial) [[unlikely]] {
+    throw UsageError(text("{}: the node has been removed from its graph", operation));
+  }
+  return records[id.index];
+}
+
+Store::Scope& Store::scope(std::uint32_t index, const char* operation) {
+  if (scopes[index].graph == nullptr) {
+    throw UsageError(text("{}: the body's conditional node has been removed", operation));
+  }
+  return scopes[index];
+}
+
+NodeId Store::id_of(CUgraphNode node, std::uint32_t scope) {
+  if (!indexed_) {
+    by_node_.clear();
+    for (const Record& record : records) {
+      if (record.node != nullptr) by_node_[record.node] = id_of(record).index;
+    }
+    indexed_ = true;
+  }
+  if (const auto known = by_node_.find(node); known != by_node_.end()) {
+    return id_of(records[known->second]);
+  }
+  note(identity);  // Nothing is known of how it came about.
+  const NodeId id = id_of(enter(node, scope, type_of(node)));
+  by_node_[node] = id.index;
+  indexed_ = true;
+  return id;
+}
+
+void Store::make_room() {
+  if (!free_.empty()) return;
+  reserve_one_more(records);
+  free_.reserve(records.capacity());
+}
+
+Store::Record& Store::enter(CUgraphNode node, std::uint32_t scope, NodeType type) {
+  make_room();
+  if (free_.empty()) {
+    free_.push_back(static_cast<std::uint32_t>(records.size()));
+    records.emplace_back();
+  }
+  Record& record = records[free_.back()];
+  free_.pop_back();
+  record.node = node;
+  record.serial = ++last_serial;
+  record.scope = scope;
+  record.type = type;
+  indexed_ = false;
+  note(std::uint64_t{scope} << 8U | static_cast<unsigned>(type));
+  return record;
+}
+
+void Store::forget(Record& record) noexcept {
+  for (std::uint32_t body = record.first_body; body < record.first_body + record.bodies; ++body) {
+    scopes[body].graph = nullptr;
+    for (Record& inner : records) {
+      if (inner.node != nullptr && inner.scope == body) forget(inner);
+    }
+  }
+  detach(record.object);
+  by_node_.erase(record.node);
+  scopes[record.scope].stale = true;
+  note(~std::uint64_t{id_of(record).index});
+  record = {};
+  // A clone's records are copies, so its list may have no room. The record is then not reused.
+  if (free_.size() < free_.capacity()) free_.push_back(id_of(record).index);
+}
+
+void Store::refresh(std::uint32_t index) {
+  if (!scopes[index].stale) return;
+  const std::vector<CUgraphNode> nodes = nodes_of(scopes[index].graph);
+  const std::unordered_set<CUgraphNode> present(nodes.begin(), nodes.end());
+  for (Record& record : records) {
+    if (record.node != nullptr && record.scope == index && !present.contains(record.node)) {
+      forget(record);
+    }
+  }
+  std::vector<NodeId> leaves;
+  for (CUgraphNode node : nodes) {
+    const NodeId id = id_of(node, index);
+    records[id.index].leaf = is_leaf(node);
+    if (records[id.index].leaf) leaves.push_back(id);
+  }
+  scopes[index].leaves = std::move(leaves);
+  scopes[index].stale = false;
+}
+
+void Store::list_dependencies(std::uint32_t index, backend::After after) {
+  if (!after) refresh(index);
+  make_room();  // Before pointers to records are taken.
+  earlier_.clear();
+  if (after) {
+    for (const NodeId id : *after) earlier_.push_back(&at(id, "add a node"));
+  } else {
+    for (const NodeId id : scopes[index].leaves) {
+      if (records[id.index].leaf) earlier_.push_back(&records[id.index]);
+    }
+  }
+  if (earlier_.size() > 1) {
+    std::ranges::sort(earlier_);
+    earlier_.erase(std::ranges::unique(earlier_).begin(), earlier_.end());
+  }
+  dependencies_.clear();
+  for (const Record* record : earlier_) dependencies_.push_back(record->node);
+}
+
+NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
+                  CUgraphNodeParams& params, Ref<Binding> binding, const LaunchOptions* options) {
+  constexpr Types not_in_a_body =
+      bit(NodeType::call) | bit(NodeType::record) | bit(NodeType::wait) | memory_nodes;
+  CUgraph graph = scope(index, "add a node").graph;
+  if (index != 0 && ((bit(type) | (binding ? binding->types_inside : 0)) & not_in_a_body) != 0) {
+    throw UsageError(text(
+        "add a {} node: a conditional's body cannot have host calls, events or memory nodes; put "
+        "them before or after the conditional",
+        name_of(type)));
+  }
+  list_dependencies(index, after);
+  std::vector<NodeId>& leaves = scopes[index].leaves;
+  reserve_one_more(leaves);
+
+  std::vector<CUgraphEdgeData> edges;
+  if (options != nullptr && options->programmatic) {
+    for (const Record* record : earlier_) {
+      CUgraphEdgeData& edge = edges.emplace_back();
+      if (record->type != NodeType::kernel) continue;
+      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+      edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    }
+  }
+
+  const ContextScope api(site.context);
+  CUuserObject object = attach(binding);
+  Undo release_object([&] { detach(object); });
+  CUgraphNode node = nullptr;
+  check(api->cuGraphAddNode(&node, graph, dependencies_.empty() ? nullptr : dependencies_.data(),
+                            edges.empty() ? nullptr : edges.data(), dependencies_.size(), &params),
+        "add a node");
+  if (options != nullptr) {
+    Undo remove_node([&] {
+      if (api->cuGraphDestroyNode(node) == CUDA_SUCCESS) return;
+      // Beside memory nodes it cannot be removed, so it must keep what it uses.
+      release_object.dismiss();
+      enter(node, index, type).binding = binding;
+      scopes[index].stale = true;
+    });
+    set_attributes(node, *options);
+    remove_node.dismiss();
+  }
+  release_object.dismiss();
+
+  for (Record* record : earlier_) {
+    record->leaf = false;
+    note(std::uint64_t{id_of(*record).index} << 32U);
+  }
+  Record& record = enter(node, index, type);
+  record.binding = std::move(binding);
+  record.object = object;
+  record.leaf = true;
+  if (!after) leaves.clear();
+  leaves.push_back(id_of(record));
+  return id_of(record);
+}
+
+Types Store::types() {
+  scopes[0].stale |= exposed;
+  refresh(0);
+  Types all = 0;
+  for (const Record& record : records) {
+    if (record.node != nullptr) all |= bit(record.type);
+    if (record.binding) all |= record.binding->types_inside;
+  }
+  return all;
+}
+
+std::vector<Handle> Store::held() const {
+  std::vector<Handle> all = extras;
+  for (const Record& record : records) {
+    if (record.binding) all.push_back(record.binding);
+  }
+  return all;
+}
+
+void Store::note(std::uint64_t event) noexcept {
+  // Multiplying by an odd constant and folding are both one-to-one, so no event is ever lost.
+  history = (history + event + 1) * 0x9e3779b97f4a7c15;
+  history ^= history >> 29U;
+}
+
+CUuserObject Store::attach(const Handle& handle) {
+  return exposed && handle ? attach_to_graph(scopes[0].graph, handle) : nullptr;
+}
+
+void Store::detach(CUuserObject object) noexcept {
+  if (object == nullptr) return;
+  release_quietly([&] {
+    check(cu().cuGraphReleaseUserObject(scopes[0].graph, object, 1), "release a user object");
+  });
+}
+
+}  // namespace tenure::cuda

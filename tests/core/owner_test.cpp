@@ -1,0 +1,161 @@
+#include <stdexcept>
+
+#include "tests/support/test.hpp"
+
+namespace tenure::test {
+namespace {
+
+using Owners = Test;
+
+TEST_F(Owners, TheLastHandleReleasesOnTheSpot) {
+  const Probe probe;
+  Handle first = probe.make();
+  Handle second = first;
+  first = {};
+  EXPECT_EQ(probe.releases(), 0);
+  Handle moved = std::move(second);
+  EXPECT_EQ(probe.releases(), 0);
+  moved = {};
+  EXPECT_EQ(probe.releases(), 1);
+}
+
+TEST_F(Owners, AnOwnedValueCanBeRead) {
+  const Owned<std::vector<int>> values = own(std::vector{1, 2, 3});
+  EXPECT_EQ(values->size(), 3U);
+  EXPECT_TRUE(refuses([] { return *Owned<int>(); }, {"empty"}));
+}
+
+TEST_F(Owners, ADependentIsReleasedBeforeItsOwners) {
+  std::string order;
+  const auto named = [&](char name, Handle origin = {}) -> Handle {
+    return own(name, [&](char c) { order += c; }, {.depends_on = std::move(origin)});
+  };
+  Handle pool = named('p', named('c'));
+  Handle buffer = named('b', pool);
+  pool = {};
+  EXPECT_EQ(order, "");
+  buffer = {};
+  EXPECT_EQ(order, "bpc");
+}
+
+TEST_F(Owners, AnEdgeThatWouldCloseACycleIsRefused) {
+  const Probe probe;
+  {
+    const Handle a = probe.make();
+    const Handle b = probe.make({.depends_on = a});
+    const Group c{b};
+    EXPECT_TRUE(refuses([&] { a.depend_on(c); }, {"cycle", "'user'", "'group'"}));
+    EXPECT_TRUE(refuses([&] { c.depend_on(c); }, {"cycle"}));
+    c.depend_on(a);
+  }
+  EXPECT_EQ(probe.releases(), 2);
+}
+
+TEST_F(Owners, RacingEdgesCannotCloseACycleBetweenThem) {
+  for (int round = 0; round < 200; ++round) {
+    const Handle a = own(1);
+    const Handle b = own(2);
+    std::atomic<int> refused = 0;
+    const auto link = [&](const Handle& from, const Handle& to) {
+      refused += refuses([&] { from.depend_on(to); }, {"cycle"}) ? 1 : 0;
+    };
+    std::thread other([&] { link(a, b); });
+    link(b, a);
+    other.join();
+    ASSERT_EQ(refused, 1);
+  }
+}
+
+TEST_F(Owners, AChainOfAMillionDoesNotOverflowTheStack) {
+  track_owners(false);
+  constexpr int length = 1'000'000;
+  int released = 0;
+  Handle chain;
+  for (int i = 0; i < length; ++i) {
+    // By origin, by a later edge, and by a handle that the core cannot see.
+    Handle next = own(i % 3 == 2 ? chain : Handle(), [&](Handle&) { ++released; },
+                      {.depends_on = i % 3 == 0 ? chain : Handle()});
+    if (i % 3 == 1) next.depend_on(chain);
+    chain = std::move(next);
+  }
+  EXPECT_EQ(released, 0);
+  chain = {};
+  EXPECT_EQ(released, length);
+}
+
+TEST_F(Owners, WhatAReleaseThrowsGoesToTheHandler) {
+  const Probe probe;
+  (void)own(0, [](int) { throw std::runtime_error("cannot close"); }, {.depends_on = probe.make()});
+  EXPECT_EQ(take_errors(), std::vector<std::string>{"cannot close"});
+  EXPECT_EQ(probe.releases(), 1);
+}
+
+TEST_F(Owners, AValueIsReleasedEvenIfOwningItFails) {
+  int releases = 0;
+  const Kind strict("strict", {.needs_origin = true});
+  EXPECT_TRUE(refuses([&] { return own(0, [&](int) { ++releases; }, {.kind = strict}); },
+                      {"'strict'", "origin"}));
+  EXPECT_EQ(releases, 1);
+}
+
+TEST_F(Owners, AConstructorThatThrowsLetsGoOfItsOrigin) {
+  struct Failing : Owner {
+    explicit Failing(Handle origin) : Owner(Kind("failing"), std::move(origin)) { throw Error("no"); }
+  };
+  const Probe probe;
+  EXPECT_THROW(make_owner<Failing>(probe.make()), Error);
+  EXPECT_EQ(probe.releases(), 1);
+}
+
+TEST_F(Owners, ADropInACallbackIsReleasedElsewhere) {
+  std::atomic<std::thread::id> releaser;
+  {
+    Handle handle = own(0, [&](int) { releaser = std::this_thread::get_id(); });
+    const CallbackScope callback;
+    handle = {};
+    EXPECT_TRUE(refuses([] { synchronize(); }, {"host call"}));
+  }
+  ASSERT_TRUE(eventually([&] { return releaser != std::thread::id(); }));
+  EXPECT_NE(releaser, std::this_thread::get_id());
+}
+
+TEST_F(Owners, ADeferralHoldsReleasesBackUntilItEnds) {
+  const Probe probe;
+  {
+    const DeferralScope deferral;
+    (void)probe.make();
+    EXPECT_EQ(probe.releases(), 0);
+  }
+  EXPECT_EQ(probe.releases(), 1);
+}
+
+struct GetterError : std::exception {};
+
+struct WithGetter : Owner {
+  explicit WithGetter(void* value) : Owner(Kind("with getter")), handle(value) {}
+  void* native() override { return handle != nullptr ? handle : throw GetterError(); }
+  void* handle;
+};
+
+TEST_F(Owners, ANativeHandleOfAnUnknownKindNamesTheKind) {
+  const Handle plain = own(0, {.kind = Kind("no getter")});
+  EXPECT_TRUE(refuses([&] { return plain.native(); }, {"unknown kind", "'no getter'"}));
+  EXPECT_TRUE(refuses([&] { return plain.native("never heard of"); },
+                      {"unknown kind", "'never heard of'"}));
+}
+
+TEST_F(Owners, ANativeGettersOwnErrorComesThroughUnchanged) {
+  const Handle failing = make_owner<WithGetter>(nullptr);
+  EXPECT_THROW((void)failing.native(), GetterError);
+  EXPECT_THROW((void)Group{failing}.native("with getter"), GetterError);
+}
+
+TEST_F(Owners, ANativeHandleIsFoundThroughEdges) {
+  int target = 0;
+  const Handle dependent = own(0, {.depends_on = make_owner<WithGetter>(&target)});
+  EXPECT_EQ(dependent.native<int*>("with getter"), &target);
+  EXPECT_TRUE(refuses([] { return own(0).native("with getter"); }, {"depends on no owner"}));
+}
+
+}  // namespace
+}  // namespace tenure::test

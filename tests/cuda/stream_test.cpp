@@ -1,0 +1,261 @@
+#include <malloc.h>
+
+#include "tests/support/cuda.hpp"
+
+namespace tenure::test {
+namespace {
+
+using Streams = CudaTest;
+
+TEST_F(Streams, MemoryUsedSlowlyElsewhereIsNotReusedByItsOwnStream) {
+  const Probe probe;
+  const Stream other = device.create_stream();
+  const Buffer result = ints({0, 0, 0, 0});
+  Buffer buffer = probe.watch(stream.allocate(result.size()));
+  stream.fill(buffer, 7);
+  stream.synchronize();
+  Gate gate(other);
+  other.copy(result, buffer);
+  buffer = {};
+  for (int i = 0; i < 8; ++i) stream.fill(stream.allocate(result.size()), -1);
+  stream.synchronize();
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  other.synchronize();
+  EXPECT_EQ(probe.releases(), 1);
+  EXPECT_EQ(read(result), Ints(n, 7));
+}
+
+TEST_F(Streams, AnotherStreamNeverRunsAheadOfAnAllocationNorWaitsForLaterWork) {
+  (void)stream.allocate(sizeof(int));
+  const Stream other = device.create_stream();
+  Gate gate(stream);
+  const Buffer buffer = stream.allocate(sizeof(int));
+  gate.add_stop(stream);
+  other.launch(kernel("assign"), {}, buffer, 3, 1);
+  settle();
+  EXPECT_FALSE(other.done());
+  gate.open_next();
+  other.synchronize();
+  gate.open();
+  EXPECT_EQ(read(buffer), Ints{3});
+}
+
+TEST_F(Streams, MemoryOfOneStreamIsFreedInItsOrderWithoutWaiting) {
+  const Probe probe;
+  const Buffer sum = ints({0});
+  (void)stream.allocate(sizeof(int));
+  Gate gate(stream);
+  for (int i = 1; i <= n; ++i) {
+    const Buffer term = probe.watch(stream.allocate(sizeof(int)));
+    stream.fill(term, i);
+    stream.launch(kernel("add"), {}, sum, term, 1);
+  }
+  EXPECT_EQ(probe.releases(), n);
+  gate.open();
+  EXPECT_EQ(read(sum), Ints{10});
+}
+
+TEST_F(Streams, ACopysSourceTheLibraryAndTheStreamCanAllGoBehindSlowWork) {
+  const Probe source;
+  const Probe code;
+  const Probe queue;
+  const Buffer to = ints({0});
+  const Buffer term = ints({2});
+  Gate gate(device);
+  {
+    const Stream temporary = queue.watch(device.create_stream());
+    const Buffer pinned = source.watch(device.pinned_memory().allocate(sizeof(int)));
+    const Kernel add = code.watch(load_kernels()).kernel("add");
+    pinned.values<int>()[0] = 40;
+    gate.add_stop(temporary);
+    temporary.copy(to, pinned);
+    temporary.launch(add, {}, to, term, 1);
+  }
+  device.pinned_memory().allocate(sizeof(int)).values<int>()[0] = -1;
+  EXPECT_TRUE(source.held() && code.held() && queue.held());
+  gate.open();
+  EXPECT_TRUE(source.released() && code.released() && queue.released());
+  EXPECT_EQ(read(to), Ints{42});
+}
+
+TEST_F(Streams, ABorrowedStreamMayBeDestroyedAfterItsLastLaunch) {
+  const Probe probe;
+  const Buffer to = ints({0});
+  CUstream first = raw_stream();
+  Stream borrowed = Stream::borrow(device, first);
+  EXPECT_EQ(Stream::borrow(device, first).owner(), borrowed.owner());
+  Buffer buffer = probe.watch(borrowed.allocate(sizeof(int)));
+  Gate gate(borrowed);
+  borrowed.fill(buffer, 8);
+  borrowed.copy(to, buffer);
+  RAW(cuStreamDestroy, first);
+
+  // It often has the same handle value, and on the simulated driver always.
+  const Stream successor = Stream::adopt(device, raw_stream());
+  EXPECT_NE(successor.owner(), borrowed.owner());
+  buffer = {};
+  borrowed = {};
+  successor.launch(kernel("nothing"), {});
+  successor.synchronize();
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  EXPECT_TRUE(probe.released());
+  EXPECT_EQ(read(to), Ints{8});
+}
+
+TEST_F(Streams, GivingOutTheNativeHandleFencesWhatIsPending) {
+  const Probe probe;
+  Buffer buffer = probe.watch(ints({1}));
+  stream.fill(buffer, 2);
+  auto* native = stream.native<CUstream>();
+  EXPECT_EQ(Stream::borrow(device, native).owner(), stream.owner());
+  const Current current(device);
+  RAW(cuStreamBeginCapture, native, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  buffer = {};
+  EXPECT_TRUE(probe.released());
+  CUgraph graph = nullptr;
+  RAW(cuStreamEndCapture, native, &graph);
+  RAW(cuGraphDestroy, graph);
+}
+
+TEST_F(Streams, ADropOnAnyThreadLeavesItsContextAsItWas) {
+  CUcontext other = nullptr;
+  if (simulator() != nullptr) {
+    other = Device::cuda(1).native<CUcontext>();
+  } else {
+    RAW(cuCtxCreate, &other, nullptr, 0, 0);
+    RAW(cuCtxPopCurrent, &other);
+  }
+  for (CUcontext current : {CUcontext{}, other}) {
+    const Probe probe;
+    std::vector<Handle> handles{probe.watch(stream.allocate(4)), probe.watch(ints({1})),
+                                probe.watch(device.create_stream()), probe.watch(load_kernels()),
+                                probe.watch(stream.record()), probe.watch(Graph(device))};
+    stream.synchronize();
+    std::thread([&] {
+      if (current != nullptr) RAW(cuCtxPushCurrent, current);
+      handles.clear();
+      stream.launch(kernel("assign"), {}, stream.allocate(4), 1, 1);
+      stream.synchronize();
+      CUcontext after = nullptr;
+      RAW(cuCtxGetCurrent, &after);
+      EXPECT_EQ(after, current);
+      if (current != nullptr) RAW(cuCtxPopCurrent, &after);
+    }).join();
+    EXPECT_TRUE(eventually([&] { return probe.releases() == 6; }));
+  }
+  if (simulator() == nullptr) RAW(cuCtxDestroy, other);
+}
+
+TEST_F(Streams, ThreadsShareOneStream) {
+  constexpr int threads = 4;
+  constexpr int rounds = 200;
+  for (const Stream& shared : {stream, Stream::borrow(device, nullptr)}) {
+    const Producer producer;
+    const Buffer sum = ints({0});
+    {
+      std::vector<std::jthread> workers;
+      for (int thread = 0; thread < threads; ++thread) {
+        workers.emplace_back([&] {
+          for (int i = 0; i < rounds; ++i) {
+            const Buffer one = shared.allocate(sizeof(int));
+            shared.fill(one, 1);
+            shared.launch(kernel("add"), {}, sum, from_dlpack(producer.give(one)), 1);
+          }
+        });
+      }
+    }
+    shared.synchronize();
+    EXPECT_EQ(read(sum), Ints{threads * rounds});
+    EXPECT_TRUE(eventually([&] { return producer.deleter.releases() == threads * rounds; }));
+  }
+}
+
+TEST_F(Streams, ThePerThreadHandleNamesEachThreadsOwnStreamEvenAfterItExits) {
+  const Probe slow;
+  const Probe quick;
+  const Stream per_thread = Stream::borrow(device, CU_STREAM_PER_THREAD);
+  const Buffer to = ints({0});
+  Buffer from = slow.watch(ints({5}));
+  Buffer scratch = quick.watch(ints({0}));
+  Gate gate(device);
+  std::atomic<bool> queued = false;
+  // Not joined yet: a real driver may make a thread's exit wait for its stream.
+  std::jthread exits([&] {
+    gate.add_stop(per_thread);
+    per_thread.copy(to, std::exchange(from, {}));
+    queued = true;
+  });
+  ASSERT_TRUE(eventually([&] { return queued.load(); }));
+  if (simulator() != nullptr) exits.join();
+  per_thread.fill(std::exchange(scratch, {}), 1);
+  per_thread.synchronize();
+  EXPECT_EQ(quick.releases(), 1);
+  EXPECT_TRUE(slow.held());
+  gate.open();
+  EXPECT_TRUE(slow.released());
+  EXPECT_EQ(read(to), Ints{5});
+}
+
+TEST_F(Streams, AHundredThousandShortLivedStreamsLeaveNothingOnABuffer) {
+  const Buffer buffer = ints({0});
+  const auto churn = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      device.create_stream().retain(buffer);
+      if (i % 16 == 0) synchronize();
+    }
+    synchronize();
+    return mallinfo2().uordblks;
+  };
+  const std::size_t before = churn(2'000);
+  EXPECT_LT(churn(98'000), before + (1U << 20U));
+}
+
+TEST_F(Streams, AHostCallMayDropTheLastHandles) {
+  const Probe probe;
+  auto handles = std::make_shared<std::vector<Handle>>();
+  *handles = {probe.watch(ints({1})), probe.watch(stream.allocate(4)), probe.watch(load_kernels()),
+              probe.watch(device.create_stream())};
+  stream.call([handles] { handles->clear(); });
+  stream.synchronize();
+  EXPECT_TRUE(eventually([&] { return probe.releases() == 4; }));
+}
+
+TEST_F(Streams, EventsOrderStreams) {
+  const Stream other = device.create_stream();
+  const Buffer value = ints({1});
+  const Buffer copy = ints({0});
+  Gate gate(stream);
+  stream.fill(value, 2);
+  const Event filled = stream.record();
+  other.wait(filled);
+  other.copy(copy, value);
+  EXPECT_FALSE(filled.done());
+  gate.open();
+  other.record().synchronize();
+  EXPECT_EQ(read(copy), Ints{2});
+}
+
+TEST_F(Streams, ForeignWorkThatThrowsStillKeepsWhatItNamed) {
+  const Probe probe;
+  Gate gate(stream);
+  EXPECT_THROW(stream.enqueue({probe.make()}, [](void*) { throw std::logic_error("late"); }),
+               std::logic_error);
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  EXPECT_TRUE(probe.released());
+}
+
+TEST_F(Streams, CopiesToAndFromPageableMemory) {
+  const Buffer host = Device::host().memory().allocate(2 * sizeof(int));
+  const Buffer buffer = stream.allocate(sizeof(int));
+  host.values<int>()[0] = 11;
+  stream.copy(buffer, host.subbuffer(0, 4));
+  stream.copy(host.subbuffer(4, 4), buffer);
+  stream.synchronize();
+  EXPECT_EQ(host.values<int>()[1], 11);
+}
+
+}  // namespace
+}  // namespace tenure::test

@@ -1,0 +1,241 @@
+#include "tests/support/cuda.hpp"
+
+namespace tenure::test {
+namespace {
+
+using Executables = CudaTest;
+
+TEST_F(Executables, ASupersededArgumentGoesWhenTheReplaysThatUsedItHaveEnded) {
+  const Probe first;
+  const Probe second;
+  const Buffer sum = ints({0});
+  Buffer ten = second.watch(ints({10}));
+  const Buffer hundred = ints({100});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, first.watch(ints({1})), 1);
+  const Executable replay = graph.instantiate();
+  replay.upload(stream);
+  node.change().set_argument(1, sum);
+  Gate gate(stream);
+  stream.launch(replay);
+  replay.change(node).set_argument(1, std::exchange(ten, {}));
+  gate.add_stop(stream);
+  stream.launch(replay);
+  replay.change(node).launch(kernel("add"), {}, sum, hundred, 1);
+  gate.add_stop(stream);
+  stream.launch(replay);
+  EXPECT_TRUE(first.held());
+  gate.open_next();
+  EXPECT_TRUE(first.released() && second.held());
+  gate.open_next();
+  EXPECT_TRUE(second.released());
+  gate.open();
+  EXPECT_EQ(read(sum), Ints{111});
+}
+
+TEST_F(Executables, AHundredThousandUpdatesKeepFlatMemoryAndOtherArguments) {
+  constexpr int updates = 100'000;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, sum, 1);
+  const Executable replay = graph.instantiate();
+  std::size_t most_alive = 0;
+  for (int i = 0; i < updates; ++i) {
+    const Buffer term = stream.allocate(sizeof(int));
+    stream.fill(term, i % 3);
+    replay.change(node).set_argument(1, term);
+    stream.launch(replay);
+    if (i % 5000 == 0) most_alive = std::max(most_alive, live().size());
+    if (i % 1000 == 0 && simulator() != nullptr) stream.synchronize();
+  }
+  EXPECT_EQ(read(sum), Ints{updates - 1});
+  EXPECT_LT(most_alive, 100U);
+  node.remove();
+  EXPECT_TRUE(refuses([&] { replay.change(node).set_argument(1, sum); }, {"removed"}));
+  EXPECT_TRUE(refuses([&] { replay.change(graph.join()).retain(sum); }, {"was not in the graph"}));
+}
+
+TEST_F(Executables, AChangedNodeWaitsForItsNewMemory) {
+  const Stream producer = device.create_stream();
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("assign"), {}, ints({0}), 5, 1);
+  const Executable replay = graph.instantiate();
+  stream.launch(replay);
+  (void)producer.allocate(sizeof(int));
+  Gate gate(producer);
+  const Buffer late = producer.allocate(sizeof(int));
+  replay.change(node).set_argument(0, late);
+  stream.launch(replay);
+  settle();
+  EXPECT_FALSE(stream.done());
+  gate.open();
+  EXPECT_EQ(read(late), Ints{5});
+}
+
+TEST_F(Executables, CopiesFillsAndCallsChangeAndNodesCanBeDisabled) {
+  const Probe probe;
+  const Buffer a = ints({0});
+  const Buffer b = ints({0});
+  int called = 0;
+  Executable replay;
+  {
+    const Graph graph(device);
+    const Node fill = graph.fill(probe.watch(ints({0})), 1);
+    const Node copy = graph.copy(b, probe.watch(ints({2})));
+    const Node add = graph.launch(kernel("add"), {}, b, b, 1);
+    const Node call = graph.call([held = probe.make()] {});
+    replay = graph.instantiate();
+    replay.change(fill).fill(a, 9);
+    replay.change(copy).copy(b, a);
+    replay.change(call).call([&] { ++called; });
+    replay.set_enabled(add, false);
+    EXPECT_TRUE(refuses([&] { replay.set_enabled(call, false); }, {"host call node"}));
+    stream.launch(replay);
+    EXPECT_EQ(read(b), Ints{9});
+    replay.set_enabled(add, true);
+  }
+  EXPECT_EQ(probe.releases(), 3);
+  stream.launch(replay);
+  EXPECT_EQ(read(b), Ints{18});
+  EXPECT_EQ(called, 2);
+}
+
+TEST_F(Executables, AWholeUpdateSwapsEverythingOrGivesTheDriversReason) {
+  const Probe old;
+  const Probe next;
+  const Buffer sum = ints({0});
+  const auto adding = [&](const Buffer& term) {
+    return capture(stream, [&] { stream.launch(kernel("add"), {}, sum, term, 1); });
+  };
+  const Node node = adding(old.watch(ints({1}))).nodes().at(0);
+  const Executable replay = node.graph().instantiate();
+  node.change().set_argument(1, sum);
+
+  const Graph longer = adding(sum);
+  longer.join();
+  const Graph other(device);
+  other.fill(sum, 1).set_label("mine");
+  EXPECT_TRUE(refuses([&] { replay.update(longer); }, {"topology changed"}));
+  EXPECT_TRUE(refuses([&] { replay.update(other); }, {"type changed", "'mine'"}));
+
+  Graph successor = adding(next.watch(ints({10})));
+  const Buffer hundred = ints({100});
+  Gate gate(stream);
+  stream.launch(replay);
+  replay.update(std::exchange(successor, {}));
+  EXPECT_TRUE(old.held());
+  gate.open();
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{11});
+  EXPECT_EQ(old.releases(), 1);
+
+  replay.change(node).set_argument(1, hundred);
+  EXPECT_EQ(next.releases(), 1);
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{111});
+}
+
+TEST_F(Executables, AfterAnUpdateFromAGraphBuiltOtherwiseOnlyWholeLaunchesChange) {
+  const Probe probe;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, sum, 1);
+  const Executable replay = graph.instantiate();
+  {
+    const Graph other(device);
+    other.join().remove();
+    other.launch(kernel("add"), {}, sum, probe.watch(ints({1})), 1);
+    replay.update(other);
+  }
+  stream.launch(replay);
+  EXPECT_TRUE(refuses([&] { replay.change(node).set_argument(2, 1); }, {"whole launch"}));
+  replay.change(node).launch(kernel("add"), {}, sum, sum, 1);
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{2});
+  EXPECT_TRUE(probe.held());
+  replay.update(graph);
+  EXPECT_EQ(probe.releases(), 1);
+}
+
+TEST_F(Executables, ANativeHandleKeepsEverythingUntilRawLaunchesHaveEnded) {
+  const Probe probe;
+  const Buffer sum = ints({0});
+  Buffer ten = probe.watch(ints({10}));
+  Graph graph(device);
+  Node node = graph.launch(kernel("add"), {}, sum, probe.watch(ints({1})), 1);
+  Executable replay = graph.instantiate();
+  const auto launch_raw = [&] {
+    stream.enqueue({}, [raw = replay.native<CUgraphExec>()](void* queue) {
+      RAW(cuGraphLaunch, raw, static_cast<CUstream>(queue));
+    });
+  };
+  Gate gate(stream);
+  launch_raw();
+  replay.change(node).set_argument(1, std::exchange(ten, {}));
+  launch_raw();
+  graph = {};
+  node = {};
+  replay = {};
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  EXPECT_EQ(read(sum), Ints{11});
+  EXPECT_TRUE(eventually([&] { return probe.releases() == 2; }));
+}
+
+TEST_F(Executables, TheDriversCallbackOnlyHandsTheLastReferenceOver) {
+  std::atomic<bool> released = false;
+  const Current current(device);
+  CUgraphExec raw = nullptr;
+  {
+    // A release inside the callback would be refused this wait, and report it.
+    const Handle last = own(0, [&](int) {
+      require_outside_callback("release");
+      released = true;
+    });
+    const Graph graph(device);
+    graph.fill(ints({0}), 1, {.retain = last});
+    RAW(cuGraphInstantiate, &raw, graph.native<CUgraph>(), 0);
+  }
+  Gate gate(stream);
+  RAW(cuGraphLaunch, raw, stream.native<CUstream>());
+  RAW(cuGraphExecDestroy, raw);
+  settle();
+  EXPECT_FALSE(released);
+  gate.open();
+  stream.synchronize();
+  EXPECT_TRUE(eventually([&] { return released.load(); }));
+}
+
+TEST_F(Executables, OurOwnCarryNoUserObjects) {
+  if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver counts calls";
+  const long before = simulator()->calls("cuUserObjectCreate");
+  const Graph graph = capture(stream, [&] { stream.fill(stream.allocate(4), 1); });
+  stream.launch(graph.clone().instantiate());
+  EXPECT_EQ(simulator()->calls("cuUserObjectCreate"), before);
+}
+
+TEST_F(Executables, ThreadsChangeAndReplayOne) {
+  constexpr int rounds = 300;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, ints({1}), 1);
+  const Executable replay = graph.instantiate();
+  {
+    std::vector<std::jthread> threads;
+    for (int thread = 0; thread < 3; ++thread) {
+      threads.emplace_back([&] {
+        const Stream mine = device.create_stream();
+        for (int i = 0; i < rounds; ++i) {
+          if (i % 4 == 0) replay.change(node).set_argument(1, ints({1}));
+          if (i % 50 == 0) (void)snapshot();
+          mine.launch(replay);
+        }
+      });
+    }
+  }
+  synchronize();
+  EXPECT_EQ(read(sum), Ints{3 * rounds});
+}
+
+}  // namespace
+}  // namespace tenure::test
