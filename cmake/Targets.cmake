@@ -6,8 +6,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 
+# Every target has the same options: CMake compiles all modules again for each set that differs.
+# For a flag that does not matter to an import, use the COMPILE_FLAGS property.
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
-                    $<$<BOOL:${TENURE_WARNINGS_AS_ERRORS}>:-Werror>)
+                    $<$<BOOL:${TENURE_WARNINGS_AS_ERRORS}>:-Werror> -fno-semantic-interposition)
 
 # Puts a target in build/bundle, in `folder`, which is also where it is built.
 function(tenure_bundle target folder)

@@ -17,9 +17,8 @@ endforeach()
 tenure_module(INTERFACE tenure.cppm)
 
 target_compile_features(tenure PUBLIC cxx_std_20)
-target_link_libraries(tenure PRIVATE $<BUILD_LOCAL_INTERFACE:tenure_support>)
+target_link_libraries(tenure PUBLIC Threads::Threads PRIVATE $<BUILD_LOCAL_INTERFACE:tenure_support>)
 # Calls within the library go straight to it. It stays mapped, for its thread and exit handlers.
-target_compile_options(tenure PRIVATE $<BUILD_LOCAL_INTERFACE:-fno-semantic-interposition>)
 target_link_options(tenure PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 set_target_properties(tenure PROPERTIES INSTALL_RPATH "$ORIGIN")
 

@@ -1,6 +1,11 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimising a test takes longer than running it.
+function(tenure_skip_optimising target)
+  set_property(TARGET ${target} APPEND_STRING PROPERTY COMPILE_FLAGS " -O0")
+endfunction()
+
 # tenure_test(<name> [CUDA] SOURCES ... [LIBRARIES ...]) builds tests/<name>_tests.
 # With CUDA each test is run twice: as sim.* on the simulated driver, and as gpu.* on the real one.
 function(tenure_test name)
@@ -8,8 +13,7 @@ function(tenure_test name)
   set(target ${name}_tests)
   add_executable(${target} ${arg_SOURCES})
   target_link_libraries(${target} PRIVATE tenure_test_support ${arg_LIBRARIES})
-  # Optimising GoogleTest's macros takes longer than running them.
-  target_compile_options(${target} PRIVATE -O0)
+  tenure_skip_optimising(${target})
   add_dependencies(${target} tenure_plugins simulated_cuda)
   tenure_bundle(${target} tests)
   set(common DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

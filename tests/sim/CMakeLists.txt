@@ -2,7 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(simulated_cuda SHARED ${sources})
 set_target_properties(simulated_cuda PROPERTIES CXX_SCAN_FOR_MODULES OFF)
-target_compile_options(simulated_cuda PRIVATE -O0)
+tenure_skip_optimising(simulated_cuda)
 target_link_options(simulated_cuda PRIVATE LINKER:-Bsymbolic-functions)
 target_link_libraries(simulated_cuda PRIVATE tenure_cuda_headers tenure_support)
 tenure_bundle(simulated_cuda tests)
