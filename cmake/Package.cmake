@@ -5,6 +5,7 @@ install(EXPORT tenure NAMESPACE tenure:: FILE tenureTargets.cmake DESTINATION ${
         CXX_MODULES_DIRECTORY modules COMPONENT development)
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
                                  COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/tenureConfig.cmake cmake/TenurePlugin.cmake cmake/plugin.map
+install(FILES cmake/tenureConfig.cmake cmake/TenureKernels.cmake cmake/TenurePlugin.cmake
+              cmake/plugin.map
               ${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
         DESTINATION ${package_dir} COMPONENT development)

@@ -33,12 +33,10 @@ backend::Device* core_dump_scope(const Device& device, const char* operation) {
 }
 
 void check_core_dump_name(const char* field, const std::optional<std::string>& name) {
-  if (!name) return;
-  if (name->empty() || name->size() > backend::longest_core_dump_name ||
-      name->find('\0') != std::string::npos) {
-    throw UsageError(text("set core-dump settings: {} must be 1 to {} bytes, none of them NUL",
-                          field, backend::longest_core_dump_name));
-  }
+  constexpr std::size_t longest = backend::longest_core_dump_name;
+  if (!name || (name->size() <= longest && name->find('\0') == std::string::npos)) return;
+  throw UsageError(text("set core-dump settings: {} must be at most {} bytes, none of them NUL",
+                        field, longest));
 }
 
 }  // namespace

@@ -1,0 +1,13 @@
+#include "bench/nvcc/chevrons.hpp"
+
+namespace bench {
+
+__global__ void empty(void*, void*, void*, int) {}
+
+const void* empty_symbol() { return reinterpret_cast<const void*>(&empty); }
+
+void launch_with_chevrons(cudaStream_t stream, void* a, void* b, void* c, int n) {
+  empty<<<1, 32, 0, stream>>>(a, b, c, n);
+}
+
+}  // namespace bench

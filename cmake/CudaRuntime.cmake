@@ -1,0 +1,32 @@
+# The CUDA runtime and nvcc, for the tests, examples and benchmarks that live beside them. Both are
+# optional, and the product uses neither.
+find_library(TENURE_CUDART cudart_static HINTS ${tenure_cuda_headers_DIR}/.. PATH_SUFFIXES lib lib64)
+if(TENURE_CUDART)
+  add_library(tenure_cudart INTERFACE)
+  target_link_libraries(tenure_cudart INTERFACE tenure_cuda_headers ${TENURE_CUDART}
+                        Threads::Threads ${CMAKE_DL_LIBS} rt)
+endif()
+
+tenure_find_nvcc()
+if(TENURE_NVCC AND TENURE_CUDART AND NOT DEFINED TENURE_NVCC_WORKS)
+  # It needs a host compiler that it knows, which need not be this build's.
+  execute_process(COMMAND ${TENURE_NVCC} -E -x cu /dev/null RESULT_VARIABLE failed
+                  OUTPUT_QUIET ERROR_QUIET)
+  string(COMPARE EQUAL "${failed}" 0 works)
+  set(TENURE_NVCC_WORKS ${works} CACHE INTERNAL "")
+endif()
+if(NOT TENURE_NVCC_WORKS)
+  message(STATUS "No working nvcc: its tests and benchmark are left out")
+endif()
+
+# Links a source with <<<>>> in it into a target. Its PTX runs on any GPU that Tenure does.
+function(tenure_link_nvcc_source target source)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${source}.o)
+  cmake_path(ABSOLUTE_PATH source)
+  add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
+    COMMAND ${TENURE_NVCC} -c -O2 -arch=compute_75 -Xcompiler=-fPIC -I${PROJECT_SOURCE_DIR}
+            -MD -MF ${object}.d -o ${object} ${source}
+    VERBATIM)
+  target_sources(${target} PRIVATE ${object})
+  target_link_libraries(${target} PRIVATE tenure_cudart)
+endfunction()
