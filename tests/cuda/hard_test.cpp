@@ -80,9 +80,10 @@ int tour(const Device& device, const Library& library, const Producer& producer,
   const Kernel add = library.kernel("add");
   const Buffer sum = stream.allocate(sizeof(int));
   const Buffer staging = device.pinned_memory().allocate(sizeof(int));
+  const Stream borrowed = Stream::borrow(device, side.native());
   DLManagedTensorVersioned* managed = producer.give(device.memory().allocate(sizeof(int)));
   ++given;
-  const Tensor one = from_dlpack(managed, {.ready_on = Stream::borrow(device, side.native())});
+  const Tensor one = from_dlpack(managed, {.ready_on = borrowed});
   side.fill(one, 1);
   stream.wait(side);
   stream.fill(sum, 0);

@@ -1,5 +1,5 @@
-#include <malloc.h>
-
+#include "tests/support/heap.hpp"
+// Last, because it imports.
 #include "tests/support/cuda.hpp"
 
 namespace tenure::test {
@@ -206,7 +206,7 @@ TEST_F(Streams, AHundredThousandShortLivedStreamsLeaveNothingOnABuffer) {
       if (i % 16 == 0) synchronize();
     }
     synchronize();
-    return mallinfo2().uordblks;
+    return heap_bytes();
   };
   const std::size_t before = churn(2'000);
   EXPECT_LT(churn(98'000), before + (1U << 20U));

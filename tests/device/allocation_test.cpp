@@ -40,6 +40,7 @@ int allocations(const Action& action) {
   counter = &count;
   action();
   counter = nullptr;
+  track_owners(true);
   return count;
 }
 

@@ -1,0 +1,58 @@
+"""ROOT: checks the layers of docs/design.md."""
+
+import re
+import sys
+from pathlib import Path
+
+BELOW = {"core": set(), "plugin": {"core"}, "tensor": {"core"}}
+BELOW["device"] = set(BELOW)
+BELOW |= {name: {"device", *BELOW["device"]} for name in ("dlpack", "graph", "compile")}
+NVIDIA = re.compile(r"cuda|nvrtc|nvvm|nvJitLink")
+
+
+def faults(path, source):
+    """What is wrong with the file at `path`, a tuple of its parts below the root."""
+    includes = re.findall(r'(?m)^#include [<"](.*)[>"]', source)
+    imports = re.findall(r"(?m)^(?:export )?import ([\w.]+);", source)
+    folder, part = path[:2]
+    for header in includes:
+        top, _, rest = header.partition("/")
+        if folder in ("modules", "support") and (NVIDIA.match(header) or top == "plugins"):
+            yield f"only plugins include {header}"
+        if folder == "modules" and path[-1].endswith(".cppm") and "export module" in source:
+            if top in ("boost", "fmt", "support", "nlohmann", "dlpack"):
+                yield f"users would need {header}"
+        elif folder == "plugins" and top == "plugins":
+            if rest.split("/")[0] not in (part, "common"):
+                yield f"{header} is another plugin's"
+        elif folder == "apps" and top in ("modules", "plugins"):
+            yield f"{header} is not public"
+    for module in imports:
+        if folder == "modules" and part in BELOW:
+            if module.removeprefix("tenure.") not in BELOW[part]:
+                yield f"{module} is not below tenure.{part}"
+        elif folder == "apps" and module.startswith("tenure_cuda"):
+            yield f"{module} is not public"
+        elif folder == "plugins" and module == "tenure_cuda.backend" and part != "cuda":
+            yield f"{module} is another plugin's"
+
+
+def main(root):
+    assert list(faults(("modules", "core", "a.cpp"), "#include <cuda.h>\n"))
+    assert list(faults(("modules", "core", "a.cpp"), "import tenure.device;\n"))
+    assert list(faults(("plugins", "graph", "a.cpp"), '#include "plugins/cuda/a.hpp"\n'))
+    files = [
+        path
+        for folder in ("apps", "modules", "plugins", "support")
+        for path in (root / folder).rglob("*.[ch]pp*")
+    ]
+    assert files
+    found = [
+        f"{path}: {fault}"
+        for path in files
+        for fault in faults(path.relative_to(root).parts, path.read_text())
+    ]
+    sys.exit("\n".join(found) or 0)
+
+
+main(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+tenure_test(soak CUDA SOURCES soak_test.cpp)
