@@ -15,6 +15,8 @@ struct BadUsage : std::runtime_error {
 
 // Each takes the words after its name, and returns the exit status.
 
+int cache(Words words);
+int compile(Words words);
 int plugins(Words words);
 
 }  // namespace cli

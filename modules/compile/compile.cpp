@@ -1,6 +1,10 @@
+/// Chooses the compilers for a job, and runs them.
 module;
+#include <algorithm>
+#include <array>
 #include <cstddef>
-#include <mutex>
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,49 +14,176 @@ module;
 #include "support/text.hpp"
 module tenure.compile;
 
+import :internal;
+
 namespace tenure {
 namespace {
 
+using backend::CompilerInput;
+using backend::CompilerOutput;
+
 constinit backend::ServiceLookup cuda_compiler("compiler.cuda");
+constinit backend::ServiceLookup nvvm_compiler("compiler.nvvm");
+constinit backend::ServiceLookup linker("compiler.link");
 
-struct Image final : Owner {
-  Image(std::vector<std::byte> code, const Device& target)
-      : Owner(Kind("code"), Handle(target)), bytes(std::move(code)), device(target) {}
+CompilerOutput run(backend::ServiceLookup& service, const std::string& operation,
+                   std::span<const CompilerInput> inputs, const CompileOptions& options,
+                   const DebugFiles& files = {}) {
+  const backend::Lease<backend::Compiler> compiler = service.get<backend::Compiler>();
+  try {
+    CompilerOutput output = run_cached(*compiler.service, inputs, options);
+    output.log = files.restore_names(std::move(output.log));
+    return output;
+  } catch (const CompileError& error) {
+    std::string log = files.restore_names(error.what());
+    log.erase(log.find_last_not_of('\n') + 1);
+    throw CompileError(text("{}:\n{}", operation, log));
+  } catch (const UsageError& error) {
+    throw UsageError(text("{}: {}", operation, error.what()));
+  }
+}
 
-  std::vector<std::byte> bytes;
-  Device device;
-  std::mutex mutex;
-  Library library;
-};
+Code make_code(const std::string& name, CompilerOutput output, const CompileOptions& options,
+               Handle debug_files = {}) {
+  return CodeOwner::handle(make_owner<CodeOwner>(name, options.format, std::move(output),
+                                                 options.target.device, std::move(debug_files)));
+}
+
+Code compile_cuda(std::string source, const std::string& name, const std::string& operation,
+                  CompileOptions options) {
+  check_options(
+      options,
+      {.preprocesses = true, .optimizes = true, .assembles = options.format == Format::cubin},
+      operation);
+  for (Header& header : options.headers) {
+    header.text = clean_text(header.text, Language::cuda, header.name);
+  }
+  DebugFiles files;
+  if (options.debug || options.line_info) {
+    files.add(source, name);
+    for (Header& header : options.headers) files.add(header.text, header.name);
+    // The code names files that go when it does.
+    if (files.owner) options.cache = false;
+  }
+  const std::array inputs{CompilerInput{name, source}};
+  return make_code(name, run(cuda_compiler, operation, inputs, options, files), options,
+                   files.owner);
+}
+
+Code compile_nvvm(const std::string& source, const std::string& name, const std::string& operation,
+                  const CompileOptions& options) {
+  const bool to_cubin = options.format == Format::cubin;
+  check_options(options, {.optimizes = true, .assembles = to_cubin, .links = to_cubin}, operation);
+  const std::array inputs{CompilerInput{name, source}};
+  if (!to_cubin) return make_code(name, run(nvvm_compiler, operation, inputs, options), options);
+
+  CompileOptions first = options;
+  first.format = Format::ptx;
+  first.max_registers = 0;
+  const CompilerOutput ptx = run(nvvm_compiler, operation, inputs, first);
+  const std::string ptx_name = name + " (as PTX)";
+  CompilerOutput cubin = run(linker, operation, std::array{CompilerInput{ptx_name, ptx.bytes}},
+                             {.target = options.target,
+                              .debug = options.debug,
+                              .line_info = options.line_info,
+                              .optimize = options.optimize,
+                              .max_registers = options.max_registers,
+                              .cache = options.cache});
+  cubin.log.insert(0, ptx.log);
+  return make_code(name, std::move(cubin), options);
+}
+
+Code compile_ptx(std::string source, const std::string& name, const std::string& operation,
+                 const CompileOptions& options) {
+  const bool to_cubin = options.format == Format::cubin;
+  check_options(options, {.assembles = to_cubin, .links = to_cubin}, operation);
+  if (options.format == Format::ltoir) {
+    throw UsageError(
+        text("{}: option format cannot be ltoir for PTX; link it as it is", operation));
+  }
+  const backend::Image image = backend::inspect(std::as_bytes(std::span(source)), operation);
+  if (image.format != Format::ptx) {
+    throw UsageError(text("{}: it is compiled code, not PTX; use Code::load", operation));
+  }
+  if (!to_cubin) return make_code(name, {.bytes = std::move(source)}, options);
+  return make_code(name, run(linker, operation, std::array{CompilerInput{name, source}}, options),
+                   options);
+}
 
 }  // namespace
 
-CompileError::~CompileError() = default;
-
-Source Source::cuda(std::string text, std::string name) {
-  return {.text = std::move(text), .name = std::move(name)};
-}
-
-Target::Target(const Device& gpu)
-    : device(gpu), architecture(text("sm_{}", gpu.properties().architecture)) {}
-Target::Target(const char* name) : architecture(name) {}
-
-std::span<const std::byte> Code::bytes() const {
-  return static_cast<Image&>(checked("get compiled code")).bytes;
-}
-
-Kernel Code::kernel(std::string_view name) const {
-  auto& image = static_cast<Image&>(checked("get a kernel"));
-  if (!image.device) throw UsageError("get a kernel: the code was not compiled for a device");
-  const std::scoped_lock lock(image.mutex);
-  if (!image.library) image.library = image.device.load(image.bytes);
-  return image.library.kernel(name);
+std::string backend::Compiler::problem() {
+  try {
+    (void)info();
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 Code compile(const Source& source, const CompileOptions& options) {
-  return Code(make_owner<Image>(
-      cuda_compiler.get<backend::Compiler>()->compile(source, options.target.architecture),
-      options.target.device));
+  refuse_nul(source.name, "compile: the source's name");
+  const std::string name = source.name.empty() ? "source" : source.name;
+  const std::string operation = "compile " + name;
+  std::string clean = clean_text(source.text, source.language, name);
+  switch (source.language) {
+    case Language::cuda:
+      return compile_cuda(std::move(clean), name, operation, options);
+    case Language::nvvm:
+      return compile_nvvm(clean, name, operation, options);
+    case Language::ptx:
+      return compile_ptx(std::move(clean), name, operation, options);
+  }
+  throw UsageError(text("{}: its language is not one of cuda, nvvm and ptx", operation));
+}
+
+Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
+  if (inputs.empty()) throw UsageError("link: there are no inputs; give at least one");
+  std::string names;
+  std::vector<CompilerInput> parts;
+  std::vector<Handle> debug_files;
+  std::map<std::string, std::string> symbols;
+  // Objects and fatbins can hold LTO-IR, which only this flag brings out.
+  Stages stages{.optimizes = std::ranges::count(options.flags, "-lto") != 0, .links = true};
+  bool has_ptx = false;
+  for (const Code& input : inputs) {
+    const CodeOwner& code = CodeOwner::of(input, "link");
+    names += (names.empty() ? "" : ", ") + code.name;
+    parts.push_back({code.name, code.output.bytes});
+    if (code.sources) debug_files.push_back(code.sources);
+    symbols.insert(code.output.symbols.begin(), code.output.symbols.end());
+    stages.optimizes |= code.format == Format::ltoir;
+    has_ptx |= code.format == Format::ptx;
+    if (options.format == Format::ptx &&
+        (code.format == Format::ptx || code.format == Format::cubin)) {
+      throw UsageError(
+          text("link: option format can be ptx only for LTO-IR, which {} is not", code.name));
+    }
+  }
+  const std::string operation = "link " + names;
+  stages.assembles = options.format == Format::cubin && (stages.optimizes || has_ptx);
+  check_options(options, stages, operation);
+  if (options.format == Format::ltoir) {
+    throw UsageError(text("{}: option format must be cubin or ptx", operation));
+  }
+  CompilerOutput output = run(linker, operation, parts, options);
+  output.symbols = std::move(symbols);
+  return make_code(names, std::move(output), options,
+                   debug_files.empty() ? Group() : Group(std::move(debug_files)));
+}
+
+std::vector<CompilerInfo> compilers() {
+  std::vector<CompilerInfo> all;
+  for (const auto& [name, service] :
+       {std::pair{"nvrtc", &cuda_compiler}, std::pair{"nvvm", &nvvm_compiler},
+        std::pair{"nvjitlink", &linker}}) {
+    try {
+      all.push_back(service->get<backend::Compiler>()->info());
+    } catch (const Error& error) {
+      all.push_back({.name = name, .problem = error.what()});
+    }
+  }
+  return all;
 }
 
 }  // namespace tenure

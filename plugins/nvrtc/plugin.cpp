@@ -1,11 +1,26 @@
+/// CUDA C++, compiled by NVRTC.
 #include <dlfcn.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <deque>
+#include <filesystem>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
 #include <vector>
 
+#include "plugins/common/toolkit.hpp"
+#include "plugins/nvrtc/includes.hpp"
+#include "support/paths.hpp"
+#include "support/scratch.hpp"
 #include "support/text.hpp"
 
 import tenure.compile;
@@ -13,40 +28,319 @@ import tenure.compile;
 namespace tenure::nvrtc {
 namespace {
 
-void* library() {
-  static void* const mapping = dlopen("libnvrtc.so.13", RTLD_NOW | RTLD_LOCAL);
-  if (mapping == nullptr) {
-    throw Unavailable("libnvrtc.so.13 is not on the loader's path; install the CUDA 13 toolkit");
+/// Goes in front of every source. NVRTC declares this only for relocatable code, which it need not
+/// be: the driver supplies the function.
+constexpr Text prelude{"__tenure_prelude.h", R"(
+typedef unsigned long long cudaGraphConditionalHandle;
+extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(cudaGraphConditionalHandle,
+                                                                      unsigned int);
+)"};
+
+constexpr Text built_in_headers[] = {
+    prelude,
+#include "built_in_headers.inc"
+};
+
+#define TENURE_NVRTC_FUNCTIONS(X) \
+  X(nvrtcAddNameExpression)       \
+  X(nvrtcCompileProgram)          \
+  X(nvrtcCreateProgram)           \
+  X(nvrtcDestroyProgram)          \
+  X(nvrtcGetCUBIN)                \
+  X(nvrtcGetCUBINSize)            \
+  X(nvrtcGetErrorString)          \
+  X(nvrtcGetLoweredName)          \
+  X(nvrtcGetLTOIR)                \
+  X(nvrtcGetLTOIRSize)            \
+  X(nvrtcGetNumSupportedArchs)    \
+  X(nvrtcGetProgramLog)           \
+  X(nvrtcGetProgramLogSize)       \
+  X(nvrtcGetPTX)                  \
+  X(nvrtcGetPTXSize)              \
+  X(nvrtcGetSupportedArchs)       \
+  X(nvrtcVersion)
+
+struct Nvrtc {
+  Nvrtc()
+      : library({"NVRTC", "libnvrtc.so.13", "cuda-toolkit[nvrtc,cudart,cccl,crt]", "cuda-nvrtc"}) {
+#define TENURE_RESOLVE(name) library.resolve(#name, name);
+    TENURE_NVRTC_FUNCTIONS(TENURE_RESOLVE)
+#undef TENURE_RESOLVE
+    check(nvrtcVersion(&major, &minor));
+    // NVRTC opens this by name, and its folder may not be on the loader's path.
+    const std::filesystem::path builtins =
+        library.path().parent_path() / text("libnvrtc-builtins.so.{}.{}", major, minor);
+    dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    identity = library.identity() + toolkit::identity_of(builtins);
+
+    const std::string include = toolkit::for_target("include");
+    for (const std::filesystem::path& found :
+         {library.find_folder({include + "/cccl", "include/cccl"}, "cuda/std/version"),
+          library.find_folder({include, "include"}, "cuda_fp16.h")}) {
+      if (!found.empty()) header_folders.push_back(found);
+      identity += found.string() + '\n';
+    }
   }
-  return mapping;
+
+  void check(nvrtcResult result) const {
+    if (result == NVRTC_ERROR_OUT_OF_MEMORY) throw OutOfMemory("run NVRTC: out of host memory");
+    if (result != NVRTC_SUCCESS) throw Error(text("run NVRTC: {}", nvrtcGetErrorString(result)));
+  }
+
+  [[nodiscard]] std::string architectures() const {
+    int count = 0;
+    check(nvrtcGetNumSupportedArchs(&count));
+    std::vector<int> numbers(count);
+    check(nvrtcGetSupportedArchs(numbers.data()));
+    std::string list;
+    for (const int number : numbers) list += text("{}sm_{}", list.empty() ? "" : ", ", number);
+    return list;
+  }
+
+  toolkit::SharedLibrary library;
+  int major = 0;
+  int minor = 0;
+  std::string identity;
+  std::vector<std::string> header_folders;
+#define TENURE_MEMBER(name) decltype(&::name) name{};  // NOLINT(bugprone-macro-parentheses)
+  TENURE_NVRTC_FUNCTIONS(TENURE_MEMBER)
+#undef TENURE_MEMBER
+};
+
+/// NVRTC would reuse a precompiled header after its files have changed, so each state of them gets
+/// a folder. The headers are valid only in the process that made them, and so are never shared.
+class Precompiled {
+ public:
+  /// Call it with `mutex` held, and hold that until the compiler has finished.
+  std::string folder_for(const std::string& digest) {
+    constexpr std::size_t most_kept = 8;
+    std::erase(recent_, digest);
+    recent_.push_back(digest);
+    if (recent_.size() > most_kept) {
+      remove_all(scratch_.path() / recent_.front());
+      recent_.pop_front();
+    }
+    create_directory(scratch_.path() / digest);
+    return scratch_.path() / digest;
+  }
+
+  std::mutex mutex;
+
+ private:
+  support::ScratchFolder scratch_;
+  std::deque<std::string> recent_;
+};
+
+std::vector<std::string> flags_for(const CompileOptions& options, const Nvrtc& api) {
+  const std::string number = options.target.architecture.substr(3);
+  // Its own cache would initialise the driver, and write to the user's home.
+  std::vector<std::string> flags{
+      (options.format == Format::ptx ? "-arch=compute_" : "-arch=sm_") + number, "--no-cache",
+      text("--pre-include={}", prelude.name)};
+  const auto add = [&](bool wanted, std::string flag) {
+    if (wanted) flags.push_back(std::move(flag));
+  };
+  const bool optimize = options.optimize.value_or(!options.debug);
+  add(options.format == Format::ltoir, "-dlto");
+  add(options.relocatable, "--relocatable-device-code=true");
+  add(!options.standard.empty(), "--std=" + options.standard);
+  add(options.debug, "--device-debug");
+  add(options.line_info && !options.debug, "--generate-line-info");
+  add(optimize && options.debug, "--dopt=on");
+  add(!optimize && !options.debug, "--Ofast-compile=max");
+  add(options.fast_math, "--use_fast_math");
+  add(!options.fma, "--fmad=false");
+  add(options.max_registers != 0, text("--maxrregcount={}", options.max_registers));
+  for (const std::string& define : options.defines) flags.push_back("--define-macro=" + define);
+  for (const std::string& path : options.include_paths) flags.push_back("--include-path=" + path);
+  flags.insert(flags.end(), options.flags.begin(), options.flags.end());
+  for (const std::string& path : api.header_folders) flags.push_back("--include-path=" + path);
+  return flags;
 }
 
-#define NVRTC(function) reinterpret_cast<decltype(&function)>(dlsym(library(), #function))
+/// The source, then its headers.
+std::vector<Text> texts_for(const backend::CompilerInput& source, const CompileOptions& options) {
+  std::vector<Text> texts{{source.name, source.bytes}};
+  for (const Header& header : options.headers) texts.push_back({header.name, header.text});
+  for (const Text& header : built_in_headers) {
+    if (std::ranges::count(options.headers, header.name, &Header::name) == 0) {
+      texts.push_back(header);
+    }
+  }
+  return texts;
+}
+
+/// What NVRTC's log leaves the user to guess.
+std::string advice(const std::string& log, const std::vector<std::string>& flags,
+                   const Nvrtc& api) {
+  const auto says = [&](std::string_view words) { return log.find(words) != std::string::npos; };
+  if (says("open source file")) {
+    std::string places = "the option headers, Tenure's own, beside the includer (if quoted)";
+    for (const std::string& folder : include_folders(flags)) places += ", " + folder;
+    return text(
+        "Looked in: {}.\nAdd its folder to include_paths (-I). {}", places,
+        api.header_folders.size() < 2
+            ? "CUDA's own headers are missing: `pip install cuda-toolkit[cudart,cccl,crt]`, "
+              "`conda install cuda-cudart-dev`, or set CUDA_HOME."
+            : "Kernels have no standard library: write <cuda/std/cstdint> for <cstdint>.");
+  }
+  if (says(utf8_mark) || says("\xff\xfe") || says("\xfe\xff")) {
+    return "That header has a byte order mark, which NVRTC cannot read; save it as UTF-8 with "
+           "none.";
+  }
+  if (says("unrecognized token") &&
+      std::ranges::any_of(log, [](unsigned char c) { return c > 127; })) {
+    return "Look there for a character that is not ASCII, such as a non-breaking space or a curly "
+           "quote.";
+  }
+  if (says("Unresolved extern")) return "To link it with other code, set the option relocatable.";
+  return {};
+}
+
+class Program {
+ public:
+  Program(const Nvrtc& api, std::span<const Text> texts) : api_(api) {
+    std::vector<const char*> names;
+    std::vector<const char*> contents;
+    for (const Text& text : texts) {
+      // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): a NUL follows each.
+      names.push_back(text.name.data());
+      contents.push_back(text.text.data());
+      // NOLINTEND(bugprone-suspicious-stringview-data-usage)
+    }
+    api.check(api.nvrtcCreateProgram(&program_, contents[0], names[0],
+                                     static_cast<int>(texts.size() - 1), &contents[1], &names[1]));
+  }
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program() { api_.nvrtcDestroyProgram(&program_); }
+
+  backend::CompilerOutput compile(const std::vector<std::string>& flags,
+                                  const CompileOptions& options) {
+    for (const std::string& name : options.names) {
+      api_.check(api_.nvrtcAddNameExpression(program_, name.c_str()));
+    }
+    const nvrtcResult result = api_.nvrtcCompileProgram(program_, static_cast<int>(flags.size()),
+                                                        toolkit::pointers_to(flags).data());
+    std::string log =
+        toolkit::fetch_text(program_, api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog);
+    if (result != NVRTC_SUCCESS) refuse(result, log, flags, options);
+
+    backend::CompilerOutput output{.bytes = code(options.format), .log = std::move(log)};
+    if (output.bytes.empty()) {
+      throw UsageError(
+          "NVRTC made no code of this format; choose it by the options format and target, not "
+          "flags");
+    }
+    for (const std::string& name : options.names) {
+      const char* symbol = nullptr;
+      api_.check(api_.nvrtcGetLoweredName(program_, name.c_str(), &symbol));
+      output.symbols[name] = symbol;
+    }
+    return output;
+  }
+
+ private:
+  [[nodiscard]] std::string code(Format format) const {
+    if (format == Format::ptx) {
+      return toolkit::fetch_text(program_, api_.nvrtcGetPTXSize, api_.nvrtcGetPTX);
+    }
+    return format == Format::ltoir
+               ? toolkit::fetch(program_, api_.nvrtcGetLTOIRSize, api_.nvrtcGetLTOIR)
+               : toolkit::fetch(program_, api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
+  }
+
+  [[noreturn]] void refuse(nvrtcResult result, std::string log,
+                           const std::vector<std::string>& flags,
+                           const CompileOptions& options) const {
+    if (result == NVRTC_ERROR_OUT_OF_MEMORY) api_.check(result);
+    if (result == NVRTC_ERROR_BUILTIN_OPERATION_FAILURE) throw Unavailable(log);
+    log.erase(log.find_last_not_of('\n') + 1);
+    if (result != NVRTC_ERROR_INVALID_OPTION) {
+      throw CompileError(text("{}\n{}", log.empty() ? api_.nvrtcGetErrorString(result) : log,
+                              advice(log, flags, api_)));
+    }
+    if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
+      throw UsageError(text("NVRTC {}.{} does not know the target {}; it has {}", api_.major,
+                            api_.minor, options.target.architecture, api_.architectures()));
+    }
+    throw UsageError(text("{}; check the options flags and standard", log));
+  }
+
+  const Nvrtc& api_;
+  nvrtcProgram program_ = nullptr;
+};
 
 class Compiler final : public backend::Compiler {
  public:
   explicit Compiler(backend::Registrar& registrar) : backend::Compiler(registrar) {}
 
-  std::vector<std::byte> compile(const Source& source, const std::string& architecture) override {
-    nvrtcProgram program = nullptr;
-    NVRTC(nvrtcCreateProgram)(&program, source.text.c_str(), source.name.c_str(), 0, nullptr,
-                              nullptr);
-    const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> guard(
-        &program, NVRTC(nvrtcDestroyProgram));
-    const std::string option = "--gpu-architecture=" + architecture;
-    const char* options = option.c_str();
-    std::size_t size = 0;
-    if (NVRTC(nvrtcCompileProgram)(program, 1, &options) != NVRTC_SUCCESS) {
-      NVRTC(nvrtcGetProgramLogSize)(program, &size);
-      std::string log(size, '\0');
-      NVRTC(nvrtcGetProgramLog)(program, log.data());
-      throw CompileError(text("compile {}: {}", source.name, log.c_str()));
-    }
-    NVRTC(nvrtcGetCUBINSize)(program, &size);
-    std::vector<std::byte> cubin(size);
-    NVRTC(nvrtcGetCUBIN)(program, reinterpret_cast<char*>(cubin.data()));
-    return cubin;
+  CompilerInfo info() override {
+    const Nvrtc& api = api_.get();
+    return {.name = "nvrtc",
+            .version = 1000 * api.major + 10 * api.minor,
+            .path = api.library.path(),
+            .resources = api.header_folders};
   }
+
+  std::string identity() override {
+    return text("{}{}\n{}", api_.get().identity, support::environment("NV_NVVM_VERSION"),
+                support::environment("NVRTC_APPEND_FLAGS"));
+  }
+
+  backend::CompilerOutput run(std::span<const backend::CompilerInput> inputs,
+                              const CompileOptions& options,
+                              backend::Dependencies& dependencies) override {
+    IncludeSearch search{.texts = texts_for(inputs[0], options),
+                         .flags = flags_for(options, api_.get()),
+                         .toolkit_folders = api_.get().header_folders,
+                         .read = [&](const std::string& path) { return dependencies.read(path); }};
+    if ((options.cache || options.precompile_headers) &&
+        (!support::environment("NVRTC_APPEND_FLAGS").empty() || !read_includes(search))) {
+      dependencies.distrust();
+    }
+    try {
+      return compile(search.texts, search.flags, options, dependencies);
+    } catch (const CompileError& error) {
+      if (std::string_view(error.what()).find(utf8_mark) == std::string_view::npos) throw;
+    }
+    const std::map<std::string, std::string> unmarked = unmarked_headers(search);
+    for (const auto& [name, contents] : unmarked) search.texts.push_back({name, contents});
+    return compile(search.texts, search.flags, options, dependencies);
+  }
+
+ private:
+  backend::CompilerOutput compile(const std::vector<Text>& texts, std::vector<std::string> flags,
+                                  const CompileOptions& options,
+                                  const backend::Dependencies& dependencies) {
+    const Nvrtc& api = api_.get();
+    if (!options.precompile_headers) return Program(api, texts).compile(flags, options);
+
+    std::string state = identity();
+    for (const std::string& flag : flags) state += flag + '\0';
+    for (const Text& header : std::span(texts).subspan(1)) {
+      state += text("{}\n{}\n{}", header.name, header.text.size(), header.text);
+    }
+    const std::string digest = dependencies.digest(state);
+    std::unique_lock<std::mutex> lock;
+    std::string problem = "Tenure cannot tell when they would be stale";
+    try {
+      if (!digest.empty()) {
+        static Precompiled precompiled;
+        lock = std::unique_lock(precompiled.mutex);
+        flags.insert(flags.end(), {"--pch-dir=" + precompiled.folder_for(digest), "--pch",
+                                   "--pch-verbose=false"});
+        problem.clear();
+      }
+    } catch (const std::system_error& error) {
+      problem = error.what();
+    }
+    backend::CompilerOutput output = Program(api, texts).compile(flags, options);
+    if (!problem.empty()) output.log += text("precompile_headers was not used: {}\n", problem);
+    return output;
+  }
+
+  toolkit::Lazy<Nvrtc> api_;
 };
 
 }  // namespace

@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstddef>
+#include <cstdio>
+#include <filesystem>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "apps/tenure/commands.hpp"
+#include "support/text.hpp"
+
+import tenure;
+
+namespace {
+
+using cli::BadUsage;
+using tenure::Code;
+using tenure::CompileOptions;
+using tenure::Format;
+
+constexpr const char* usage = R"(usage: tenure compile FILE... --arch sm_90 -o OUT [OPTION...]
+
+Compiles .cu, .ll, .bc and .ptx files. Several files are linked, and then may also be
+.cubin, .ltoir, .fatbin, .o or .a.
+
+  --emit cubin|ptx|ltoir   what to write; by default what OUT ends in, or else cubin
+  -I FOLDER                look for headers there
+  -D NAME[=VALUE]          define a macro
+  --std c++20              the C++ standard
+  --precompile-headers     parse the #includes that the files start with only once
+  -dc                      make code that will be linked later
+  -G                       add debug information
+  -lineinfo                add line numbers
+  --use_fast_math          approximate division and square roots, and flush denormals
+  --maxrregcount N         use at most N registers a thread
+  --flag FLAG              pass FLAG to the compiler of each source file
+  --no-cache               neither read nor write the cache
+)";
+
+struct Job {
+  std::vector<std::string> files;
+  std::string output;
+  std::optional<Format> emit;
+  CompileOptions options;
+};
+
+std::string extension_of(const std::string& path) {
+  std::string extension = std::filesystem::path(path).extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return extension.empty() ? extension : extension.substr(1);
+}
+
+std::optional<Format> format_named(std::string_view name) {
+  if (name == "cubin") return Format::cubin;
+  if (name == "ptx") return Format::ptx;
+  if (name == "ltoir") return Format::ltoir;
+  return {};
+}
+
+/// Takes options as nvcc spells them: `--std c++20`, `-std=c++20`, `-I dir`, `-Idir`.
+class Parser {
+ public:
+  explicit Parser(cli::Words words) : rest_(words) {}
+
+  Job parse() {
+    Job job;
+    while (!rest_.empty()) take_one(job);
+    if (job.files.empty()) throw BadUsage("compile needs a file");
+    if (job.options.target.architecture.empty())
+      throw BadUsage("compile needs --arch, such as sm_90");
+    if (job.output.empty()) throw BadUsage("compile needs -o and the file to write");
+    job.options.format =
+        job.emit.value_or(format_named(extension_of(job.output)).value_or(Format::cubin));
+    return job;
+  }
+
+ private:
+  using Names = std::initializer_list<std::string_view>;
+
+  void take_one(Job& job) {
+    CompileOptions& options = job.options;
+    word_ = next();
+    if (!word_.starts_with('-')) {
+      job.files.emplace_back(word_);
+    } else if (word_ == "--") {
+      while (!rest_.empty()) job.files.emplace_back(next());
+    } else if (is({"-dc", "--device-c", "-rdc=true"})) {
+      options.relocatable = true;
+    } else if (is({"-G", "--device-debug"})) {
+      options.debug = true;
+    } else if (is({"-lineinfo", "--generate-line-info"})) {
+      options.line_info = true;
+    } else if (is({"-use_fast_math", "--use_fast_math"})) {
+      options.fast_math = true;
+    } else if (is({"--precompile-headers"})) {
+      options.precompile_headers = true;
+    } else if (is({"--no-cache"})) {
+      options.cache = false;
+    } else if (has_value({"-o", "--output-file"})) {
+      job.output = value_;
+    } else if (has_value({"-arch", "--arch", "--gpu-architecture"})) {
+      options.target = value_;
+    } else if (has_value({"-std", "--std"})) {
+      options.standard = value_;
+    } else if (has_value({"-I", "--include-path"})) {
+      options.include_paths.emplace_back(value_);
+    } else if (has_value({"-D", "--define-macro"})) {
+      options.defines.emplace_back(value_);
+    } else if (has_value({"--flag"})) {
+      options.flags.emplace_back(value_);
+    } else if (has_value({"--emit"})) {
+      job.emit = format_named(value_);
+      if (!job.emit) throw BadUsage(text("--emit takes cubin, ptx or ltoir, not '{}'", value_));
+    } else if (has_value({"-maxrregcount", "--maxrregcount"})) {
+      const auto [end, error] =
+          std::from_chars(value_.begin(), value_.end(), options.max_registers);
+      if (error != std::errc() || end != value_.end()) {
+        throw BadUsage(text("--maxrregcount takes a number, not '{}'", value_));
+      }
+    } else {
+      throw BadUsage(text("compile has no option {} (--flag passes one to the compiler)", word_));
+    }
+  }
+
+  std::string_view next() {
+    const std::string_view word = rest_.front();
+    rest_ = rest_.subspan(1);
+    return word;
+  }
+
+  [[nodiscard]] bool is(Names names) const { return std::ranges::count(names, word_) != 0; }
+
+  bool has_value(Names names) {
+    for (const std::string_view name : names) {
+      if (!word_.starts_with(name)) continue;
+      value_ = word_.substr(name.size());
+      if (value_.starts_with('=')) {
+        value_.remove_prefix(1);
+      } else if (value_.empty()) {
+        if (!rest_.empty()) value_ = next();
+      } else if (name != "-I" && name != "-D") {
+        continue;
+      }
+      if (value_.empty()) throw BadUsage(text("{} needs a value", name));
+      return true;
+    }
+    return false;
+  }
+
+  cli::Words rest_;
+  std::string_view word_;
+  std::string_view value_;
+};
+
+bool is_compiled(const std::string& file) {
+  constexpr std::array<std::string_view, 5> extensions{"cubin", "ltoir", "fatbin", "o", "a"};
+  return std::ranges::count(extensions, extension_of(file)) != 0;
+}
+
+Code with_log_shown(Code code) {
+  std::fputs(code.log().c_str(), stderr);
+  return code;
+}
+
+CompileOptions without_preprocessor(CompileOptions options) {
+  options.include_paths.clear();
+  options.defines.clear();
+  options.standard.clear();
+  options.precompile_headers = false;
+  return options;
+}
+
+Code link_files(const Job& job) {
+  const auto is_cuda = [](const std::string& file) { return extension_of(file) == "cu"; };
+  CompileOptions each = job.options;
+  each.format = job.options.debug ? Format::ptx : Format::ltoir;
+  each.relocatable = true;
+  each.max_registers = 0;
+  std::vector<Code> parts;
+  bool used_flags = false;
+  for (const std::string& file : job.files) {
+    if (is_compiled(file)) {
+      parts.push_back(Code::load(file));
+      continue;
+    }
+    const tenure::Source source = tenure::Source::file(file);
+    const bool is_ptx = source.language == tenure::Language::ptx;
+    used_flags |= !is_ptx;
+    parts.push_back(with_log_shown(
+        compile(source, is_ptx ? CompileOptions{.target = each.target, .format = Format::ptx}
+                        : is_cuda(file) ? each
+                                        : without_preprocessor(each))));
+  }
+  // What no file could use is left for the linker to use or refuse.
+  CompileOptions last =
+      std::ranges::any_of(job.files, is_cuda) ? without_preprocessor(job.options) : job.options;
+  if (used_flags) {
+    last.flags.clear();
+    last.fast_math = last.fast_math && !last.debug;
+  }
+  return link(parts, last);
+}
+
+}  // namespace
+
+int cli::compile(Words words) {
+  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") != 0) {
+    std::fputs(usage, stdout);
+    return 0;
+  }
+  const Job job = Parser(words).parse();
+  for (const std::string& file : job.files) {
+    if (std::error_code ignored; std::filesystem::equivalent(file, job.output, ignored)) {
+      throw BadUsage(text("-o would overwrite the input {}", file));
+    }
+  }
+  const bool links = job.files.size() > 1 || is_compiled(job.files[0]);
+  with_log_shown(links ? link_files(job)
+                       : tenure::compile(tenure::Source::file(job.files[0]), job.options))
+      .save(job.output);
+  return 0;
+}

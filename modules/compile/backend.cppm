@@ -1,0 +1,66 @@
+/// Compilers, as a plugin implements them.
+module;
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+export module tenure.compile:backend;
+
+import tenure.plugin;
+import :code;
+import :options;
+
+export namespace tenure::backend {
+
+/// Source text as UTF-8 with LF line ends, bitcode, or compiled code. A NUL follows each view.
+struct CompilerInput {
+  std::string_view name;
+  std::string_view bytes;
+};
+
+struct CompilerOutput {
+  std::string bytes{};
+  std::string log{};
+  /// By name expression.
+  std::map<std::string, std::string> symbols{};
+};
+
+/// The files that a compilation may depend on. A cached result is used only while each has the
+/// same contents, or is still missing.
+class Dependencies {
+ public:
+  /// Call it, before compiling, for every path that the compiler might try. Empty if no file is
+  /// there.
+  virtual std::optional<std::string> read(const std::string& path) = 0;
+  /// The result depends on something that cannot be watched, and must not be reused.
+  virtual void distrust() = 0;
+  /// Stands for all that was read, in letters and digits, together with `more`. Empty after
+  /// `distrust`.
+  [[nodiscard]] virtual std::string digest(std::string_view more) const = 0;
+
+ protected:
+  ~Dependencies() = default;
+};
+
+/// The services "compiler.cuda", "compiler.nvvm" and "compiler.link", called on many threads at
+/// once. Options arrive checked: those that are set apply to this compiler.
+class Compiler : public Service {
+ public:
+  /// Throws `Unavailable` if the compiler is missing.
+  [[nodiscard]] virtual CompilerInfo info() = 0;
+  /// Everything, other than inputs, options and dependencies, that could change the output.
+  [[nodiscard]] virtual std::string identity() = 0;
+  /// Only "compiler.link" is given more than one input. A `CompileError` holds just the log.
+  virtual CompilerOutput run(std::span<const CompilerInput> inputs, const CompileOptions& options,
+                             Dependencies& dependencies) = 0;
+
+  /// The message of `info`'s error.
+  [[nodiscard]] std::string problem() override;
+
+ protected:
+  using Service::Service;
+};
+
+}  // namespace tenure::backend

@@ -1,0 +1,153 @@
+module;
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "support/text.hpp"
+module tenure.compile;
+
+import :internal;
+
+namespace tenure {
+namespace {
+
+std::span<const std::byte> bytes_of(const std::string& bytes) {
+  return std::as_bytes(std::span(bytes));
+}
+
+Code adopt(std::string bytes, const std::string& name, const Device& device) {
+  const Format format = backend::inspect(bytes_of(bytes), text("read {}", name)).format;
+  return CodeOwner::handle(make_owner<CodeOwner>(
+      name, format, backend::CompilerOutput{.bytes = std::move(bytes)}, device, Handle()));
+}
+
+bool write_file(const std::string& path, std::string_view bytes) {
+  struct stat old{};
+  if (stat(path.c_str(), &old) != 0) return replace_file(AT_FDCWD, path, bytes, 0666);
+  // Such as /dev/stdout, which must not be replaced.
+  if (!S_ISREG(old.st_mode)) {
+    return Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC)).write_all(bytes);
+  }
+  std::error_code error;
+  const std::string real = std::filesystem::canonical(path, error);
+  return replace_file(AT_FDCWD, error ? path : real, bytes, old.st_mode & 0777U);
+}
+
+}  // namespace
+
+CompileError::~CompileError() = default;
+
+CodeOwner::CodeOwner(std::string code_name, Format code_format, backend::CompilerOutput code,
+                     Device target, Handle debug_files)
+    : Owner(Kind("code")),
+      name(std::move(code_name)),
+      format(code_format),
+      output(std::move(code)),
+      device(std::move(target)),
+      sources(std::move(debug_files)) {}
+
+CodeOwner& CodeOwner::of(const Code& code, const char* operation) {
+  return static_cast<CodeOwner&>(code.checked(operation));
+}
+
+Library CodeOwner::library(const Device& chosen) {
+  const Device& on = chosen ? chosen : device;
+  if (!on) {
+    throw UsageError(text(
+        "load {}: it has no device; compile or read it for one, or call library(device)", name));
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = libraries_.find(on.owner()); found != libraries_.end()) {
+      return found->second;
+    }
+  }
+  const Library loaded = on.load(bytes_of(output.bytes));
+  loaded.set_label(name);
+  if (sources) loaded.depend_on(sources);
+  // If another thread was first, its library is the one that everybody gets.
+  const std::scoped_lock lock(mutex_);
+  return libraries_.try_emplace(on.owner(), loaded).first->second;
+}
+
+void CodeOwner::for_each_owner(const Visitor& visit) const {
+  if (device) visit(*device.owner());
+  if (sources) visit(*sources.owner());
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [on, loaded] : libraries_) visit(*loaded.owner());
+}
+
+Code Code::from_bytes(std::span<const std::byte> bytes, const Device& device) {
+  return adopt({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "code", device);
+}
+
+Code Code::load(const std::string& path, const Device& device) {
+  return adopt(read_file(path), path, device);
+}
+
+void Code::save(const std::string& path) const {
+  const CodeOwner& code = CodeOwner::of(*this, "save code");
+  refuse_nul(path, "save code: the path");
+  if (!write_file(path, code.output.bytes)) {
+    throw Error(text("save code as {}: {}; give a file in a folder that can be written", path,
+                     last_error()));
+  }
+}
+
+std::span<const std::byte> Code::bytes() const {
+  return bytes_of(CodeOwner::of(*this, "get compiled code").output.bytes);
+}
+
+Format Code::format() const { return CodeOwner::of(*this, "get code's format").format; }
+
+const std::string& Code::log() const {
+  return CodeOwner::of(*this, "get a compiler's log").output.log;
+}
+
+std::string Code::symbol(std::string_view name) const {
+  const auto& symbols = CodeOwner::of(*this, "look up a name").output.symbols;
+  const auto found = symbols.find(std::string(name));
+  return found != symbols.end() ? found->second : std::string(name);
+}
+
+std::vector<std::string> Code::kernel_names() const {
+  const CodeOwner& code = CodeOwner::of(*this, "list kernels");
+  if (code.format == Format::fatbin) return library().kernel_names();
+  if (code.format != Format::cubin && code.format != Format::ptx) {
+    throw UsageError(text("list the kernels of {}: it is not linked; link it first", code.name));
+  }
+  std::vector<std::string> names;
+  for (backend::Image::Entry& entry : backend::inspect(bytes(), "list kernels").kernels) {
+    names.push_back(std::move(entry.name));
+  }
+  return names;
+}
+
+Library Code::library(const Device& device) const {
+  return CodeOwner::of(*this, "load code").library(device);
+}
+
+Kernel Code::kernel(std::string_view name) const {
+  const std::string found = symbol(name);
+  if (found.find_first_of("<:&") != std::string::npos) {
+    throw UsageError(
+        text("get kernel '{}': that is not a symbol; list it in the option names, spelt the same",
+             name));
+  }
+  return library().kernel(found);
+}
+
+Buffer Code::global(std::string_view name) const { return library().global(symbol(name)); }
+
+}  // namespace tenure

@@ -1,0 +1,210 @@
+module;
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "support/scratch.hpp"
+#include "support/text.hpp"
+module tenure.compile;
+
+import :internal;
+
+namespace tenure {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Encoding {
+  std::string_view mark;
+  std::size_t width;
+  bool big_endian;
+};
+
+constexpr std::array wide_encodings{
+    Encoding{"\xff\xfe\0\0"sv, 4, false}, Encoding{"\0\0\xfe\xff"sv, 4, true},
+    Encoding{"\xff\xfe"sv, 2, false}, Encoding{"\xfe\xff"sv, 2, true}};
+
+void append_utf8(std::string& to, std::uint32_t point) {
+  constexpr std::array<std::uint32_t, 4> leads{0, 0xc0, 0xe0, 0xf0};
+  int more = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+  to += static_cast<char>(leads[more] | (point >> (6 * more)));
+  while (more-- > 0) to += static_cast<char>(0x80U | ((point >> (6 * more)) & 0x3fU));
+}
+
+std::string from_wide(std::string_view bytes, const Encoding& encoding, std::string_view name) {
+  const auto refuse = [&] {
+    throw CompileError(
+        text("compile {}: it is marked as UTF-{}, but is not valid; save it as UTF-8", name,
+             8 * encoding.width));
+  };
+  const auto next = [&] {
+    if (bytes.size() < encoding.width) refuse();
+    std::uint32_t unit = 0;
+    for (std::size_t i = 0; i < encoding.width; ++i) {
+      unit = (unit << 8U) |
+             static_cast<unsigned char>(bytes[encoding.big_endian ? i : encoding.width - 1 - i]);
+    }
+    bytes.remove_prefix(encoding.width);
+    return unit;
+  };
+  std::string utf8;
+  while (!bytes.empty()) {
+    std::uint32_t point = next();
+    if (point >= 0xd800 && point < 0xe000) {
+      const std::uint32_t low = next();
+      if (point >= 0xdc00 || low < 0xdc00 || low >= 0xe000) refuse();
+      point = 0x10000 + ((point - 0xd800) << 10U) + (low - 0xdc00);
+    }
+    if (point > 0x10ffff) refuse();
+    append_utf8(utf8, point);
+  }
+  return utf8;
+}
+
+void replace_all(std::string& in, std::string_view from, std::string_view to) {
+  std::size_t at = in.find(from);
+  if (at == std::string::npos) return;
+  std::string out;
+  std::size_t done = 0;
+  for (; at != std::string::npos; at = in.find(from, done)) {
+    out.append(in, done, at - done).append(to);
+    done = at + from.size();
+  }
+  in = std::move(out.append(in, done));
+}
+
+/// The assembler refuses anything but ASCII, even in a comment.
+void blank_wide_comments(std::string& ptx) {
+  std::string_view end;
+  for (std::size_t i = 0; i < ptx.size(); ++i) {
+    const std::string_view rest = std::string_view(ptx).substr(i);
+    if (end.empty()) {
+      end = rest.starts_with("//")   ? "\n"
+            : rest.starts_with("/*") ? "*/"
+            : rest[0] == '"'         ? "\""
+                                     : "";
+    } else if (rest.starts_with(end)) {
+      end = {};
+    } else if (end != "\"" && static_cast<unsigned char>(ptx[i]) >= 0x80) {
+      ptx[i] = '?';
+    }
+  }
+}
+
+bool is_file_with(const std::string& path, const std::string& source) try {
+  const std::optional<std::string> saved =
+      Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)).read_all();
+  return saved && clean_text(*saved, Language::cuda, path) == source;
+} catch (const CompileError&) {
+  return false;
+}
+
+}  // namespace
+
+Source Source::cuda(std::string_view text, std::string_view name) {
+  return {Language::cuda, std::string(text), std::string(name)};
+}
+
+Source Source::nvvm(std::string_view text, std::string_view name) {
+  return {Language::nvvm, std::string(text), std::string(name)};
+}
+
+Source Source::nvvm(std::span<const std::byte> bitcode, std::string_view name) {
+  return nvvm(std::string_view(reinterpret_cast<const char*>(bitcode.data()), bitcode.size()),
+              name);
+}
+
+Source Source::ptx(std::string_view text, std::string_view name) {
+  return {Language::ptx, std::string(text), std::string(name)};
+}
+
+Source Source::file(const std::string& path) {
+  std::string bytes = read_file(path);
+  std::string extension = std::filesystem::path(path).extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (extension == ".cu") return {Language::cuda, std::move(bytes), path};
+  if (extension == ".ll" || extension == ".bc") return {Language::nvvm, std::move(bytes), path};
+  if (extension == ".ptx") return {Language::ptx, std::move(bytes), path};
+  throw UsageError(support::text(
+      "read {}: its language is unknown; the name must end in .cu, .ll, .bc or .ptx", path));
+}
+
+std::string clean_text(std::string_view bytes, Language language, std::string_view name) {
+  if (language == Language::nvvm &&
+      (bytes.starts_with("BC\xc0\xde") || bytes.starts_with("\xde\xc0\x17\x0b"))) {
+    return std::string(bytes);
+  }
+  const auto wide = std::ranges::find_if(  // NOLINT(readability-qualified-auto)
+      wide_encodings, [&](const Encoding& encoding) { return bytes.starts_with(encoding.mark); });
+  std::string clean =
+      wide != wide_encodings.end() ? from_wide(bytes, *wide, name) : std::string(bytes);
+  replace_all(clean, "\r\r\n", "\n");
+  replace_all(clean, "\r\n", "\n");
+  replace_all(clean, "\r", "\n");
+  // Joining files leaves a mark at the start of each.
+  replace_all(clean, "\n\xef\xbb\xbf", "\n");
+  while (clean.starts_with("\xef\xbb\xbf")) clean.erase(0, 3);
+  // A C string's terminator, or the end-of-file mark of DOS.
+  while (clean.ends_with('\0') || clean.ends_with('\x1a')) clean.pop_back();
+  if (const std::size_t at = clean.find('\0'); at != std::string::npos) {
+    throw CompileError(
+        text("compile {}: line {} has a NUL character, so it is binary, or UTF-16 with no byte "
+             "order mark; save it as UTF-8",
+             name, 1 + std::ranges::count(std::string_view(clean).substr(0, at), '\n')));
+  }
+  if (!clean.ends_with('\n')) clean += '\n';
+  if (language == Language::ptx) blank_wide_comments(clean);
+  return clean;
+}
+
+void DebugFiles::add(std::string& source, const std::string& name) try {
+  if (is_file_with(name, source)) return;
+  if (!owner) {
+    const auto scratch =
+        own(std::make_unique<support::ScratchFolder>(), {.kind = Kind("debug source")});
+    folder_ = (*scratch)->path();
+    owner = scratch;
+  }
+  // A folder each, since names may clash or climb out with "..".
+  const std::filesystem::path folder = text("{}/{}", folder_, names_.size());
+  std::filesystem::create_directory(folder);
+  std::string file = std::filesystem::path(name).filename();
+  if (file.find_first_not_of('.') == std::string::npos) file = "source.cu";
+  const std::string path = folder / file;
+  if (!Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).write_all(source)) {
+    throw std::system_error(errno, std::generic_category(), path);
+  }
+  names_.emplace_back(path, name);
+  // The compiler still gets the user's name, and so looks for quoted includes where it would have.
+  std::string quoted = path;
+  replace_all(quoted, "\\", "\\\\");
+  replace_all(quoted, "\"", "\\\"");
+  replace_all(quoted, "\n", "\\n");
+  source.insert(0, text("#line 1 \"{}\"\n", quoted));
+} catch (const std::system_error& error) {
+  throw Error(
+      text("compile {}: cannot write its source for the debugger: {}; set TMPDIR to a "
+           "writable folder",
+           name, error.what()));
+}
+
+std::string DebugFiles::restore_names(std::string log) const {
+  for (const auto& [path, name] : names_) replace_all(log, path, name);
+  return log;
+}
+
+}  // namespace tenure

@@ -1,0 +1,43 @@
+/// Finds every file that a source could include, which NVRTC does not report. It ignores
+/// conditions and comments, so it may find too many, but never too few.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tenure::nvrtc {
+
+inline constexpr std::string_view utf8_mark = "\xef\xbb\xbf";
+
+/// A source or header that is in memory.
+struct Text {
+  std::string_view name;
+  std::string_view text;
+};
+
+struct IncludeSearch {
+  std::vector<Text> texts{};
+  /// NVRTC's options.
+  std::vector<std::string> flags{};
+  /// Headers below these are NVIDIA's, whose macros name only headers that they also spell out.
+  std::vector<std::string> toolkit_folders{};
+  /// Called once for each place where a header could be.
+  std::function<std::optional<std::string>(const std::string& path)> read{};
+};
+
+/// False if the output may depend on more than the files that were read: on a header named by a
+/// macro, on the time, or on a flag that reads or writes files.
+bool read_includes(const IncludeSearch& search);
+
+/// NVRTC cannot read a header that starts with UTF-8's byte order mark. These headers, by name,
+/// stand in for each that does, unless its name could also mean another file.
+std::map<std::string, std::string> unmarked_headers(const IncludeSearch& search);
+
+/// The folders that the flags add to the search.
+std::vector<std::string> include_folders(const std::vector<std::string>& flags);
+
+}  // namespace tenure::nvrtc

@@ -1,0 +1,1 @@
+tenure_builtin_plugin(nvvm SOURCES plugin.cpp LIBRARIES tenure_toolkit tenure_nvvm_headers)

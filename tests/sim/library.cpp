@@ -1,0 +1,52 @@
+/// A library's variables, and the occupancy of its kernels.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "tests/sim/state.hpp"
+
+using namespace sim;
+
+/// Any name in the image is a variable of four ints, at first zero, which is kept for good.
+CUresult cuLibraryGetGlobal(CUdeviceptr* address, std::size_t* bytes, CUlibrary library,
+                            const char* name) {
+  SIM_CALL(context | unsafe, {
+    static auto* const variables = new std::map<std::pair<CUlibrary, std::string>, CUdeviceptr>;
+    if (state().libraries[library]->image.find(std::string(name) + '\0') == std::string::npos) {
+      throw Failure{CUDA_ERROR_NOT_FOUND};
+    }
+    *bytes = 4 * sizeof(int);
+    CUdeviceptr& variable = (*variables)[{library, name}];
+    if (variable == 0) {
+      variable = allocate({.size = *bytes, .device = current_device()});
+      std::memset(reinterpret_cast<void*>(variable), 0, *bytes);  // NOLINT(*-no-int-to-ptr)
+    }
+    *address = variable;
+  });
+}
+
+CUresult cuLibraryGetManaged(CUdeviceptr* /*address*/, std::size_t* /*bytes*/,
+                             CUlibrary /*library*/, const char* /*name*/) {
+  SIM_CALL(context, { throw Failure{CUDA_ERROR_NOT_FOUND}; });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads,
+                                                     std::size_t shared_bytes) {
+  SIM_CALL(context, {
+    const int bytes = static_cast<int>(shared_bytes);
+    *blocks = bytes > state().functions[function]->shared_bytes
+                  ? 0
+                  : std::min({32, 2048 / threads, shared_bytes_limit / std::max(bytes, 1)});
+  });
+}
+
+CUresult cuOccupancyMaxPotentialBlockSize(int* grid, int* block, CUfunction function,
+                                          CUoccupancyB2DSize /*size*/, std::size_t shared_bytes,
+                                          int /*limit*/) {
+  constexpr int multiprocessors = 4;
+  *block = 1024;
+  const CUresult result =
+      cuOccupancyMaxActiveBlocksPerMultiprocessor(grid, function, *block, shared_bytes);
+  *grid *= multiprocessors;
+  return result;
+}
