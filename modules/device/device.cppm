@@ -6,6 +6,7 @@ export import tenure.tensor;
 export import :arguments;
 export import :backend.access;
 export import :backend.code;
+export import :backend.copier;
 export import :backend.device;
 export import :backend.stream;
 export import :buffer;

@@ -1,6 +1,7 @@
 module;
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 export module tenure.device:signature;
@@ -60,5 +61,9 @@ export template <class Function>
 Signature signature_of() {
   return detail::signature_of(static_cast<Function*>(nullptr));
 }
+
+/// The same from text: "float, const float*, Strided<bfloat16, 2>, int64". A type is a dtype or an
+/// arithmetic type of CUDA C++; `byte[24]` is any struct of that size. Throws `UsageError`.
+export Signature parse_signature(std::string_view parameters);
 
 }  // namespace tenure

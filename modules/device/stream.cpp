@@ -41,6 +41,13 @@ Tensor Stream::empty(Dims shape, DType dtype) const {
   return allocate(bytes).view(std::move(layout));
 }
 
+Tensor Stream::contiguous(const Tensor& tensor) const {
+  if (tensor.expect({}).is_contiguous()) return tensor;
+  Tensor packed = empty(tensor.shape(), tensor.dtype());
+  copy(packed, tensor);
+  return packed;
+}
+
 Event Stream::record(EventOptions options) const {
   Event event = device().create_event(options);
   record(event);

@@ -54,6 +54,8 @@ class Stream : public Handle, public Vocabulary<Stream> {
   [[nodiscard]] Buffer allocate(std::size_t bytes, const MemoryResource& from) const;
   /// A row-major tensor, allocated likewise.
   [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
+  /// `tensor` itself if it is contiguous. Otherwise a row-major copy in the device's memory.
+  [[nodiscard]] Tensor contiguous(const Tensor& tensor) const;
 
   using Vocabulary::launch;
   using Vocabulary::record;

@@ -86,7 +86,6 @@ std::optional<Dims> strides_for(const Dims& shape, const Layout& from) {
 }  // namespace
 
 Tensor Tensor::derive(const char* operation, Layout layout, int64_t offset) const {
-  (void)checked(operation);
   const int64_t bits = layout.size() == 0 ? 0 : offset * dtype().storage_bits();
   if (bits % 8 != 0) {
     throw UsageError(text("{}: the view would begin inside a byte of packed {} elements", operation,
@@ -97,6 +96,7 @@ Tensor Tensor::derive(const char* operation, Layout layout, int64_t offset) cons
 
 Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64_t> end,
                      int64_t step) const {
+  (void)checked("slice");
   const size_t at = axis_in("slice", axis, rank());
   if (step == 0) throw UsageError("slice: the step is zero");
   const int64_t extent = shape()[at];
@@ -120,6 +120,7 @@ Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64
 }
 
 Tensor Tensor::select(int axis, int64_t index) const {
+  (void)checked("select");
   const size_t at = axis_in("select", axis, rank());
   const int64_t extent = shape()[at];
   if (index < -extent || index >= extent) {
@@ -131,6 +132,7 @@ Tensor Tensor::select(int axis, int64_t index) const {
 }
 
 Tensor Tensor::permute(const Dims& axes) const {
+  (void)checked("permute");
   Dims new_shape = Dims::zeros(axes.size());
   Dims new_strides = new_shape;
   std::bitset<max_rank> seen;
@@ -147,6 +149,7 @@ Tensor Tensor::permute(const Dims& axes) const {
 }
 
 Tensor Tensor::reshape(const Dims& shape) const {
+  (void)checked("reshape");
   Dims new_shape = resolve(shape, layout_);
   if (is_contiguous()) return derive("reshape", Layout(dtype(), std::move(new_shape)));
   std::optional<Dims> new_strides = strides_for(new_shape, layout_);
@@ -159,6 +162,7 @@ Tensor Tensor::reshape(const Dims& shape) const {
 }
 
 Tensor Tensor::broadcast(const Dims& shape) const {
+  (void)checked("broadcast");
   Dims new_strides = Dims::zeros(shape.size());
   bool fits = shape.size() >= rank();
   for (size_t from = 0; fits && from < rank(); ++from) {
@@ -176,6 +180,7 @@ Tensor Tensor::broadcast(const Dims& shape) const {
 }
 
 Tensor Tensor::squeeze(std::optional<int> axis) const {
+  (void)checked("squeeze");
   if (axis) {
     if (shape()[axis_in("squeeze", *axis, rank())] != 1) {
       throw UsageError(
@@ -191,6 +196,7 @@ Tensor Tensor::squeeze(std::optional<int> axis) const {
 }
 
 Tensor Tensor::unsqueeze(int axis) const {
+  (void)checked("unsqueeze");
   const size_t at = axis_in("unsqueeze", axis, rank() + 1);
   int64_t stride = 1;
   if (at < rank() && __builtin_mul_overflow(shape()[at], strides()[at], &stride)) stride = 1;
@@ -198,6 +204,7 @@ Tensor Tensor::unsqueeze(int axis) const {
 }
 
 Tensor Tensor::reinterpret(DType dtype) const {
+  (void)checked("reinterpret");
   const int64_t from = this->dtype().storage_bits();
   const int64_t to = dtype.storage_bits();
   if (from == to || to == 0) return derive("reinterpret", Layout(dtype, shape(), strides()));
@@ -226,6 +233,7 @@ Tensor Tensor::reinterpret(DType dtype) const {
 }
 
 Tensor Tensor::as_read_only() const {
+  (void)checked("view as read-only");
   Tensor result = derive("view as read-only", layout_);
   result.options_.read_only = true;
   return result;

@@ -1,0 +1,1 @@
+tenure_test(dlpack CUDA SOURCES dlpack_test.cpp)

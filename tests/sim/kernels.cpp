@@ -1,11 +1,11 @@
 /// Libraries and launches. A kernel is found by name in the image, and its host build is run.
+#include <bit>
 #include <cstring>
 #include <tuple>
 #include <type_traits>
 
 #include "tests/sim/state.hpp"
 
-namespace sim {
 namespace {
 
 // NOLINTBEGIN(*-reserved-identifier, readability-identifier-naming): CUDA's own names.
@@ -14,13 +14,33 @@ struct Index {
 } threadIdx, blockIdx, blockDim, gridDim;
 
 #define __global__
-void __trap() { state().dead = CUDA_ERROR_LAUNCH_FAILED; }
+#define __device__
+#define __grid_constant__
+#define __shared__ static
+void __syncthreads() {}  // See `KernelCode::barriers`.
+void __trap() { sim::state().dead = CUDA_ERROR_LAUNCH_FAILED; }
+// Only the byte with the bit is touched: the rest of the word may be outside the allocation.
+void atomicOr(unsigned* word, unsigned bit) {
+  const int byte = std::countr_zero(bit) / 8;
+  reinterpret_cast<unsigned char*>(word)[byte] |= static_cast<unsigned char>(bit >> 8 * byte);
+}
+void atomicAnd(unsigned* word, unsigned others) {
+  const int byte = std::countr_one(others) / 8;
+  reinterpret_cast<unsigned char*>(word)[byte] &= static_cast<unsigned char>(others >> 8 * byte);
+}
 void cudaGraphSetConditional(cuuint64_t handle, unsigned value) {
-  state().conditions[handle] = value;
+  sim::state().conditions[handle] = value;
 }
 // NOLINTEND(*-reserved-identifier, readability-identifier-naming)
 
 }  // namespace
+
+#pragma GCC diagnostic ignored "-Wunknown-pragmas"
+#include "plugins/copy/kernels.cu"
+
+namespace sim {
+
+using namespace tenure::copying;
 
 #include "tests/support/kernels.cu"
 
@@ -34,18 +54,26 @@ struct KernelCode {
   std::string name;
   std::vector<std::size_t> sizes;
   std::function<Bound(void**)> bind;
+  /// Threads run one at a time, so a block is run again for each barrier. That is sound for a
+  /// kernel whose threads read only inputs before a barrier.
+  int barriers = 0;
 };
 
 namespace {
 
 template <class... T>
-KernelCode code_of(const char* name, void (*kernel)(T...)) {
-  return {name, {sizeof(T)...}, [kernel](void** values) {
+KernelCode code_of(const char* name, void (*kernel)(T...), int barriers = 0) {
+  return {name,
+          {sizeof(T)...},
+          [kernel](void** values) {
             Bound bound;
             [[maybe_unused]] const auto take = [&]<class U>(std::type_identity<U>) {
               U value;
               std::memcpy(static_cast<void*>(&value), *values++, sizeof(U));
               if constexpr (std::is_pointer_v<U>) bound.memory.push_back(watch(value, 1, false));
+              if constexpr (std::is_same_v<U, Plan>) {
+                bound.memory = {watch(value.to, 1, false), watch(value.from, 1, false)};
+              }
               return value;
             };
             bound.run_thread = [kernel,
@@ -53,7 +81,8 @@ KernelCode code_of(const char* name, void (*kernel)(T...)) {
               std::apply(kernel, taken);
             };
             return bound;
-          }};
+          },
+          barriers};
 }
 
 const std::vector<KernelCode>& known_kernels() {
@@ -62,6 +91,7 @@ const std::vector<KernelCode>& known_kernels() {
       SIM_KERNEL(saxpy),         SIM_KERNEL(assign),     SIM_KERNEL(add),
       SIM_KERNEL(nothing),       SIM_KERNEL(scale),      SIM_KERNEL(gather),
       SIM_KERNEL(set_condition), SIM_KERNEL(count_down), SIM_KERNEL(crash),
+      SIM_KERNEL(add_matrix),    SIM_KERNEL(copy_units), code_of("copy_tiles", copy_tiles, 1),
   };
   return *kernels;
 }
@@ -99,7 +129,11 @@ Emit launch(CUfunction handle, const CUlaunchConfig& config, void** values) {
     }
     gridDim = grid;
     blockDim = block;
-    for_each_index(blockIdx, grid, [&] { for_each_index(threadIdx, block, bound.run_thread); });
+    for_each_index(blockIdx, grid, [&] {
+      for (int pass = 0; pass <= function->code->barriers; ++pass) {
+        for_each_index(threadIdx, block, bound.run_thread);
+      }
+    });
   }});
 }
 

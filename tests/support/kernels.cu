@@ -27,6 +27,21 @@ extern "C" __global__ void gather(int* sum, const int* const* table, int n) {
   for (int i = 0; i < n; ++i) *sum += *table[i];
 }
 
+// Laid out as tenure::Strided<int, 2>.
+struct Matrix {
+  int* data;
+  long long shape[2];
+  long long strides[2];
+};
+
+extern "C" __global__ void add_matrix(int* to, Matrix from) {
+  for (long long row = 0; row < from.shape[0]; ++row) {
+    for (long long column = 0; column < from.shape[1]; ++column) {
+      *to++ += from.data[row * from.strides[0] + column * from.strides[1]];
+    }
+  }
+}
+
 extern "C" __global__ void crash() { __trap(); }
 
 #ifdef __CUDACC_RTC__
