@@ -1,0 +1,198 @@
+"""Tenure against cuda.core, CuPy and PyTorch, in alternating pairs."""
+
+import argparse
+import itertools
+import json
+import os
+import sys
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tenure
+
+Sample = Callable[[], float]
+Sides = tuple[Sample, Sample]
+
+EMPTY = 'extern "C" __global__ void empty(float*, float*, float*, int) {}'
+
+
+@dataclass
+class Row:
+    name: str
+    against: str
+    set_up: Callable[[], Sides]
+    target: float | None = None
+    pairs: int = 201
+
+
+def timed(statement: str, calls: int, names: dict[str, Any], after: str = "pass") -> Sample:
+    """Nanoseconds for each run of the statement. `after` is not timed."""
+    timer, drain = timeit.Timer(statement, globals=names), timeit.Timer(after, globals=names)
+
+    def sample() -> float:
+        seconds = timer.timeit(calls)
+        drain.timeit(1)
+        return seconds * 1e9 / calls
+
+    return sample
+
+
+def quantile(values: list[float], fraction: float) -> float:
+    return sorted(values)[int(fraction * (len(values) - 1))]
+
+
+def compare(ours: Sample, baseline: Sample, pairs: int) -> dict[str, float]:
+    for _ in range(1 + pairs // 20):
+        ours()
+        baseline()
+    # Ours, the baseline and the baseline again, through all six orders.
+    sides = ours, baseline, baseline
+    samples: list[list[float]] = [[], [], []]
+    for order in itertools.islice(itertools.cycle(itertools.permutations(range(3))), pairs):
+        for side in order:
+            samples[side].append(sides[side]())
+    ratios, _, controls = ([a / b for a, b in zip(s, samples[1], strict=True)] for s in samples)
+    return {
+        "ours": quantile(samples[0], 0.5),
+        "baseline": quantile(samples[1], 0.5),
+        "ratio": quantile(ratios, 0.5),
+        "low": quantile(ratios, 0.25),
+        "high": quantile(ratios, 0.75),
+        "control": quantile(controls, 0.5),
+        "pairs": pairs,
+    }
+
+
+def imports(library: str) -> Sides:
+    from cuda.core.utils import StridedMemoryView
+
+    place = {"device": "cuda"} if library == "torch" else {}
+    names = {
+        "x": __import__(library).ones((64, 64), **place),
+        "ours": tenure.from_dlpack,
+        "theirs": StridedMemoryView.from_dlpack,
+    }
+    # With -1 the baseline orders no stream, which is its fastest form.
+    return timed("ours(x)", 512, names), timed("theirs(x, -1)", 512, names)
+
+
+def imports_on_side_stream() -> Sides:
+    """Unlike the default stream, this one must be fenced at once. The baseline fences nothing."""
+    import torch
+
+    torch.cuda.set_stream(torch.cuda.Stream())
+    return imports("torch")
+
+
+def launches(peer: str, on_side: bool = False) -> Sides:
+    import numpy
+    import torch
+
+    tensors = [torch.ones(1024, device="cuda") for _ in range(3)]
+    device = tenure.Device.cuda(0)
+    theirs = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.default_stream() if on_side else theirs)
+    names: dict[str, Any] = dict(zip("abc", tensors, strict=True))
+    names |= {
+        "stream": tenure.Stream.borrow(device, theirs),
+        "kernel": tenure.compile(EMPTY, device).kernel("empty", "float*, float*, float*, int"),
+        "one": numpy.int32(1),
+    }
+    if peer == "cuda.core":
+        import cuda.core as core
+
+        core.Device(0).set_current()
+        program = core.Program(EMPTY, "c++", core.ProgramOptions(arch=f"sm_{device.architecture}"))
+        names |= {
+            "launch": core.launch,
+            "queue": core.Device(0).create_stream(names["stream"]),
+            "config": core.LaunchConfig(grid=1, block=32),
+            "peer": program.compile("cubin").get_kernel("empty"),
+        }
+        baseline = "launch(queue, config, peer, a.data_ptr(), b.data_ptr(), c.data_ptr(), one)"
+    else:
+        import cupy
+
+        names |= {name: cupy.ones(1024, dtype="float32") for name in "xyz"}
+        names |= {"peer": cupy.RawKernel(EMPTY, "empty")}
+        names |= {"queue": cupy.cuda.ExternalStream(theirs.cuda_stream)}
+        names["queue"].use()
+        baseline = "peer((1,), (32,), (x, y, z, one))"
+    return (
+        timed("stream.launch(kernel, 1, 32, a, b, c, 1)", 128, names, "stream.synchronize()"),
+        timed(baseline, 128, names, "stream.synchronize()"),
+    )
+
+
+def copies(shape: tuple[int, ...], axes: tuple[int, ...], dtype: str) -> Sides:
+    import torch
+
+    x = torch.ones(shape, dtype=getattr(torch, dtype), device="cuda").permute(axes)
+    names = {"x": x, "stream": tenure.current_stream(x), "wait": torch.cuda.synchronize}
+    return (
+        timed("stream.contiguous(x); wait()", 1, names, "stream.synchronize()"),
+        timed("x.contiguous(); wait()", 1, names, "stream.synchronize()"),
+    )
+
+
+VIEW = "cuda.core StridedMemoryView.from_dlpack"
+BARE = "cuda.core launch on data_ptr()"
+TORCH = "torch contiguous()"
+ROWS = [
+    Row("Python import, torch", VIEW, lambda: imports("torch"), 0.5),
+    Row("Python import, NumPy", VIEW, lambda: imports("numpy"), 0.6),
+    Row("Python import, CuPy", VIEW, lambda: imports("cupy"), 0.6),
+    Row("transpose 8192 x 8192 float32", TORCH, lambda: copies((8192, 8192), (1, 0), "float32"), 1),
+    Row("transpose 8192 x 8192 float16", TORCH, lambda: copies((8192, 8192), (1, 0), "float16"), 1),
+    Row("NCHW to NHWC float32", TORCH, lambda: copies((64, 256, 56, 56), (0, 2, 3, 1), "float32")),
+    Row("swap outer axes float32", TORCH, lambda: copies((512, 512, 128), (1, 0, 2), "float32")),
+    Row("Python import, torch on a side stream", VIEW, imports_on_side_stream),
+    Row("Python launch, 3 torch tensors", BARE, lambda: launches("cuda.core"), 1),
+    Row("Python launch, 3 torch tensors, side stream", BARE, lambda: launches("cuda.core", True)),
+    Row("Python launch, 3 torch tensors, by CuPy", "CuPy RawKernel", lambda: launches("cupy")),
+]
+
+
+def run(row: Row, path: str | None) -> bool:
+    record: dict[str, object] = {"name": row.name, "against": row.against, "unit": "ns"}
+    if row.target:
+        record["target"] = row.target
+    ok = True
+    try:
+        if tenure.Device.cuda_count() == 0:
+            record["skipped"] = line = "needs a GPU"
+            ok = not os.environ.get("TENURE_REQUIRE_GPU")
+        else:
+            found = compare(*row.set_up(), row.pairs)
+            record |= found
+            line = (
+                "{ours:10.1f} /{baseline:10.1f} ns  = {ratio:6.3f} [{low:.3f}, {high:.3f}] "
+                "control {control:.3f}".format(**found)
+            )
+            if row.target:
+                met = found["ratio"] <= row.target
+                line += f" target {row.target} {'met' if met else 'MISSED'}"
+    except Exception as error:
+        record["failed"] = line = repr(error)
+        ok = False
+    print(f"{row.name:44} {line}", flush=True)
+    if path:
+        with open(path, "a") as file:
+            print(json.dumps(record), file=file)
+    return ok
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", default="", help="run the rows whose name has this text")
+    parser.add_argument("--json", help="append a line of JSON for each row to this file")
+    options = parser.parse_args()
+    outcomes = [run(row, options.json) for row in ROWS if options.filter in row.name]
+    return 0 if all(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

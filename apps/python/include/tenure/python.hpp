@@ -1,0 +1,393 @@
+/// Tensors and streams from Python objects, for extension modules. It needs only the stable ABI of
+/// Python 3.12, so it works with any binding library. Hold the GIL for every call. Include it after
+/// other headers: it imports.
+#pragma once
+
+#include <Python.h>
+#include <dlpack/dlpack.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+import tenure;
+
+namespace tenure::python {
+
+/// An exception that Python code raised, on its way through C++.
+class PythonError : public std::exception {
+ public:
+  /// Takes the exception that is set.
+  PythonError() : raised_(PyErr_GetRaisedException(), Py_DecRef) {}
+
+  /// Sets it again.
+  void restore() const noexcept { PyErr_SetRaisedException(Py_XNewRef(raised_.get())); }
+  [[nodiscard]] const char* what() const noexcept override { return "a Python exception"; }
+
+ private:
+  std::shared_ptr<PyObject> raised_;
+};
+
+/// Runs `action` with the GIL released. Do this round every enqueue and wait: either may wait for a
+/// release, and a producer's deleter may need the GIL.
+template <class Action>
+decltype(auto) without_gil(const Action& action) {
+  const struct Released {
+    ~Released() {
+      try {
+        PyEval_RestoreThread(state);
+      } catch (...) {
+        // At exit Python unwinds its daemon threads from here, which C++ callers cannot survive.
+        for (;;) pause();
+      }
+    }
+    PyThreadState* state;
+  } released{PyEval_SaveThread()};
+  return action();
+}
+
+namespace detail {
+
+struct Decref {
+  void operator()(PyObject* object) const noexcept { Py_DECREF(object); }
+};
+using Object = std::unique_ptr<PyObject, Decref>;
+
+inline Object checked(PyObject* result) {
+  if (result == nullptr) throw PythonError();
+  return Object(result);
+}
+
+/// Null if there is none.
+inline Object attribute(PyObject* object, const char* name) {
+  PyObject* found = PyObject_GetAttrString(object, name);
+  if (found == nullptr && PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw PythonError();
+  if (found == nullptr) PyErr_Clear();
+  return Object(found);
+}
+
+inline PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
+
+[[noreturn]] inline void refuse_type(const char* format, PyObject* object) {
+  PyErr_Format(PyExc_TypeError, format, type_of(object));
+  throw PythonError();
+}
+
+/// The driver's name for the legacy default stream, which is also DLPack's.
+inline constexpr std::uintptr_t legacy_stream = 1;
+
+inline std::uintptr_t number_of(void* stream) noexcept {
+  return stream == nullptr ? legacy_stream : reinterpret_cast<std::uintptr_t>(stream);
+}
+
+inline bool has_streams(Place place) noexcept {
+  return place.space == Space::cuda || place.space == Space::managed;
+}
+
+/// What a type offers.
+struct Producer {
+  PyObject* type = nullptr;
+  const DLPackExchangeAPI* table = nullptr;
+  bool has_method = false;
+};
+
+/// Guarded by the GIL, and never destroyed: Python is gone before statics are.
+struct State {
+  State() {
+    static PyMethodDef stop{"stop_background_collection",
+                            [](PyObject* /*self*/, PyObject* /*none*/) {
+                              without_gil(stop_background_collection);
+                              return Py_NewRef(Py_None);
+                            },
+                            METH_NOARGS, nullptr};
+    checked(PyObject_CallMethod(checked(PyImport_ImportModule("atexit")).get(), "register", "N",
+                                PyCFunction_New(&stop, nullptr)));
+  }
+
+  Object dlpack = checked(PyUnicode_InternFromString("__dlpack__"));
+  Object dlpack_device = checked(PyUnicode_InternFromString("__dlpack_device__"));
+  Object version = checked(Py_BuildValue("ii", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
+  Object version_keyword = checked(Py_BuildValue("(N)", PyUnicode_InternFromString("max_version")));
+  Object both_keywords = checked(Py_BuildValue("NN", PyUnicode_InternFromString("max_version"),
+                                               PyUnicode_InternFromString("stream")));
+  std::array<Producer, 16> producers{};
+  std::size_t next_producer = 0;
+  std::array<Stream, 16> streams{};
+  std::size_t next_stream = 0;
+};
+
+inline State& state() {
+  // No guarded static: making it can let the GIL go, and a second thread would wait with the GIL.
+  static State* made = nullptr;
+  if (made == nullptr) [[unlikely]] {
+    auto fresh = std::make_unique<State>();
+    if (made == nullptr) made = fresh.release();
+  }
+  return *made;
+}
+
+inline const DLPackExchangeAPI* find_table(PyObject* type) {
+  const Object capsule = attribute(type, "__dlpack_c_exchange_api__");
+  if (!capsule || PyCapsule_IsValid(capsule.get(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  return reinterpret_cast<const DLPackExchangeAPI*>(header);
+}
+
+inline Producer producer_of(PyObject* object) {
+  State& known = state();
+  PyObject* type = type_of(object);
+  for (const Producer& producer : known.producers) {
+    if (producer.type == type) return producer;
+  }
+  const Producer found{type, find_table(type), attribute(type, "__dlpack__") != nullptr};
+  Py_INCREF(type);  // So that no other type gets its address.
+  Py_DecRef(
+      std::exchange(known.producers[known.next_producer++ % known.producers.size()], found).type);
+  return found;
+}
+
+/// Keeps the latest streams' timelines, which are dear to make. The driver is still asked each
+/// time, since a new stream may have a dead one's handle.
+inline Stream borrow(const Device& device, std::uintptr_t number) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  Stream stream = Stream::borrow(device, reinterpret_cast<void*>(number));
+  State& known = state();
+  for (const Stream& kept : known.streams) {
+    if (kept.owner() == stream.owner()) return stream;
+  }
+  return known.streams[known.next_stream++ % known.streams.size()] = stream;
+}
+
+/// Zero for a host stream. Only for comparing: the stream is not exposed.
+inline std::uintptr_t number_of(const Stream& stream) {
+  return reinterpret_cast<std::uintptr_t>(backend::Access::get(stream, "use a stream").queue());
+}
+
+inline DLDevice device_of(Place place) noexcept {
+  constexpr std::array types{kDLCPU, kDLCUDAHost, kDLCUDA, kDLCUDAManaged};
+  return {types[static_cast<std::size_t>(place.space)], place.ordinal};
+}
+
+inline std::uintptr_t work_stream(const DLPackExchangeAPI& table, Place place) {
+  void* stream = nullptr;
+  if (table.current_work_stream(kDLCUDA, place.ordinal, &stream) != 0) throw PythonError();
+  return number_of(stream);
+}
+
+/// A tensor, and the stream that may still be writing it: zero if none.
+struct Imported {
+  Tensor tensor;
+  std::uintptr_t producer = 0;
+};
+
+/// Makes other streams' first use wait for what `producer` has been given so far.
+inline void mark_ready(const Tensor& tensor, std::uintptr_t producer) {
+  const Stream stream = borrow(Device::of(tensor.place()), producer);
+  without_gil([&] {
+    Work work(backend::Access::get(stream, "import a tensor"), *tensor.owner());
+    work.commit();
+  });
+}
+
+inline Tensor consume(PyObject* capsule) {
+  const auto take = [&](const char* name, const char* used) {
+    void* managed = PyCapsule_GetPointer(capsule, name);
+    PyCapsule_SetName(capsule, used);
+    return managed;
+  };
+  if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
+    return from_dlpack(static_cast<DLManagedTensorVersioned*>(
+        take("dltensor_versioned", "used_dltensor_versioned")));
+  }
+  if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
+    return from_dlpack(static_cast<DLManagedTensor*>(take("dltensor", "used_dltensor")));
+  }
+  refuse_type("import a tensor: %R is neither a DLPack producer nor an unused DLPack capsule",
+              capsule);
+}
+
+/// The stream to name to `object`, or zero to leave it the default.
+inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
+  if (!consumer || number_of(consumer) <= legacy_stream) return 0;
+  const Object device = checked(PyObject_CallMethodObjArgs(object, state().dlpack_device.get(),
+                                                           static_cast<PyObject*>(nullptr)));
+  int type = 0;
+  int id = 0;
+  if (PyArg_Parse(device.get(), "(ii):__dlpack_device__", &type, &id) == 0) throw PythonError();
+  if ((type != kDLCUDA && type != kDLCUDAManaged) || id != consumer.device().place().ordinal) {
+    return 0;
+  }
+  return consumer.native<std::uintptr_t>();
+}
+
+inline Imported import_by_method(PyObject* object, const Stream& consumer) {
+  const State& known = state();
+  const std::uintptr_t named = stream_to_name(object, consumer);
+  const Object stream = named != 0 ? checked(PyLong_FromSize_t(named)) : nullptr;
+  const std::array arguments{object, known.version.get(), stream.get()};
+  PyObject* result =
+      PyObject_VectorcallMethod(known.dlpack.get(), arguments.data(), 1,
+                                (stream ? known.both_keywords : known.version_keyword).get());
+  if (result == nullptr && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
+    PyErr_Clear();  // A producer from before DLPack 1.0 knows no `max_version`.
+    const Object keyword = stream ? checked(Py_BuildValue("(s)", "stream")) : nullptr;
+    result = PyObject_VectorcallMethod(known.dlpack.get(), std::array{object, stream.get()}.data(),
+                                       1, keyword.get());
+  }
+  Imported imported{consume(checked(result).get())};
+  if (has_streams(imported.tensor.place())) imported.producer = named != 0 ? named : legacy_stream;
+  return imported;
+}
+
+/// Imports with no fence.
+inline Imported import_tensor(PyObject* object, const Stream& consumer) {
+  const Producer producer = producer_of(object);
+  if (producer.table != nullptr) {
+    DLManagedTensorVersioned* managed = nullptr;
+    if (producer.table->managed_tensor_from_py_object_no_sync(object, &managed) != 0) {
+      throw PythonError();
+    }
+    Imported imported{from_dlpack(managed)};
+    // PyTorch's table overlooks a pending conjugation, which its method refuses.
+    if (imported.tensor.dtype().code != DType::Code::complex || !producer.has_method) {
+      const Place place = imported.tensor.place();
+      if (has_streams(place)) imported.producer = work_stream(*producer.table, place);
+      return imported;
+    }
+  }
+  return producer.has_method ? import_by_method(object, consumer) : Imported{consume(object)};
+}
+
+inline const DLPackExchangeAPI& table_of(PyObject* object, const char* refusal) {
+  const DLPackExchangeAPI* table = producer_of(object).table;
+  if (table == nullptr) refuse_type(refusal, object);
+  return *table;
+}
+
+inline PyObject* wrap(const DLPackExchangeAPI& table, DLManagedTensorVersioned* managed) {
+  void* object = nullptr;
+  if (table.managed_tensor_to_py_object_no_sync(managed, &object) != 0) throw PythonError();
+  return static_cast<PyObject*>(object);
+}
+
+/// For a library with no exchange table, whose module has NumPy's `empty_like`.
+inline PyObject* empty_by_module(PyObject* like, const Dims& shape, DType dtype) {
+  const Object path = checked(PyObject_GetAttrString(type_of(like), "__module__"));
+  const Object parts = checked(PyObject_CallMethod(path.get(), "partition", "s", "."));
+  const Object library = checked(PyImport_Import(PyTuple_GetItem(parts.get(), 0)));
+  const Object function = attribute(library.get(), "empty_like");
+  if (!function) refuse_type("empty_like: the library of %R offers no allocator", like);
+  const Object extents = checked(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    PyTuple_SetItem(extents.get(), static_cast<Py_ssize_t>(axis),
+                    checked(PyLong_FromLongLong(shape[axis])).release());
+  }
+  const Object keywords = checked(Py_BuildValue("{sssssO}", "dtype", to_string(dtype).c_str(),
+                                                "order", "C", "shape", extents.get()));
+  return checked(
+             PyObject_Call(function.get(), checked(PyTuple_Pack(1, like)).get(), keywords.get()))
+      .release();
+}
+
+}  // namespace detail
+
+/// Takes any DLPack producer or capsule, through the C exchange table if its type has one. Every
+/// stream's first use waits for the producer's work so far. Give `consumer` if the tensor is for a
+/// stream that is being captured.
+inline Tensor to_tensor(PyObject* object, const Stream& consumer = {}) {
+  detail::Imported imported = detail::import_tensor(object, consumer);
+  if (imported.producer != 0) detail::mark_ready(imported.tensor, imported.producer);
+  return std::move(imported.tensor);
+}
+
+/// Borrows a stream given as a number, or as an object with `__cuda_stream__`, `cuda_stream` or
+/// `ptr`.
+inline Stream to_stream(const Device& device, PyObject* object) {
+  detail::Object number;
+  if (const detail::Object protocol = detail::attribute(object, "__cuda_stream__")) {
+    const detail::Object pair =
+        detail::checked(PyCallable_Check(protocol.get()) != 0 ? PyObject_CallNoArgs(protocol.get())
+                                                              : Py_NewRef(protocol.get()));
+    number = detail::checked(PySequence_GetItem(pair.get(), 1));
+  }
+  if (!number) number = detail::attribute(object, "cuda_stream");
+  if (!number) number = detail::attribute(object, "ptr");
+  if (!number) number.reset(Py_NewRef(object));
+  if (!PyLong_Check(number.get()) || PyBool_Check(number.get())) {
+    detail::refuse_type("borrow a stream: %R is neither a CUDA stream nor its handle", object);
+  }
+  const std::size_t native = PyLong_AsSize_t(number.get());
+  if (PyErr_Occurred() != nullptr) throw PythonError();
+  return detail::borrow(device, native);
+}
+
+/// The stream on which the library of `tensor` now queues work for it. Its type must have the C
+/// exchange table.
+inline Stream current_stream(PyObject* tensor) {
+  (void)detail::table_of(tensor,
+                         "current_stream: %R has no DLPack exchange table to ask; borrow its "
+                         "library's current stream instead");
+  const detail::Imported imported = detail::import_tensor(tensor, {});
+  if (imported.producer == 0) {
+    throw UsageError("current_stream: the tensor is in host memory, which has none");
+  }
+  return detail::borrow(Device::of(imported.tensor.place()), imported.producer);
+}
+
+/// A new reference to an uninitialised, row-major tensor from the allocator of the library of
+/// `like`, on its device and by default with its shape and dtype.
+inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {},
+                            std::optional<DType> dtype = {}) {
+  const Tensor model = detail::import_tensor(like, {}).tensor;
+  const Layout layout(dtype.value_or(model.dtype()), shape.value_or(model.shape()));
+  const DType type = layout.dtype();
+  const DLPackExchangeAPI* table = detail::producer_of(like).table;
+  if (table == nullptr) return detail::empty_by_module(like, layout.shape(), type);
+
+  Dims extents = layout.shape();
+  DLTensor prototype{.data = nullptr,
+                     .device = detail::device_of(model.place()),
+                     .ndim = static_cast<std::int32_t>(extents.size()),
+                     .dtype = {static_cast<std::uint8_t>(type.code), type.bits, type.lanes},
+                     .shape = extents.data(),
+                     .strides = nullptr,
+                     .byte_offset = 0};
+  const auto raise = [](void* /*context*/, const char* kind, const char* message) {
+    const bool memory = std::strcmp(kind, "MemoryError") == 0;
+    PyErr_Format(memory ? PyExc_MemoryError : PyExc_RuntimeError, "empty_like: %s", message);
+  };
+  DLManagedTensorVersioned* managed = nullptr;
+  if (table->managed_tensor_allocator(&prototype, &managed, nullptr, raise) != 0) {
+    throw PythonError();
+  }
+  return detail::wrap(*table, managed);
+}
+
+/// A new reference to `tensor` as a tensor of the library of `like`, whose type must have the C
+/// exchange table. That library's current stream waits for the work that has used it so far.
+inline PyObject* from_tensor(const Tensor& tensor, PyObject* like) {
+  const DLPackExchangeAPI& table =
+      detail::table_of(like, "export a tensor: %R has no DLPack exchange table");
+  Stream consumer;
+  if (detail::has_streams(tensor.place())) {
+    consumer =
+        detail::borrow(Device::of(tensor.place()), detail::work_stream(table, tensor.place()));
+  }
+  return detail::wrap(table, without_gil([&] {
+                        if (!consumer) wait_until_unused(tensor);
+                        return to_dlpack(tensor, {.consumer = consumer});
+                      }));
+}
+
+}  // namespace tenure::python

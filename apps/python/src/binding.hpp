@@ -1,0 +1,125 @@
+/// What the binding's files share. Include it last: it imports.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cmath>
+#include <complex>
+#include <limits>
+#include <new>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "support/text.hpp"
+#include "tenure/python.hpp"
+
+namespace tenure::python {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// One for each file.
+void bind_core(nb::module_& module);
+void bind_tensor(nb::module_& module);
+void bind_dlpack(nb::module_& module);
+void bind_device(nb::module_& module);
+void bind_launch(nb::module_& module);
+void bind_compile(nb::module_& module);
+
+/// Sets the exception being handled as Python's.
+void raise_current_exception() noexcept;
+
+/// The body of a function that Python calls without nanobind's dispatch.
+template <class Body>
+PyObject* entry_point(const Body& body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    raise_current_exception();
+    return nullptr;
+  }
+}
+
+/// `tenure.Tensor`. It is no nanobind class, whose bookkeeping would cost as much as an import.
+struct TensorObject {
+  PyObject base;
+  Tensor tensor;
+  /// The legacy default stream may still be writing it. That stream cannot be destroyed or
+  /// captured, so its fence can wait until another stream needs it.
+  bool unfenced;
+
+  [[nodiscard]] static nb::handle type() noexcept;
+  /// Null for any other object.
+  [[nodiscard]] static TensorObject* of(nb::handle object) noexcept;
+  [[nodiscard]] static nb::object make(Tensor&& tensor, bool unfenced = false);
+
+  /// The tensor, made safe for work on `stream`, or on any stream if that is empty.
+  const Tensor& for_use_on(const Stream& stream);
+};
+
+/// Adds a method to `tenure.Tensor`.
+template <class Function, class... Extra>
+void tensor_method(const char* name, Function function, const Extra&... extra) {
+  nb::cpp_function_def(std::move(function), nb::scope(TensorObject::type()), nb::name(name),
+                       nb::is_method(), extra...);
+}
+
+/// Takes the tensors of one enqueue, from any library, so that `stream` can use them. With an empty
+/// stream, any can.
+class Operands {
+ public:
+  explicit Operands(const Stream& stream) noexcept : stream_(stream) {}
+
+  [[nodiscard]] Tensor tensor(nb::handle object);
+  /// A tensor, any other Tenure object, a list or tuple of those, or None.
+  [[nodiscard]] Handle retained(nb::handle object);
+
+ private:
+  const Stream& stream_;
+  /// The producer that was fenced last: one wait serves all its tensors.
+  std::uintptr_t fenced_ = 0;
+};
+
+/// Appends Python's values as the arguments of `kernel`.
+void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
+                   Operands& operands);
+/// One that is no tensor: a number, or bytes. `parameter` is null for a kernel with no signature.
+void add_value(Arguments& list, nb::handle value, const Parameter* parameter);
+/// Applies one of `launch`'s keywords. False if there is none of that name.
+bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle value,
+                       Operands& operands);
+
+/// From an integer, or a sequence of them.
+Dims to_dims(nb::handle object);
+Dim3 to_dim3(nb::handle object);
+/// From a name, or a dtype of NumPy, CuPy, JAX or PyTorch.
+DType to_dtype(nb::handle object);
+
+}  // namespace tenure::python
+
+template <>
+struct nanobind::detail::type_caster<tenure::python::TensorObject> {
+  using Value = tenure::python::TensorObject;
+  static constexpr auto Name = const_name("Tensor");  // NOLINT(readability-identifier-naming)
+  template <class T>
+  using Cast = Value&;
+  template <class T>
+  static constexpr bool can_cast() {
+    return true;
+  }
+
+  bool from_python(handle object, std::uint8_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    value = Value::of(object);
+    return value != nullptr;
+  }
+  explicit operator Value&() const { return *value; }
+
+  Value* value = nullptr;
+};

@@ -1,0 +1,238 @@
+/// Tensors to and from other libraries: the array API's methods, and the C exchange table.
+#include "binding.hpp"
+
+namespace tenure::python {
+namespace {
+
+using detail::has_streams;
+using detail::legacy_stream;
+
+Stream default_stream(Place place) { return detail::borrow(Device::of(place), legacy_stream); }
+
+PyObject* import_object(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count,
+                        PyObject* keywords) {
+  return entry_point([&] {
+    Stream consumer;
+    const bool has_stream = keywords != nullptr && PyTuple_Size(keywords) != 0;
+    if (count != 1 ||
+        (has_stream &&
+         (PyTuple_Size(keywords) != 1 ||
+          PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "stream") != 0 ||
+          (arguments[1] != Py_None && !nb::try_cast(nb::handle(arguments[1]), consumer))))) {
+      throw nb::type_error("call it as from_dlpack(tensor, /, *, stream: Stream | None = None)");
+    }
+    if (TensorObject::of(arguments[0]) != nullptr) return Py_NewRef(arguments[0]);
+    auto [tensor, producer] = detail::import_tensor(arguments[0], consumer);
+    if (producer > legacy_stream) detail::mark_ready(tensor, producer);
+    return TensorObject::make(std::move(tensor), producer == legacy_stream).release().ptr();
+  });
+}
+
+template <class Managed>
+nb::object to_capsule(Managed* managed) {
+  static constexpr const char* name =
+      std::same_as<Managed, DLManagedTensor> ? "dltensor" : "dltensor_versioned";
+  PyObject* capsule = PyCapsule_New(managed, name, [](PyObject* self) {
+    if (PyCapsule_IsValid(self, name) == 0) return;  // A consumer has taken it.
+    const nb::error_scope keep_error;
+    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, name));
+    unused->deleter(unused);
+  });
+  if (capsule == nullptr) managed->deleter(managed);
+  return nb::steal(detail::checked(capsule).release());
+}
+
+Place requested_place(nb::handle device, Place own) {
+  if (device.is_none()) return own;
+  const Dims pair = to_dims(device);
+  const DLDevice same = detail::device_of(own);
+  if (pair == Dims(static_cast<int>(same.device_type), same.device_id)) return own;
+  if (pair == Dims(static_cast<int>(kDLCPU), 0)) return {};
+  if (pair.size() == 2 && pair[0] == kDLCUDA && pair[1] >= 0 && pair[1] < Device::cuda_count()) {
+    return {.space = Space::cuda, .ordinal = static_cast<int>(pair[1])};
+  }
+  throw nb::buffer_error(text("__dlpack__: there is no device {}", to_string(pair)).c_str());
+}
+
+/// The consumer's stream, by the array API's numbering. Empty if there is none to order.
+Stream consumer_stream(std::optional<std::int64_t> number, Place place) {
+  if (number == -1 || place.space == Space::pinned) return {};
+  if (!has_streams(place)) {
+    if (number) throw UsageError("__dlpack__: host memory has no streams; pass stream=None");
+    return {};
+  }
+  if (number && *number <= 0) {
+    throw UsageError(text("__dlpack__: stream {} is not valid; the default stream is 1", *number));
+  }
+  return detail::borrow(Device::of(place), number.value_or(legacy_stream));
+}
+
+/// A finished copy.
+Tensor copy_to(const Tensor& tensor, Place place) {
+  const Device target = Device::of(place);
+  const Stream stream = (has_streams(tensor.place()) ? Device::of(tensor.place()) : target)  //
+                            .create_stream();
+  Tensor copy = target.memory().empty(tensor.shape(), tensor.dtype());
+  wait_until_unused(tensor);
+  stream.copy(copy, tensor);
+  stream.synchronize();
+  return copy;
+}
+
+nb::object export_capsule(TensorObject& self, std::optional<std::int64_t> stream,
+                          nb::handle max_version, nb::handle dl_device, std::optional<bool> copy) {
+  const Place own = self.tensor.place();
+  const Place place = requested_place(dl_device, own);
+  const bool moves = place != own && !(place.space == Space::host && own.host_can_reach());
+  if (moves && copy == false) {
+    throw nb::buffer_error(
+        text("__dlpack__: going from {} to {} needs a copy", to_string(own), to_string(place))
+            .c_str());
+  }
+  const bool versioned = !max_version.is_none() && to_dims(max_version)[0] >= DLPACK_MAJOR_VERSION;
+  const ExportOptions options{.consumer = consumer_stream(stream, place),
+                              .copied = moves || copy == true};
+  Tensor tensor = self.for_use_on(options.copied ? Stream() : options.consumer);
+  const auto prepare = [&] {
+    if (options.copied) {
+      tensor = copy_to(tensor, place);
+    } else if (place.host_can_reach() && (!stream || (stream != -1 && !options.consumer))) {
+      wait_until_unused(tensor);  // The consumer may be the host.
+      const MemoryOptions memory{.place = place, .read_only = tensor.is_read_only()};
+      tensor = Tensor(tensor, tensor.data(), tensor.layout(), memory);
+    }
+  };
+  without_gil(prepare);
+  try {
+    if (versioned) return to_capsule(without_gil([&] { return to_dlpack(tensor, options); }));
+    return to_capsule(without_gil([&] { return to_legacy_dlpack(tensor, options); }));
+  } catch (const UsageError& error) {
+    throw nb::buffer_error(error.what());
+  }
+}
+
+// The exchange table. Tenure has no current stream, so it reports the legacy default stream and
+// orders that one.
+
+int allocate(DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
+             void (*set_error)(void*, const char*, const char*)) noexcept {
+  try {
+    const DLDevice where = prototype->device;
+    if (where.device_type != kDLCPU && where.device_type != kDLCUDA) {
+      throw UsageError("allocate a tensor: only CPU and CUDA memory can be asked for");
+    }
+    const Device device =
+        where.device_type == kDLCPU ? Device::host() : Device::cuda(where.device_id);
+    const DType dtype{.code = static_cast<DType::Code>(prototype->dtype.code),
+                      .bits = prototype->dtype.bits,
+                      .lanes = prototype->dtype.lanes};
+    const Tensor tensor = device.memory().empty(
+        std::span(prototype->shape, static_cast<std::size_t>(prototype->ndim)), dtype);
+    // The caller need not hold the GIL, so the stream does not come from the cache.
+    const bool gpu = has_streams(tensor.place());
+    *out = to_dlpack(tensor, {.consumer = gpu ? Stream::borrow(device, nullptr) : Stream()});
+    return 0;
+  } catch (const OutOfMemory& error) {
+    set_error(context, "MemoryError", error.what());
+  } catch (const std::exception& error) {
+    set_error(context, "RuntimeError", error.what());
+  }
+  return -1;
+}
+
+int from_object(void* object, DLManagedTensorVersioned** out) noexcept {
+  try {
+    TensorObject* self = TensorObject::of(static_cast<PyObject*>(object));
+    if (self == nullptr) throw nb::type_error("export a tensor: it is not a tenure.Tensor");
+    const Tensor& tensor = self->tensor;
+    const Stream consumer = has_streams(tensor.place()) ? default_stream(tensor.place()) : Stream();
+    *out = without_gil([&] {
+      if (!consumer) wait_until_unused(tensor);
+      return to_dlpack(tensor, {.consumer = consumer});
+    });
+    return 0;
+  } catch (...) {
+    raise_current_exception();
+    return -1;
+  }
+}
+
+int to_object(DLManagedTensorVersioned* managed, void** out) noexcept {
+  *out = entry_point([&] {
+    Tensor tensor = from_dlpack(managed);
+    const bool unfenced = has_streams(tensor.place());
+    return TensorObject::make(std::move(tensor), unfenced).release().ptr();
+  });
+  return *out != nullptr ? 0 : -1;
+}
+
+int work_stream(DLDeviceType /*type*/, std::int32_t /*id*/, void** out) noexcept {
+  *out = nullptr;
+  return 0;
+}
+
+constexpr DLPackExchangeAPI table{
+    .header = {.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, .prev_api = nullptr},
+    .managed_tensor_allocator = allocate,
+    .managed_tensor_from_py_object_no_sync = from_object,
+    .managed_tensor_to_py_object_no_sync = to_object,
+    .dltensor_from_py_object_no_sync = nullptr,  // It would keep nothing alive.
+    .current_work_stream = work_stream};
+
+}  // namespace
+
+Tensor Operands::tensor(nb::handle object) {
+  if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
+  auto [tensor, producer] = detail::import_tensor(object.ptr(), stream_);
+  if (producer == 0) return std::move(tensor);
+  // Nothing but this one enqueue can use the import, so its own stream needs no fence.
+  const bool local = stream_ && tensor.place() == stream_.device();
+  if (!local || (producer != fenced_ && producer != detail::number_of(stream_))) {
+    detail::mark_ready(tensor, producer);
+    if (local) fenced_ = producer;
+  }
+  return std::move(tensor);
+}
+
+Handle Operands::retained(nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<Handle>(object)) return nb::cast<Handle>(object);
+  if (!nb::isinstance<nb::list>(object) && !nb::isinstance<nb::tuple>(object)) {
+    return tensor(object);
+  }
+  std::vector<Handle> members;
+  for (const nb::handle member : nb::tuple(object)) {
+    members.push_back(nb::isinstance<Handle>(member) ? nb::cast<Handle>(member) : tensor(member));
+  }
+  return Group(std::move(members));
+}
+
+void bind_dlpack(nb::module_& module) {
+  static std::array<PyMethodDef, 2> functions{
+      {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(import_object)),
+        METH_FASTCALL | METH_KEYWORDS,
+        "from_dlpack(tensor, /, *, stream=None)\n--\n\nA view of any DLPack producer."}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();
+
+  tensor_method("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
+                "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none());
+  tensor_method("__dlpack_device__", [](TensorObject& self) {
+    const DLDevice device = detail::device_of(self.tensor.place());
+    return nb::make_tuple(static_cast<int>(device.device_type), device.device_id);
+  });
+  TensorObject::type().attr("__dlpack_c_exchange_api__") =
+      nb::capsule(&table, "dlpack_exchange_api");
+
+  module.def(
+      "current_stream", [](nb::handle tensor) { return current_stream(tensor.ptr()); }, "tensor"_a);
+  module.def(
+      "empty_like",
+      [](nb::handle like, nb::handle shape, nb::handle dtype) {
+        return nb::steal(
+            empty_like(like.ptr(), shape.is_none() ? std::nullopt : std::optional(to_dims(shape)),
+                       dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype))));
+      },
+      "tensor"_a, nb::kw_only(), "shape"_a = nb::none(), "dtype"_a = nb::none());
+}
+
+}  // namespace tenure::python

@@ -1,0 +1,168 @@
+/// Kernels, their arguments, and `Stream.launch`.
+#include "binding.hpp"
+
+namespace tenure::python {
+namespace {
+
+/// The result of `strided`, `address_of` or `unmanaged`. A tensor is imported only at the launch,
+/// when the stream is known.
+struct Passed {
+  enum class How : std::uint8_t { strided, address, unmanaged };
+
+  How how;
+  nb::object tensor{};
+  std::uintptr_t address = 0;
+};
+
+bool is_tensor(nb::handle value) {
+  if (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr())) return false;
+  const detail::Producer producer = detail::producer_of(value.ptr());
+  return producer.table != nullptr || producer.has_method;
+}
+
+void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
+                  Operands& operands) {
+  if (value.is_none()) {
+    list.add(nullptr);
+  } else if (is_tensor(value)) {
+    const Tensor tensor = operands.tensor(value);
+    if (parameter != nullptr && parameter->form == Parameter::Form::strided) {
+      list.add(strided(tensor));
+    } else {
+      list.add(tensor);
+    }
+  } else if (!value.type().is(nb::type<Passed>())) {
+    add_value(list, value, parameter);
+  } else if (const Passed& passed = *nb::inst_ptr<Passed>(value);
+             passed.how == Passed::How::strided) {
+    list.add(strided(operands.tensor(passed.tensor)));
+  } else if (passed.how == Passed::How::address) {
+    list.add(address_of(operands.tensor(passed.tensor)));
+  } else {
+    list.add(unmanaged(reinterpret_cast<void*>(passed.address)));  // NOLINT(*-no-int-to-ptr)
+  }
+}
+
+template <class T>
+T convert(nb::handle value, std::string_view name) {
+  T converted{};
+  if (!nb::try_cast(value, converted)) {
+    throw nb::type_error(text("launch: {} cannot be {}", name, nb::repr(value).c_str()).c_str());
+  }
+  return converted;
+}
+
+/// The list of the last launch, for its capacity. Guarded by the GIL.
+Arguments spare_list;
+
+PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  return entry_point([&] {
+    if (count < 3 || !nb::inst_ready(self)) {
+      throw nb::type_error("call it as stream.launch(kernel, grid, block, *arguments)");
+    }
+    const Stream& stream = *nb::inst_ptr<Stream>(self);
+    const auto kernel = convert<Kernel>(arguments[0], "the kernel");
+    Operands operands(stream);
+    LaunchOptions options{.grid = to_dim3(arguments[1]), .block = to_dim3(arguments[2])};
+    for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
+      const auto name = nb::cast<std::string_view>(nb::handle(PyTuple_GetItem(keywords, i)));
+      if (!set_launch_option(options, name, arguments[count + i], operands)) {
+        throw nb::type_error(text("launch: there is no option '{}'", name).c_str());
+      }
+    }
+    Arguments list = std::move(spare_list);
+    add_arguments(list, kernel, std::span(arguments, count).subspan(3), operands);
+    without_gil([&] { stream.launch(kernel, options, list); });
+    list.clear();
+    spare_list = std::move(list);
+    return Py_NewRef(Py_None);
+  });
+}
+
+}  // namespace
+
+Dim3 to_dim3(nb::handle object) {
+  const Dims dims = to_dims(object);
+  if (dims.empty() || dims.size() > 3) {
+    throw UsageError(text("launch: {} must have one to three extents", to_string(dims)));
+  }
+  return {dims[0], dims.size() > 1 ? dims[1] : 1, dims.size() > 2 ? dims[2] : 1};
+}
+
+bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle value,
+                       Operands& operands) {
+  if (name == "shared_bytes") {
+    options.shared_bytes = convert<std::size_t>(value, name);
+  } else if (name == "cluster") {
+    if (!value.is_none()) options.cluster = to_dim3(value);
+  } else if (name == "cooperative") {
+    options.cooperative = convert<bool>(value, name);
+  } else if (name == "programmatic") {
+    options.programmatic = convert<bool>(value, name);
+  } else if (name == "priority") {
+    if (!value.is_none()) options.priority = convert<int>(value, name);
+  } else if (name == "retain") {
+    options.retain = operands.retained(value);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
+                   Operands& operands) {
+  const Signature* signature = kernel.signature();
+  if (signature != nullptr && signature->size() != values.size()) {
+    throw UsageError(text("launch '{}': it takes {} arguments, but {} were given", kernel.name(),
+                          signature->size(), values.size()));
+  }
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    try {
+      add_argument(list, values[index], signature != nullptr ? &(*signature)[index] : nullptr,
+                   operands);
+    } catch (const UsageError& error) {
+      throw UsageError(text("launch '{}': argument {}: {}", kernel.name(), index, error.what()));
+    }
+  }
+}
+
+void bind_launch(nb::module_& module) {
+  nb::class_<Kernel, Handle>(module, "Kernel")
+      .def_prop_ro("name", &Kernel::name)
+      .def_prop_ro("device", &Kernel::device)
+      .def(
+          "typed",
+          [](const Kernel& self, std::string_view signature) {
+            return self.typed(parse_signature(signature));
+          },
+          "signature"_a);
+
+  nb::class_<Passed>(module, "Argument");
+  module.def(
+      "strided", [](nb::object tensor) { return Passed{Passed::How::strided, std::move(tensor)}; },
+      "tensor"_a);
+  module.def(
+      "address_of",
+      [](nb::object tensor) { return Passed{Passed::How::address, std::move(tensor)}; },
+      "tensor"_a);
+  module.def(
+      "unmanaged",
+      [](std::uintptr_t address) {
+        return Passed{.how = Passed::How::unmanaged, .address = address};
+      },
+      "address"_a);
+
+  // Not through nanobind, which would build a tuple of the arguments.
+  static PyMethodDef method{
+      "launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)),
+      METH_FASTCALL | METH_KEYWORDS,
+      "launch($self, kernel, grid, block, /, *arguments, shared_bytes=0, cluster=None, "
+      "cooperative=False, programmatic=False, priority=None, retain=None)\n--\n\n"
+      "Queues a kernel, and keeps its arguments alive until it has run."};
+  const nb::handle type = nb::type<Stream>();
+  type.attr("launch") = nb::steal(
+      detail::checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method))
+          .release());
+}
+
+}  // namespace tenure::python

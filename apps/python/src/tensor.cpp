@@ -1,0 +1,206 @@
+/// `tenure.Tensor` and its views.
+#include "binding.hpp"
+
+namespace tenure::python {
+namespace {
+
+PyTypeObject* tensor_type = nullptr;
+
+void deallocate(PyObject* object) {
+  std::destroy_at(&reinterpret_cast<TensorObject*>(object)->tensor);
+  PyObject_Free(object);
+  Py_DECREF(reinterpret_cast<PyObject*>(tensor_type));
+}
+
+std::int64_t to_integer(nb::handle object) {
+  const std::int64_t value = PyLong_AsLongLong(object.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+  return value;
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  nb::list list;
+  for (const std::int64_t value : dims) list.append(value);
+  return nb::tuple(list);
+}
+
+nb::object view_of(const TensorObject& self, Tensor view) {
+  return TensorObject::make(std::move(view), self.unfenced);
+}
+
+/// Both `reshape(2, 3)` and `reshape((2, 3))`.
+Dims spread_dims(const nb::args& values) {
+  return to_dims(values.size() == 1 ? nb::handle(values[0]) : nb::handle(values));
+}
+
+/// NumPy's basic indexing.
+Tensor index(Tensor view, nb::handle key) {
+  const nb::tuple items =
+      nb::isinstance<nb::tuple>(key) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
+  int ellipses = 0;
+  auto unnamed = static_cast<int>(view.rank());
+  for (const nb::handle item : items) {
+    ellipses += item.is(Py_Ellipsis) ? 1 : 0;
+    unnamed -= item.is(Py_Ellipsis) || item.is_none() ? 0 : 1;
+  }
+  if (ellipses > 1) throw nb::index_error("index a tensor: there can be only one ellipsis");
+  if (unnamed < 0) {
+    throw nb::index_error(
+        text("index a tensor: too many indices for rank {}", view.rank()).c_str());
+  }
+  int axis = 0;
+  for (const nb::handle item : items) {
+    if (item.is(Py_Ellipsis)) {
+      axis += unnamed;
+    } else if (item.is_none()) {
+      view = view.unsqueeze(axis++);
+    } else if (PySlice_Check(item.ptr())) {
+      Py_ssize_t begin = 0;
+      Py_ssize_t end = 0;
+      Py_ssize_t step = 0;
+      if (PySlice_Unpack(item.ptr(), &begin, &end, &step) != 0) throw PythonError();
+      view = view.slice(axis++, begin, end, step);
+    } else if (PyIndex_Check(item.ptr()) != 0 && !PyBool_Check(item.ptr())) {
+      const std::int64_t at = to_integer(item);
+      const std::int64_t extent = view.shape()[axis];
+      if (at < -extent || at >= extent) {
+        throw nb::index_error(
+            text("index a tensor: {} is outside an axis of {} elements", at, extent).c_str());
+      }
+      view = view.select(axis, at);
+    } else {
+      detail::refuse_type("index a tensor: only integers, slices, ... and None give a view, not %R",
+                          item.ptr());
+    }
+  }
+  return view;
+}
+
+template <class Get>
+void property(const char* name, Get get) {
+  TensorObject::type().attr(name) = nb::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(
+      nb::cpp_function([get](TensorObject& self) { return get(self.tensor); }, nb::is_method()));
+}
+
+void bind_properties() {
+  property("shape", [](const Tensor& t) { return to_tuple(t.shape()); });
+  property("strides", [](const Tensor& t) { return to_tuple(t.strides()); });
+  property("dtype", [](const Tensor& t) { return to_string(t.dtype()); });
+  property("place", [](const Tensor& t) { return to_string(t.place()); });
+  property("device", [](const Tensor& t) { return Device::of(t.place()); });
+  property("ndim", [](const Tensor& t) { return t.rank(); });
+  property("size", [](const Tensor& t) { return t.size(); });
+  property("address", [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.data()); });
+  property("is_contiguous", [](const Tensor& t) { return t.is_contiguous(); });
+  property("is_read_only", [](const Tensor& t) { return t.is_read_only(); });
+  tensor_method("__len__", [](TensorObject& self) {
+    if (self.tensor.rank() == 0) throw nb::type_error("a tensor of rank 0 has no length");
+    return self.tensor.shape()[0];
+  });
+  tensor_method("__bool__", [](TensorObject& /*self*/) { return true; });
+  tensor_method("__repr__", [](TensorObject& self) {
+    const Tensor& t = self.tensor;
+    return text("<tenure.Tensor {} {} on {}, strides {}{}>", to_string(t.dtype()),
+                to_string(t.shape()), to_string(t.place()), to_string(t.strides()),
+                t.is_read_only() ? ", read-only" : "");
+  });
+}
+
+void bind_views() {
+  tensor_method(
+      "__getitem__",
+      [](TensorObject& self, nb::handle key) { return view_of(self, index(self.tensor, key)); },
+      "key"_a.none());
+  tensor_method("permute", [](TensorObject& self, const nb::args& axes) {
+    return view_of(self, self.tensor.permute(spread_dims(axes)));
+  });
+  tensor_method("reshape", [](TensorObject& self, const nb::args& shape) {
+    return view_of(self, self.tensor.reshape(spread_dims(shape)));
+  });
+  tensor_method("broadcast", [](TensorObject& self, const nb::args& shape) {
+    return view_of(self, self.tensor.broadcast(spread_dims(shape)));
+  });
+  tensor_method(
+      "squeeze",
+      [](TensorObject& self, std::optional<int> axis) {
+        return view_of(self, self.tensor.squeeze(axis));
+      },
+      "axis"_a = nb::none());
+  tensor_method(
+      "unsqueeze",
+      [](TensorObject& self, int axis) { return view_of(self, self.tensor.unsqueeze(axis)); },
+      "axis"_a);
+  tensor_method(
+      "reinterpret",
+      [](TensorObject& self, nb::handle dtype) {
+        return view_of(self, self.tensor.reinterpret(to_dtype(dtype)));
+      },
+      "dtype"_a);
+  tensor_method("as_read_only",
+                [](TensorObject& self) { return view_of(self, self.tensor.as_read_only()); });
+  tensor_method(
+      "expect",
+      [](TensorObject& self, nb::handle dtype, nb::handle shape, const Device* device,
+         bool contiguous, bool writable, const char* name) {
+        Expectation expected{.contiguous = contiguous, .writable = writable, .name = name};
+        if (!dtype.is_none()) expected.dtype = to_dtype(dtype);
+        if (!shape.is_none()) expected.shape = to_dims(shape);
+        if (device != nullptr) expected.place = device->place();
+        self.tensor.expect(expected);
+        return nb::borrow(&self.base);
+      },
+      nb::kw_only(), "dtype"_a = nb::none(), "shape"_a = nb::none(), "device"_a = nb::none(),
+      "contiguous"_a = false, "writable"_a = false, "name"_a = "tensor");
+}
+
+}  // namespace
+
+nb::handle TensorObject::type() noexcept { return reinterpret_cast<PyObject*>(tensor_type); }
+
+TensorObject* TensorObject::of(nb::handle object) noexcept {
+  return Py_TYPE(object.ptr()) == tensor_type ? reinterpret_cast<TensorObject*>(object.ptr())
+                                              : nullptr;
+}
+
+nb::object TensorObject::make(Tensor&& tensor, bool unfenced) {
+  auto* object = static_cast<TensorObject*>(PyObject_Malloc(sizeof(TensorObject)));
+  if (object == nullptr) throw std::bad_alloc();
+  std::construct_at(&object->tensor, std::move(tensor));
+  object->unfenced = unfenced;
+  return nb::steal(PyObject_Init(&object->base, tensor_type));
+}
+
+const Tensor& TensorObject::for_use_on(const Stream& stream) {
+  if (unfenced && (!stream || detail::number_of(stream) != detail::legacy_stream ||
+                   stream.device().place().ordinal != tensor.place().ordinal)) {
+    detail::mark_ready(tensor, detail::legacy_stream);
+    unfenced = false;
+  }
+  return tensor;
+}
+
+Dims to_dims(nb::handle object) {
+  if (PySequence_Check(object.ptr()) == 0) return to_integer(object);
+  Dims dims = Dims::zeros(nb::len(object));
+  for (std::size_t axis = 0; axis < dims.size(); ++axis) dims[axis] = to_integer(object[axis]);
+  return dims;
+}
+
+DType to_dtype(nb::handle object) {
+  const nb::str name(PyType_Check(object.ptr()) ? object.attr("__name__") : nb::borrow(object));
+  std::string_view spelling = name.c_str();
+  if (spelling.starts_with("torch.")) spelling.remove_prefix(spelling.find('.') + 1);
+  return DType::parse(spelling);
+}
+
+void bind_tensor(nb::module_& module) {
+  static std::array<PyType_Slot, 2> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}}};
+  static PyType_Spec spec{"tenure.Tensor", sizeof(TensorObject), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
+  tensor_type = reinterpret_cast<PyTypeObject*>(detail::checked(PyType_FromSpec(&spec)).release());
+  module.attr("Tensor") = TensorObject::type();
+  bind_properties();
+  bind_views();
+}
+
+}  // namespace tenure::python

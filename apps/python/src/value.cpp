@@ -1,0 +1,145 @@
+/// Python's numbers and bytes as values for a kernel. None is narrowed or guessed at silently.
+#include "binding.hpp"
+
+namespace tenure::python {
+namespace {
+
+using Code = DType::Code;
+
+[[noreturn]] void refuse(nb::handle value, DType dtype, const char* cause) {
+  throw UsageError(text("{} {} {}", nb::repr(value).c_str(), cause, to_string(dtype)));
+}
+
+template <class T>
+void add_low_bytes(Arguments& list, const T& value, DType dtype) {
+  static_assert(std::endian::native == std::endian::little);
+  list.add_bytes(std::as_bytes(std::span(&value, 1)).first(dtype.bits / 8), dtype);
+}
+
+void add_integer(Arguments& list, nb::handle value, DType dtype) {
+  if (!PyLong_Check(value.ptr())) refuse(value, dtype, "is no integer, but the type is");
+  const int spare = 64 - (dtype.code == Code::boolean ? 1 : dtype.bits);
+  std::uint64_t bits = 0;
+  bool fits = false;
+  if (dtype.code == Code::signed_integer) {
+    bits = static_cast<std::uint64_t>(PyLong_AsLongLong(value.ptr()));
+    fits = static_cast<std::int64_t>(bits << spare) >> spare == static_cast<std::int64_t>(bits);
+  } else {
+    bits = PyLong_AsUnsignedLongLong(value.ptr());
+    fits = bits << spare >> spare == bits;
+  }
+  if (!fits || (bits == ~std::uint64_t{0} && PyErr_Occurred() != nullptr)) {
+    PyErr_Clear();
+    refuse(value, dtype, "does not fit in");
+  }
+  add_low_bytes(list, bits, dtype);
+}
+
+/// The nearest value of a binary format with these field widths. Empty if it would be infinite.
+std::optional<std::uint64_t> encode(double number, int exponent_bits, int fraction_bits) {
+  if (fraction_bits == 52) return std::bit_cast<std::uint64_t>(number);
+  const std::uint64_t sign = std::uint64_t{std::signbit(number)} << (exponent_bits + fraction_bits);
+  const std::uint64_t infinity = ((std::uint64_t{1} << exponent_bits) - 1) << fraction_bits;
+  if (std::isnan(number)) return sign | infinity | std::uint64_t{1} << (fraction_bits - 1);
+  if (std::isinf(number)) return sign | infinity;
+  if (number == 0) return sign;
+  const int lowest = 2 - (1 << (exponent_bits - 1));
+  const int exponent = std::max(std::ilogb(number), lowest);
+  // The leading bit, and any carry out of the rounding, add themselves to the exponent field.
+  const std::uint64_t magnitude =
+      (static_cast<std::uint64_t>(exponent - lowest) << fraction_bits) +
+      static_cast<std::uint64_t>(std::rint(std::ldexp(std::abs(number), fraction_bits - exponent)));
+  if (magnitude >= infinity) return {};
+  return sign | magnitude;
+}
+
+void add_floating(Arguments& list, nb::handle value, DType dtype) {
+  const bool is_complex = PyComplex_Check(value.ptr());
+  const bool wants_complex = dtype.code == Code::complex;
+  if (is_complex && !wants_complex) refuse(value, dtype, "is complex, but the type is");
+  const int width = wants_complex ? dtype.bits / 2 : dtype.bits;
+  const int exponent_bits = width == 64 ? 11 : width == 32 || dtype.code == Code::bfloat ? 8 : 5;
+  const auto part = [&](double number) {
+    const auto bits = encode(number, exponent_bits, width - 1 - exponent_bits);
+    if (!bits || (number == -1 && PyErr_Occurred() != nullptr)) {
+      PyErr_Clear();
+      refuse(value, dtype, "does not fit in");
+    }
+    return *bits;
+  };
+  std::array<std::uint64_t, 2> words{part(PyComplex_RealAsDouble(value.ptr()))};
+  if (is_complex) words[width / 64] |= part(PyComplex_ImagAsDouble(value.ptr())) << (width % 64);
+  add_low_bytes(list, words, dtype);
+}
+
+void add_number(Arguments& list, nb::handle value, const Parameter* parameter) {
+  if (parameter == nullptr) {
+    throw UsageError(
+        text("the Python number {} has no size; give the kernel a signature, or pass a sized "
+             "scalar such as numpy.float32(x)",
+             nb::repr(value).c_str()));
+  }
+  if (parameter->form != Parameter::Form::value) {
+    throw UsageError("a number is not memory; pass a tensor, None or tenure.unmanaged(address)");
+  }
+  const DType dtype = parameter->dtype;
+  const int width = dtype.code == Code::complex ? dtype.bits / 2 : dtype.bits;
+  const bool plain = dtype.lanes == 1 && std::has_single_bit(dtype.bits) && width <= 64;
+  if (plain && width >= 8 &&
+      (dtype.code <= Code::unsigned_integer || dtype.code == Code::boolean)) {
+    add_integer(list, value, dtype);
+  } else if (plain && width >= 16 && dtype.code != Code::opaque) {
+    add_floating(list, value, dtype);
+  } else {
+    refuse(value, dtype, "must be given as bytes, for the type");
+  }
+}
+
+/// From a format of the `struct` module. Unknown for a record.
+DType dtype_of_format(std::string_view format, std::size_t size) {
+  if (format.starts_with('>') || format.starts_with('!')) {
+    throw UsageError("the scalar is big-endian; convert it to the native order");
+  }
+  format.remove_prefix(std::min(format.find_first_not_of("@=<"), format.size()));
+  const auto one_of = [&](std::string_view letters) {
+    return format.size() == 1 && letters.find(format[0]) != std::string_view::npos;
+  };
+  const auto sized = [&](Code code) {
+    return DType{.code = code, .bits = static_cast<std::uint8_t>(8 * size)};
+  };
+  if (one_of("PzZO") || format.starts_with('&')) {
+    throw UsageError("nothing would keep a raw pointer's memory alive; write tenure.unmanaged(p)");
+  }
+  if (one_of("bhilqn")) return sized(Code::signed_integer);
+  if (one_of("BHILQN")) return sized(Code::unsigned_integer);
+  if (one_of("efd")) return sized(Code::floating);
+  if (one_of("?")) return dtype::boolean;
+  return format == "Zf" || format == "Zd" ? sized(Code::complex) : DType{};
+}
+
+/// False unless it is `bytes`, or a buffer of one item.
+bool add_sized(Arguments& list, nb::handle value) {
+  if (PyObject_CheckBuffer(value.ptr()) == 0) return false;
+  Py_buffer view{};
+  if (PyObject_GetBuffer(value.ptr(), &view, PyBUF_RECORDS_RO) != 0) throw PythonError();
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+  const bool raw = PyBytes_Check(value.ptr());
+  if (!raw && view.ndim != 0) return false;
+  const std::span bytes(static_cast<const std::byte*>(view.buf),
+                        static_cast<std::size_t>(view.len));
+  list.add_bytes(bytes, raw ? DType{} : dtype_of_format(view.format, bytes.size()));
+  return true;
+}
+
+}  // namespace
+
+void add_value(Arguments& list, nb::handle value, const Parameter* parameter) {
+  // Sized first: numpy.float64 is also a Python float.
+  if (add_sized(list, value)) return;
+  if (!PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr()) && !PyComplex_Check(value.ptr())) {
+    detail::refuse_type("%R is not a tensor, a number, a sized scalar or bytes", value.ptr());
+  }
+  add_number(list, value, parameter);
+}
+
+}  // namespace tenure::python

@@ -1,0 +1,48 @@
+import gc
+import os
+
+import pytest
+from helpers import SIMULATED, Driver
+
+import tenure
+
+# Streams that share a hardware queue would wait at each other's gates.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ["TENURE_CACHE"] = "0"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if tenure.Device.cuda_count() == 0:
+        if os.environ.get("TENURE_REQUIRE_GPU"):
+            pytest.fail("there is no GPU")
+        pytest.skip("needs a GPU")
+    return tenure.Device.cuda(0)
+
+
+@pytest.fixture(scope="session")
+def driver(gpu):
+    return Driver()
+
+
+@pytest.fixture(scope="session")
+def real_gpu(gpu):
+    if SIMULATED:
+        pytest.skip("needs a real GPU")
+    return gpu
+
+
+@pytest.fixture(params=["host", "gpu"])
+def device(request):
+    return tenure.Device.host() if request.param == "host" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_pending():
+    yield
+    gc.collect(0)
+    tenure.synchronize()
+    assert tenure.pending_bytes() == 0
+    if SIMULATED:
+        assert Driver().take_violations() == 0

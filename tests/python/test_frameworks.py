@@ -1,0 +1,191 @@
+"""PyTorch, CuPy and JAX, on a real GPU."""
+
+import importlib
+import os
+
+import numpy as np
+import pytest
+from helpers import download, still, upload
+
+import tenure
+
+SOURCE = """
+extern "C" __global__ void assign(float* to, float value, int n) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+    to[i] = value;
+}
+extern "C" __global__ void twice(float* to, const float* from, int n) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+    to[i] = 2 * from[i];
+}
+"""
+N = 1 << 20
+
+
+def framework(name):
+    if os.environ.get("TENURE_REQUIRE_GPU"):
+        return importlib.import_module(name)
+    return pytest.importorskip(name)
+
+
+@pytest.fixture(scope="module")
+def torch(real_gpu):
+    return framework("torch")
+
+
+@pytest.fixture(scope="module")
+def cupy(real_gpu):
+    return framework("cupy")
+
+
+@pytest.fixture(scope="module")
+def jax(real_gpu):
+    return framework("jax")
+
+
+@pytest.fixture(scope="module")
+def assign(real_gpu):
+    return tenure.compile(SOURCE, real_gpu).kernel("assign", "float*, float, int")
+
+
+@pytest.fixture(scope="module")
+def twice(real_gpu):
+    return tenure.compile(SOURCE, real_gpu).kernel("twice", "float*, const float*, int")
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "complex64", "float8_e4m3fn"]
+)
+def test_torch_round_trips(torch, dtype, place):
+    x = torch.arange(24.0).reshape(4, 6).to(getattr(torch, dtype)).to(place)[1:, ::2]
+    tensor = tenure.from_dlpack(x).expect(dtype=x.dtype, shape=x.shape)
+    assert (tensor.strides, tensor.address, tensor.dtype) == (x.stride(), x.data_ptr(), dtype)
+    back, expected = torch.from_dlpack(tensor.permute(1, 0)[1:]), x.T[1:]
+    assert (back.data_ptr(), back.stride()) == (expected.data_ptr(), expected.stride())
+    assert (back.dtype, back.device) == (x.dtype, x.device)
+    assert back.cpu().tolist() == expected.cpu().tolist()
+
+
+def test_a_lazily_conjugated_torch_tensor_is_refused(torch):
+    with pytest.raises((BufferError, RuntimeError), match="conj"):
+        tenure.from_dlpack(torch.ones(2, dtype=torch.complex64).conj())
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "float16", "complex128"])
+def test_cupy_round_trips(cupy, dtype):
+    array = np.arange(24).astype(dtype).reshape(4, 6)
+    x = cupy.asarray(array)[1:, ::2]
+    tensor = tenure.from_dlpack(x)
+    assert (tensor.shape, tensor.strides, tensor.dtype) == ((3, 3), (6, 2), dtype)
+    back = cupy.from_dlpack(tensor)
+    assert (back.data.ptr, back.strides, back.dtype) == (x.data.ptr, x.strides, x.dtype)
+    np.testing.assert_array_equal(download(tensor[::-1]), array[:0:-1, ::2])
+    assert isinstance(tenure.empty_like(x, shape=5), cupy.ndarray)
+
+
+def test_cupys_managed_memory_reaches_numpy(cupy, gpu, assign):
+    x = cupy.ndarray(4, "float32", cupy.cuda.malloc_managed(16))
+    tensor = tenure.from_dlpack(x)
+    assert tensor.place == "managed:0"
+    gpu.create_stream().launch(assign, 1, 4, tensor, 3, 4)
+    assert np.from_dlpack(tensor).tolist() == [3] * 4
+
+
+def test_jax_round_trips(jax, gpu, twice):
+    array = np.arange(24, dtype="float32").reshape(4, 6)
+    x = jax.device_put(array)
+    tensor = tenure.from_dlpack(x)
+    assert (tensor.shape, tensor.strides, tensor.place) == ((4, 6), (6, 1), "cuda:0")
+    stream = gpu.create_stream()
+    out = stream.empty(x.shape, x.dtype)
+    stream.launch(twice, 1, 32, out, x, x.size)
+    np.testing.assert_array_equal(jax.dlpack.from_dlpack(out), 2 * array)
+    np.testing.assert_array_equal(jax.dlpack.from_dlpack(tensor), array)
+
+
+@pytest.mark.parametrize("retained", [True, False])
+def test_only_a_bare_address_lets_a_late_kernel_corrupt_torchs_next_allocation(
+    torch, gpu, driver, assign, retained
+):
+    side = gpu.create_stream()
+    # Whatever would load code or get memory from the driver is done before the stream is held.
+    spare = [torch.zeros(N, device="cuda") for _ in range(2)]
+    del spare
+    before = torch.cuda.memory_allocated()
+    x = torch.zeros(N, device="cuda")
+    torch.cuda.synchronize()
+    with driver.holding(side):
+        side.launch(assign, 64, 256, x if retained else tenure.unmanaged(x.data_ptr()), 7, N)
+        del x
+        assert still(lambda: (torch.cuda.memory_allocated() > before) == retained)
+        following = torch.zeros(N, device="cuda")
+        torch.cuda.current_stream().synchronize()
+    side.synchronize()
+    assert following.max().item() == (0 if retained else 7)
+    assert torch.cuda.memory_allocated() == before + 4 * N
+
+
+@pytest.mark.parametrize("directly", [True, False])
+@pytest.mark.parametrize("default", [True, False])
+def test_a_side_stream_waits_for_what_torch_has_queued(
+    torch, gpu, driver, twice, default, directly
+):
+    side = gpu.create_stream()
+    with torch.cuda.stream(torch.cuda.default_stream() if default else torch.cuda.Stream()):
+        x, out = torch.zeros(N, device="cuda"), torch.zeros(N, device="cuda")
+        current = tenure.current_stream(x)
+        assert current.native == (torch.cuda.current_stream().cuda_stream or 1)
+        with driver.holding(current):
+            x.fill_(4)
+            side.launch(
+                twice, 64, 256, *(t if directly else tenure.from_dlpack(t) for t in (out, x)), N
+            )
+            assert still(lambda: not side.done())
+        current.wait(side)
+        assert out.min().item() == 8
+
+
+def test_torch_waits_for_an_export_and_may_drop_it_at_once(torch, gpu, driver):
+    side = gpu.create_stream()
+    tensor = upload(gpu, np.zeros(N, "float32"))
+    (torch.ones(N, device="cuda") + 1).sum().item()
+    with driver.holding(side):
+        side.fill(tensor, 2)
+        result = torch.from_dlpack(tensor) + 1
+        del tensor
+    assert result.min().item() == 3
+
+
+def test_torch_allocates_the_output_and_captures_the_launch(torch, twice):
+    x = torch.ones(N, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = tenure.empty_like(x)
+        tenure.current_stream(x).launch(twice, 64, 256, out, x + 1, N)
+    x.fill_(5)
+    graph.replay()
+    assert isinstance(out, torch.Tensor)
+    assert out.min().item() == 12
+
+
+def test_a_loop_of_gigabyte_temporaries_stays_within_the_budget(torch, gpu, assign):
+    side, size = gpu.create_stream(), 1 << 28
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(40):
+        side.launch(assign, 8, 256, torch.empty(size, device="cuda"), 1, size)
+    side.synchronize()
+    assert 2 << 30 <= torch.cuda.max_memory_allocated() - before <= 5 << 30
+    assert torch.cuda.memory_allocated() == before
+    torch.cuda.empty_cache()
+
+
+def test_a_copy_of_more_than_four_billion_elements_equals_torchs(torch):
+    x = torch.randint(0, 255, (3, (1 << 32) // 3 + 5), dtype=torch.uint8, device="cuda")
+    stream = tenure.current_stream(x)
+    packed = torch.from_dlpack(stream.contiguous(x.T))
+    assert torch.equal(packed[-1000:], x.T[-1000:])
+    assert torch.equal(packed[::4099], x.T[::4099])
+    del x, packed
+    torch.cuda.empty_cache()
