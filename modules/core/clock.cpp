@@ -33,12 +33,6 @@ void Clock::drop() noexcept {
   if (count.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
 }
 
-bool Clock::is_diverted() {
-  if (!exposed && !maybe_diverted) return false;
-  maybe_diverted = timeline->diverted();
-  return maybe_diverted;
-}
-
 void Clock::add_mark() {
   if (marks.size() == marks.capacity()) {
     // Room first: a fence must not be lost between recording and storing it.

@@ -60,7 +60,9 @@ struct Clock {
   }
 
   // With `mutex` held.
-  [[nodiscard]] bool is_diverted();
+  [[nodiscard]] inline bool is_diverted() {
+    return (exposed || maybe_diverted) && (maybe_diverted = timeline->diverted());
+  }
   [[nodiscard]] bool fenced() const noexcept;
   void add_mark();
   /// Makes sure that a fence which will not move covers the work so far.
@@ -170,8 +172,14 @@ struct ThreadState {
 };
 
 ThreadState& this_thread() noexcept;
+void settle_dropped(ThreadState& thread) noexcept;
+
 /// Ends one deferral, and with the last settles what was dropped.
-void end_deferral(ThreadState& thread) noexcept;
+inline void end_deferral(ThreadState& thread) noexcept {
+  if (thread.dropped != nullptr && thread.deferrals == 1) settle_dropped(thread);
+  --thread.deferrals;
+}
+
 /// Throws if this thread is inside a callback or an enqueue.
 void require_free_thread(const char* operation);
 
@@ -232,6 +240,8 @@ struct Graph {
 
   /// Needs no lock: a slot changes hands only after its clock has closed.
   static inline Stamp* find_stamp(Owner& owner, const Clock& clock) noexcept {
+    if (owner.first_clock_.load(std::memory_order_acquire) == &clock) [[likely]]
+      return &owner.first_stamp_;
     Stamp* found = nullptr;
     any_slot(owner, [&](std::atomic<Clock*>& key, Stamp& stamp) {
       if (key.load(std::memory_order_acquire) == &clock) found = &stamp;

@@ -46,7 +46,7 @@ void search_for_cycle(Owner& dependent, Owner& owner) {
 /// Some owner began to lead to one whose edges change when it already had dependents.
 std::atomic<bool> marks_incomplete{false};
 
-[[noreturn]] void refuse_missing_origin(Kind kind) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_missing_origin(Kind kind) {
   throw UsageError(
       text("create an owner of kind '{}': it needs an origin that keeps its plugin loaded, such as "
            "the service that makes it",
@@ -100,11 +100,7 @@ void Owner::refuse_cycle(Owner& owner) {
   }
 }
 
-void Owner::inherit_readiness(Owner& owner) {
-  if (owner.leads_to_change_.load(std::memory_order_relaxed)) allow_edge_changes();
-  if (owner.epoch_.load(std::memory_order_acquire) == 1) return;  // It was never unready.
-  Graph::copy_stamps(owner, *this, &detail::Stamp::ready);
-}
+void Owner::copy_readiness(Owner& owner) { Graph::copy_stamps(owner, *this, &detail::Stamp::ready); }
 
 void Owner::pass_stamps_to(Owner& owner) { Graph::copy_stamps(*this, owner, &detail::Stamp::used); }
 

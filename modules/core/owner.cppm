@@ -95,7 +95,10 @@ export class Owner : private detail::Link {
   /// Before adding an edge: throws `UsageError` if `owner` leads back here.
   void refuse_cycle(Owner& owner);
   /// On adding an edge: work that uses this owner will first wait until `owner` is ready.
-  void inherit_readiness(Owner& owner);
+  inline void inherit_readiness(Owner& owner) {
+    if (owner.leads_to_change_.load(std::memory_order_relaxed)) allow_edge_changes();
+    if (!owner.known_ready_.load(std::memory_order_acquire)) copy_readiness(owner);
+  }
   /// Before cutting an edge: `owner` stays until the work enqueued with this owner has finished.
   void pass_stamps_to(Owner& owner);
 
@@ -116,6 +119,7 @@ export class Owner : private detail::Link {
     dropped();
   }
   void dropped() noexcept;
+  void copy_readiness(Owner& owner);
 
   std::atomic<std::uint64_t> count_{1};
   Kind kind_;
@@ -130,6 +134,7 @@ export class Owner : private detail::Link {
 
   std::atomic<bool> locked_{false};
   std::atomic<bool> leads_to_change_{false};
+  std::atomic<bool> known_ready_{true};
   std::uint8_t generation_;
   bool tracked_ = false;
   bool charged_ = false;

@@ -55,7 +55,7 @@ bool try_pass_stamps_down(Owner& owner) noexcept {
 }
 
 /// Whether the owner was parked because work still needs it.
-bool park_if_in_use(Owner& owner) noexcept {
+[[gnu::noinline]] bool park_if_in_use(Owner& owner) noexcept {
   const Release rule = owner.kind().options().release;
   for (Unfinished use = find_unfinished(owner); use.clock != nullptr;
        use = find_unfinished(owner)) {
@@ -67,22 +67,17 @@ bool park_if_in_use(Owner& owner) noexcept {
   return false;
 }
 
-void settle_dropped(ThreadState& thread) noexcept {
-  while (Link* link = thread.dropped) {
-    thread.dropped = link->next;
-    Graph::settle(Graph::owner(*link));
-  }
-}
-
 }  // namespace
 
 std::uint8_t process_generation = 0;
 
 ThreadState& this_thread() noexcept { return thread_state; }
 
-void end_deferral(ThreadState& thread) noexcept {
-  if (thread.deferrals == 1) settle_dropped(thread);
-  --thread.deferrals;
+void settle_dropped(ThreadState& thread) noexcept {
+  while (Link* link = thread.dropped) {
+    thread.dropped = link->next;
+    Graph::settle(Graph::owner(*link));
+  }
 }
 
 void require_free_thread(const char* operation) {

@@ -93,10 +93,11 @@ void Graph::mark_produced(Owner& owner, Clock& clock, Tick tick) noexcept {
   if (stamp.epoch.load(relaxed) == before) stamp.epoch.store(owner.epoch_.load(relaxed), relaxed);
 }
 
-/// Needs the owner's lock. Zero stands for "not prepared" and one for "never unready".
+/// Needs the owner's lock. Zero stands for "not prepared".
 void Graph::advance_epoch(Owner& owner) noexcept {
   const std::uint32_t next = owner.epoch_.load(relaxed) + 1;
-  owner.epoch_.store(next == 0 ? 2 : next, std::memory_order_release);
+  owner.epoch_.store(next == 0 ? 1 : next, std::memory_order_release);
+  owner.known_ready_.store(false, relaxed);
 }
 
 std::vector<Point> Graph::unfinished(Owner& owner, std::atomic<Tick> Stamp::* which) {
@@ -109,6 +110,13 @@ std::vector<Point> Graph::unfinished(Owner& owner, std::atomic<Tick> Stamp::* wh
 
 void Graph::copy_stamps(Owner& from, Owner& to, std::atomic<Tick> Stamp::* which) {
   if (from.first_clock_.load(std::memory_order_acquire) == nullptr) return;
+  {
+    const Lock lock(from);
+    bool any = false;
+    for_each_unfinished(from, which, [&](Clock& /*clock*/, Tick /*tick*/) { any = true; });
+    if (!any && which == &Stamp::ready) from.known_ready_.store(true, std::memory_order_release);
+    if (!any) return;
+  }
   // Both locks are held, so they are taken in address order.
   const Lock first(&from < &to ? from : to);
   const Lock second(&from < &to ? to : from);

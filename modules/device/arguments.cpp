@@ -37,13 +37,17 @@ void detail::refuse_strided_argument(const Tensor& tensor) {
 }
 
 // NOLINTNEXTLINE(*-member-init): only the words in use are written.
-detail::Bound<detail::StridedOf>::Bound(const StridedOf& of)
-    : argument(address_argument(of.tensor, of.tensor.dtype())) {
-  words[0] = reinterpret_cast<std::intptr_t>(of.tensor.data());
-  std::ranges::copy(of.tensor.strides(), std::ranges::copy(of.tensor.shape(), &words[1]).out);
+detail::Bound<detail::StridedOf>::Bound(const StridedOf& of) : tensor(of.tensor) {
+  words[0] = reinterpret_cast<std::intptr_t>(tensor.data());
+  std::ranges::copy(tensor.strides(), std::ranges::copy(tensor.shape(), &words[1]).out);
+}
+
+backend::Argument detail::Bound<detail::StridedOf>::argument() const {
+  backend::Argument argument = address_argument(tensor, tensor.dtype());
   argument.value = words.data();
-  argument.size = (1 + 2 * of.tensor.rank()) * sizeof(std::int64_t);
+  argument.size = (1 + 2 * tensor.rank()) * sizeof(std::int64_t);
   argument.form = Parameter::Form::strided;
+  return argument;
 }
 
 void Binder::retain(const Handle& handle) { add({.handle = handle, .place = {}}); }

@@ -121,19 +121,18 @@ concept Structured = requires(const T& value, Binder& binder) {
   { to_kernel_argument(value, binder) } -> PlainValue;
 };
 
-/// Holds what an `Argument` points at.
-template <class T>
+/// Holds what an `Argument` points at. That is made in place: copying one just written would stall.
+export template <class T>
 struct Bound;
 
 template <class T>
   requires(PlainValue<T> && !Structured<T>)
 struct Bound<T> {
-  explicit Bound(const T& value) noexcept
-      : argument{.value = &value,
-                 .size = sizeof(T),
-                 .dtype = dtype_of<T>,
-                 .form = Parameter::Form::value} {}
-  backend::Argument argument;
+  const T& value;
+
+  [[nodiscard]] backend::Argument argument() const noexcept {
+    return {.value = &value, .size = sizeof(T), .dtype = dtype_of<T>, .form = Parameter::Form::value};
+  }
 };
 
 template <Structured T>
@@ -141,26 +140,31 @@ struct Bound<T> {
   explicit Bound(const T& source) : value(to_kernel_argument(source, binder)) {}
   Binder binder;
   decltype(to_kernel_argument(std::declval<const T&>(), std::declval<Binder&>())) value;
-  backend::Argument argument{.value = &value,
-                             .size = sizeof value,
-                             .dtype = dtype_of<decltype(value)>,
-                             .form = Parameter::Form::value,
-                             .uses = binder.uses()};
+
+  [[nodiscard]] backend::Argument argument() const noexcept {
+    return {.value = &value,
+            .size = sizeof value,
+            .dtype = dtype_of<decltype(value)>,
+            .form = Parameter::Form::value,
+            .uses = binder.uses()};
+  }
 };
 
 template <class T>
 struct Bound<Unmanaged<T>> {
-  explicit Bound(Unmanaged<T> raw) noexcept
-      : argument{.address = const_cast<std::remove_cv_t<T>*>(raw.pointer),
-                 .memory = {.read_only = std::is_const_v<T>},
-                 .dtype = dtype_of<T>} {}
-  backend::Argument argument;
+  Unmanaged<T> raw;
+
+  [[nodiscard]] backend::Argument argument() const noexcept {
+    return {.address = const_cast<std::remove_cv_t<T>*>(raw.pointer),
+            .memory = {.read_only = std::is_const_v<T>},
+            .dtype = dtype_of<T>};
+  }
 };
 
 template <>
 struct Bound<std::nullptr_t> {
-  inline explicit Bound(std::nullptr_t) noexcept {}
-  backend::Argument argument;
+  std::nullptr_t null;
+  [[nodiscard]] static inline backend::Argument argument() noexcept { return {}; }
 };
 
 [[noreturn]] void refuse_empty_argument();
@@ -178,31 +182,36 @@ backend::Argument address_argument(const Memory& memory, DType dtype) {
 
 template <>
 struct Bound<Buffer> {
-  inline explicit Bound(const Buffer& buffer) : argument(address_argument(buffer, {})) {}
-  backend::Argument argument;
+  const Buffer& buffer;
+  [[nodiscard]] inline backend::Argument argument() const { return address_argument(buffer, {}); }
 };
 
 template <>
 struct Bound<Tensor> {
-  inline explicit Bound(const Tensor& tensor) : argument(address_argument(tensor, tensor.dtype())) {
+  const Tensor& tensor;
+
+  [[nodiscard]] inline backend::Argument argument() const {
     if (!tensor.is_contiguous()) [[unlikely]]
       refuse_strided_argument(tensor);
+    return address_argument(tensor, tensor.dtype());
   }
-  backend::Argument argument;
 };
 
 template <>
 struct Bound<AddressOf> {
-  inline explicit Bound(const AddressOf& of)
-      : argument(address_argument(of.tensor, of.tensor.dtype())) {}
-  backend::Argument argument;
+  const AddressOf& of;
+  [[nodiscard]] inline backend::Argument argument() const {
+    return address_argument(of.tensor, of.tensor.dtype());
+  }
 };
 
 template <>
 struct Bound<StridedOf> {
   explicit Bound(const StridedOf& of);
+  const Tensor& tensor;
   std::array<std::int64_t, 1 + 2 * max_rank> words;
-  backend::Argument argument;
+
+  [[nodiscard]] backend::Argument argument() const;
 };
 
 }  // namespace detail
@@ -212,14 +221,14 @@ struct Bound<StridedOf> {
 ///
 /// A raw pointer is not one: nothing would keep its memory alive. Write `unmanaged(p)` to mean it.
 export template <class T>
-concept KernelArgument = requires(const T& value) { detail::Bound<T>(value); };
+concept KernelArgument = requires(const T& value) { detail::Bound<T>{value}.argument(); };
 
 /// An argument list that is known only at run time. It copies values and holds handles.
 export class Arguments {
  public:
   template <KernelArgument T>
   Arguments& add(const T& value) {
-    return append(detail::Bound<T>(value).argument);
+    return append(detail::Bound<T>{value}.argument());
   }
 
   /// A value given as its bytes. A signature checks `dtype`, if it is known.

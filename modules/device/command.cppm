@@ -105,6 +105,8 @@ struct Region {
 
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
             std::span<const Argument> arguments);
+/// The checks that `launch` makes of one argument.
+void check_argument(const Kernel& kernel, std::size_t index, const Argument& argument);
 void copy(Sink& sink, Region to, Region from, const Handle& retain);
 void fill(Sink& sink, Region to, std::span<const std::byte> value, DType dtype,
           const Handle& retain);

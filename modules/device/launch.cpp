@@ -1,7 +1,6 @@
 /// The one argument binder, for streams and graphs alike.
 module;
 #include <array>
-#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -11,6 +10,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/stack_array.hpp"
 #include "support/text.hpp"
 module tenure.device;
 
@@ -53,10 +53,15 @@ void check_options(Kernel& kernel, const LaunchOptions& options) {
   if (options.shared_bytes != 0 || options.cluster) kernel.permit(options);
 }
 
-void check_reach(const Kernel& kernel, const Device& device, std::size_t index, Place place) {
-  if (place == device.place() || device.can_reach(place)) return;
+[[gnu::noinline]] void check_reach(const Kernel& kernel, std::size_t index, Place place) {
+  if (kernel.device().can_reach(place)) return;
   refuse(kernel, text("argument {} is in {} memory, which {} cannot reach; copy it there first",
-                      index, to_string(place), to_string(device.place())));
+                      index, to_string(place), to_string(kernel.device().place())));
+}
+
+[[noreturn, gnu::cold]] void refuse_size(const Kernel& kernel, std::size_t index, std::size_t size) {
+  refuse(kernel, text("argument {} is {} bytes, but the parameter is {} bytes", index, size,
+                      kernel.description().parameter_sizes[index]));
 }
 
 const char* show(Parameter::Form form) {
@@ -79,46 +84,65 @@ void check_type(const Kernel& kernel, std::size_t index, const Parameter& parame
   }
 }
 
+/// `home` and `typed` are the kernel's, read once for all its arguments.
+inline void check(const Kernel& kernel, Place home, bool typed, std::size_t index,
+                  const Argument& argument) {
+  const Kernel::Description& description = kernel.description();
+  if (argument.size != description.parameter_sizes[index]) refuse_size(kernel, index, argument.size);
+  if (typed) check_type(kernel, index, (*description.signature)[index], argument);
+  if (argument.owner != nullptr && argument.memory.place != home && argument.address != nullptr) {
+    check_reach(kernel, index, argument.memory.place);
+  }
+  for (const Use& use : argument.uses) {
+    if (use.place && *use.place != home) check_reach(kernel, index, *use.place);
+  }
+}
+
 }  // namespace
+
+void check_argument(const Kernel& kernel, std::size_t index, const Argument& argument) {
+  const Kernel::Description& description = kernel.description();
+  if (index >= description.parameter_sizes.size()) [[unlikely]] {
+    refuse(kernel, text("there is no argument {}: it takes {} arguments", index,
+                        description.parameter_sizes.size()));
+  }
+  check(kernel, kernel.device().place(), description.signature.has_value(), index, argument);
+}
 
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
             std::span<const Argument> arguments) {
   Kernel& code = Access::get(kernel, "launch");
-  const Device& device = sink.device();
-  const Kernel::Description& description = code.description();
-  const std::vector<std::size_t>& sizes = description.parameter_sizes;
-  if (code.device().place() != device.place()) [[unlikely]] {
-    refuse(code, text("it is loaded on {}, and cannot run on {}", to_string(code.device().place()),
-                      to_string(device.place())));
+  const Place home = code.device().place();
+  const std::size_t count = code.description().parameter_sizes.size();
+  if (home != sink.device().place()) [[unlikely]] {
+    refuse(code, text("it is loaded on {}, and cannot run on {}", to_string(home),
+                      to_string(sink.device().place())));
   }
-  if (arguments.size() != sizes.size()) [[unlikely]] {
-    refuse(code, text("it takes {} arguments, but {} were given", sizes.size(), arguments.size()));
+  if (arguments.size() != count) [[unlikely]] {
+    refuse(code, text("it takes {} arguments, but {} were given", count, arguments.size()));
   }
   check_options(code, options);
 
-  boost::container::small_vector<void*, usual_arguments> values;
-  boost::container::small_vector<Owner*, usual_arguments> uses;
-  uses.push_back(&code);
-  for (std::size_t index = 0; index < arguments.size(); ++index) {
-    const Argument& argument = arguments[index];
-    if (argument.size != sizes[index]) [[unlikely]] {
-      refuse(code, text("argument {} is {} bytes, but the parameter is {} bytes", index,
-                        argument.size, sizes[index]));
-    }
-    if (description.signature) check_type(code, index, (*description.signature)[index], argument);
-    if (argument.owner != nullptr) {
-      if (argument.address != nullptr) check_reach(code, device, index, argument.memory.place);
-      uses.push_back(argument.owner);
-    }
-    for (const Use& use : argument.uses) {
-      if (use.place) check_reach(code, device, index, *use.place);
-      uses.push_back(use.handle.owner());
-    }
-    values.push_back(const_cast<void*>(argument.bytes()));
+  const bool typed = code.description().signature.has_value();
+  std::size_t most_uses = count + 2;
+  for (std::size_t index = 0; index < count; ++index) {
+    check(code, home, typed, index, arguments[index]);
+    most_uses += arguments[index].uses.size();
   }
-  if (options.retain) uses.push_back(options.retain.owner());
+
+  support::StackArray<void*, usual_arguments> values(count);
+  support::StackArray<Owner*, usual_arguments> uses(most_uses);
+  void** value = values.data();
+  Owner** use = uses.data();
+  *use++ = &code;
+  for (const Argument& argument : arguments) {
+    *value++ = const_cast<void*>(argument.bytes());
+    if (argument.owner != nullptr) *use++ = argument.owner;
+    for (const Use& inner : argument.uses) *use++ = inner.handle.owner();
+  }
+  if (options.retain) *use++ = options.retain.owner();
   sink.submit({.operation = Launch{&code, &options, arguments, values.data()},
-               .uses = {uses.data(), uses.size()}});
+               .uses = {uses.data(), use}});
 }
 
 void call(Sink& sink, std::function<void()> function, const Handle& retain) {

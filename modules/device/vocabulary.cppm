@@ -30,7 +30,7 @@ class Vocabulary {
   auto launch(const Kernel& kernel, const LaunchOptions& options, const Values&... values) const {
     return launch_bound(kernel, options,
                         std::array<backend::Argument, sizeof...(Values)>{
-                            detail::Bound<Values>(values).argument...});
+                            detail::Bound<Values>{values}.argument()...});
   }
 
   auto launch(const Kernel& kernel, const LaunchOptions& options, const Arguments& list) const {

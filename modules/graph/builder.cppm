@@ -32,7 +32,7 @@ export class NodeChange : public Vocabulary<NodeChange> {
   /// Of a kernel node. The other arguments stay.
   template <KernelArgument T>
   void set_argument(std::size_t index, const T& value) const {
-    target_.change_argument(source_, node_, index, Arguments().add(value).bound()[0]);
+    target_.change_argument(source_, node_, index, detail::Bound<T>{value}.argument());
   }
 
  private:

@@ -33,12 +33,15 @@ class Dims {
     requires(!std::same_as<Range, Dims> && std::integral<std::ranges::range_value_t<Range>>)
   Dims(const Range& values) {
     std::int64_t* next = make_room(std::ranges::size(values));
-    // The bound lets the compiler unroll, where it would otherwise call memmove for a few words.
     auto value = std::ranges::begin(values);
-    for (std::size_t i = 0; i < inline_rank && i < size_; ++i, ++value) {
-      *next++ = static_cast<std::int64_t>(*value);
+    if (size_ > inline_rank) [[unlikely]] {
+      for (std::size_t i = 0; i < size_; ++i, ++value) next[i] = static_cast<std::int64_t>(*value);
+      return;
     }
-    for (; value != std::ranges::end(values); ++value) *next++ = static_cast<std::int64_t>(*value);
+    // A fixed count unrolls, where the compiler would otherwise call memmove for a few words.
+    for (std::size_t i = 0, size = size_; i < inline_rank; ++i) {
+      storage_.local[i] = i < size ? static_cast<std::int64_t>(*value++) : 0;
+    }
   }
 
   static inline Dims zeros(std::size_t size) {

@@ -24,7 +24,7 @@ bool is_valid(DType dtype) noexcept {
 }
 
 /// Out of line, to keep the messages off the path of a layout that is fine.
-[[noreturn, gnu::cold]] void refuse(DType dtype, const Dims& shape, const Dims& strides) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(DType dtype, const Dims& shape, const Dims& strides) {
   if (!is_valid(dtype)) {
     throw UsageError(text("dtype with code {}, {} bits and {} lanes is not a valid type",
                           static_cast<int>(dtype.code), dtype.bits, dtype.lanes));
@@ -61,18 +61,17 @@ void Layout::measure() {
   const std::int64_t* shape = shape_.data();
   const std::int64_t* strides = strides_.data();
   std::int64_t size = 1;
-  std::int64_t signs = 0;
   bool overflow = false;
   bool contiguous = true;
-  bool none = false;
   for (std::size_t axis = shape_.size(); axis-- > 0;) {
-    signs |= shape[axis];
-    none |= shape[axis] == 0;
-    contiguous &= strides[axis] == size || shape[axis] == 1;
-    overflow |= __builtin_mul_overflow(size, shape[axis], &size);
+    if (shape[axis] <= 0) [[unlikely]] {
+      if (std::ranges::min(shape_) < 0) refuse(dtype_, shape_, strides_);
+      return;
+    }
+    if (strides[axis] != size && shape[axis] != 1) contiguous = false;
+    if (__builtin_mul_overflow(size, shape[axis], &size)) [[unlikely]]
+      overflow = true;
   }
-  if (signs < 0) refuse(dtype_, shape_, strides_);
-  if (none) return;
 
   // Offsets are in elements, then in bits, since an element need not be whole bytes.
   std::int64_t low = 0;

@@ -85,7 +85,7 @@ std::optional<Dims> strides_for(const Dims& shape, const Layout& from) {
 
 }  // namespace
 
-Tensor Tensor::derive(const char* operation, Layout layout, int64_t offset) const {
+Tensor Tensor::derive(const char* operation, Layout&& layout, int64_t offset) const {
   const int64_t bits = layout.size() == 0 ? 0 : offset * dtype().storage_bits();
   if (bits % 8 != 0) {
     throw UsageError(text("{}: the view would begin inside a byte of packed {} elements", operation,
@@ -188,7 +188,7 @@ Tensor Tensor::squeeze(std::optional<int> axis) const {
     }
     return select(*axis, 0);
   }
-  Tensor result = derive("squeeze", layout_);
+  Tensor result = derive("squeeze", Layout(layout_));
   for (size_t at = rank(); at-- > 0;) {
     if (shape()[at] == 1) result = result.select(static_cast<int>(at), 0);
   }
@@ -234,7 +234,7 @@ Tensor Tensor::reinterpret(DType dtype) const {
 
 Tensor Tensor::as_read_only() const {
   (void)checked("view as read-only");
-  Tensor result = derive("view as read-only", layout_);
+  Tensor result = derive("view as read-only", Layout(layout_));
   result.options_.read_only = true;
   return result;
 }

@@ -41,8 +41,12 @@ class Tensor : public Handle {
   inline Tensor() noexcept = default;
 
   /// Over memory that `owner` keeps alive. `data` is the address of the first element.
-  inline Tensor(Handle owner, void* data, Layout layout, MemoryOptions options = {})
-      : Handle(std::move(owner)), data_(data), layout_(std::move(layout)), options_(options) {
+  template <std::convertible_to<Layout> AnyLayout = Layout>
+  Tensor(Handle owner, void* data, AnyLayout&& layout, MemoryOptions options = {})
+      : Handle(std::move(owner)),
+        data_(data),
+        layout_(std::forward<AnyLayout>(layout)),
+        options_(options) {
     if (!*this || (data == nullptr && size() != 0)) [[unlikely]]
       refuse_memory();
   }
@@ -105,7 +109,7 @@ class Tensor : public Handle {
   [[noreturn]] void refuse_memory() const;
   void check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const;
   [[nodiscard]] std::int64_t offset_of(const Dims& index) const;
-  [[nodiscard]] Tensor derive(const char* operation, Layout layout, std::int64_t offset = 0) const;
+  [[nodiscard]] Tensor derive(const char* operation, Layout&& layout, std::int64_t offset = 0) const;
 
   void* data_ = nullptr;
   Layout layout_;

@@ -65,10 +65,11 @@ class Undo {
   bool dismissed_ = false;
 };
 
-/// Makes a context current, and puts the caller's back.
+/// Makes a context current, and puts the caller's back. With null it leaves the thread as it is.
 class ContextScope {
  public:
   inline explicit ContextScope(CUcontext context) : driver_(cu()) {
+    if (context == nullptr) return;
     CUcontext current = nullptr;
     if (driver_.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
     check(driver_.cuCtxPushCurrent(context), "make the device current");
@@ -102,6 +103,12 @@ class RelaxedScope : public ContextScope {
  private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
+
+/// The context that a launch, record or allocation on `stream` needs to be current. A stream brings
+/// its own, unless it is a default one.
+inline CUcontext context_for(void* stream, CUcontext context) noexcept {
+  return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD ? context : nullptr;
+}
 
 inline CUdeviceptr address(const void* pointer) noexcept {
   return reinterpret_cast<CUdeviceptr>(pointer);

@@ -38,10 +38,29 @@ Result unless_dead(Result otherwise, const Action& action) {
   }
 }
 
+/// Asking for a stream's id would spoil its capture. It then gets a timeline of its own, which at
+/// worst makes the stream wait for itself.
+constexpr StreamId unknown_id = ~StreamId{0};
+
 StreamId id_of(const Context& context, CUstream stream) {
-  StreamId id = 0;
-  check(RelaxedScope(context.get())->cuStreamGetId(stream, &id), "get a stream's id");
+  const RelaxedScope api(context.get());
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  check(api->cuStreamIsCapturing(stream, &status), "ask whether a stream is being captured");
+  StreamId id = unknown_id;
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) {
+    check(api->cuStreamGetId(stream, &id), "get a stream's id");
+  }
   return id;
+}
+
+/// compute-sanitizer credits a wait on the host only to the streams that exist at the time. This
+/// wait, for a stream with no real work, passes all that on to a newer one.
+void introduce(Context& context, CUstream stream) {
+  const RelaxedScope api(context.get());
+  CUevent event = context.take_event();
+  const Undo give_back([&] { context.return_event(event); });
+  check(api->cuEventRecord(event, context.housekeeping()), "set up a stream");
+  check(api->cuStreamWaitEvent(stream, event, 0), "set up a stream");
 }
 
 class Stream : public backend::Stream {
@@ -50,6 +69,7 @@ class Stream : public backend::Stream {
       : backend::Stream(device.kinds.stream, device, stream, exposed, varies_by_thread),
         gpu_(device),
         context_(device.context.get()),
+        needed_(context_for(stream, context_)),
         stream_(stream),
         id_(id) {
     allow_weak_access();
@@ -70,15 +90,18 @@ class Stream : public backend::Stream {
 
   /// The one timeline of the stream with this id.
   static Ref<Stream> find_or_borrow(Device& device, CUstream stream, StreamId id) {
+    if (id == unknown_id) return make_owner<Stream>(device, stream, id, true);
     const DeferralScope deferral;
-    const std::scoped_lock lock(device.directory.mutex);
-    backend::Stream*& entry = device.directory.streams[id];
-    if (entry != nullptr) {
-      if (auto known = Ref<Stream>::try_share(static_cast<Stream&>(*entry))) return known;
+    std::unique_lock lock(device.directory.mutex);
+    auto& streams = device.directory.streams;
+    if (const auto entry = streams.find(id); entry != streams.end()) {
+      if (auto known = Ref<Stream>::try_share(static_cast<Stream&>(*entry->second))) return known;
     }
     Ref<Stream> borrowed = make_owner<Stream>(device, stream, id, true);
     borrowed->listed_ = true;
-    entry = borrowed.get();
+    streams[id] = borrowed.get();
+    lock.unlock();
+    introduce(device.context, stream);
     return borrowed;
   }
 
@@ -88,7 +111,7 @@ class Stream : public backend::Stream {
   void* native() override {
     expose();
     const std::scoped_lock lock(gpu_.directory.mutex);
-    if (!varies_by_thread()) gpu_.directory.streams[id_] = this;
+    if (id_ != unknown_id) gpu_.directory.streams[id_] = this;
     listed_ = true;
     return stream_;
   }
@@ -110,7 +133,7 @@ class Stream : public backend::Stream {
       Undo give_back([&] {
         if (spare == 0) gpu_.context.return_event(event);
       });
-      check(ContextScope(context_)->cuEventRecord(event, stream_), "record a fence");
+      check(ContextScope(needed_)->cuEventRecord(event, stream_), "record a fence");
       give_back.dismiss();
       return reinterpret_cast<Fence>(event);
     });
@@ -118,8 +141,11 @@ class Stream : public backend::Stream {
 
   bool passed(Fence fence) override {
     return fence == 0 || unless_dead(true, [&] {
-             const CUresult result = RelaxedScope(context_)->cuEventQuery(event_of(fence));
+             const RelaxedScope api(context_);
+             CUresult result = api->cuEventQuery(event_of(fence));
              if (result == CUDA_ERROR_NOT_READY) return false;
+             // It returns at once. compute-sanitizer takes a wait as proof of order, but no query.
+             if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
              if (!ends_all_work(result)) check(result, "query a fence");
              return true;
            });
@@ -131,7 +157,7 @@ class Stream : public backend::Stream {
 
   bool diverted() override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = ContextScope(context_)->cuStreamIsCapturing(stream_, &status);
+    const CUresult result = ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
     if (!ends_all_work(result)) check(result, "ask whether a stream is being captured");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
@@ -193,7 +219,8 @@ class Stream : public backend::Stream {
   }
 
   void put(const backend::Command& command, bool captured) {
-    const ContextScope api(context_);
+    const bool launches = std::holds_alternative<backend::Launch>(command.operation);
+    const ContextScope api(launches ? needed_ : context_);
     const support::Overloaded visitor{
         [](backend::Nothing) {},
         [&](const backend::Launch& launch) {
@@ -236,6 +263,7 @@ class Stream : public backend::Stream {
 
   Device& gpu_;
   CUcontext context_;
+  CUcontext needed_;
   CUstream stream_;
   StreamId id_;
   std::atomic<bool> owned_{false};
@@ -245,7 +273,7 @@ class Stream : public backend::Stream {
 /// The per-thread default handle, which is no queue itself.
 class PerThreadStream final : public Stream {
  public:
-  explicit PerThreadStream(Device& device) : Stream(device, CU_STREAM_PER_THREAD, 0, true, true) {}
+  explicit PerThreadStream(Device& device) : Stream(device, CU_STREAM_PER_THREAD, unknown_id, true, true) {}
 
   backend::Stream& for_this_thread() override {
     require_outside_callback("use a stream");
@@ -274,6 +302,7 @@ Ref<backend::Stream> Device::create_stream(const StreamOptions& options) {
   check(api->cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, options.priority),
         "create a stream");
   Undo destroy([&] { api->cuStreamDestroy(stream); });
+  introduce(context, stream);
   Ref<Stream> created = make_owner<Stream>(*this, stream, id_of(context, stream), false);
   created->take_ownership();
   destroy.dismiss();

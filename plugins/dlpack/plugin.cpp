@@ -115,14 +115,16 @@ Stream hand_over(const Tensor& tensor, const Stream& consumer) {
   return per_thread ? Stream::borrow(consumer.device(), nullptr) : consumer;
 }
 
-[[noreturn, gnu::cold]] void refuse(const std::string& cause) {
-  throw UsageError("import a DLPack tensor: " + cause);
+/// Out of line, with its formatting, to keep the path of a valid tensor short.
+template <class... T>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<T...> cause, T... values) {
+  throw UsageError("import a DLPack tensor: " + support::vtext(cause.str, fmt::make_format_args(values...)));
 }
 
-Layout layout_of(const DLTensor& tensor, std::uint64_t flags) {
+[[gnu::always_inline]] inline Layout layout_of(const DLTensor& tensor, std::uint64_t flags) {
   const auto rank = static_cast<std::size_t>(tensor.ndim);
-  if (rank > max_rank) refuse(text("ndim is {}, but must be from 0 to {}", tensor.ndim, max_rank));
-  if (rank != 0 && tensor.shape == nullptr) refuse(text("shape is null, but ndim is {}", rank));
+  if (rank > max_rank) refuse("ndim is {}, but must be from 0 to {}", tensor.ndim, max_rank);
+  if (rank != 0 && tensor.shape == nullptr) refuse("shape is null, but ndim is {}", rank);
   const DType dtype{.code = static_cast<DType::Code>(tensor.dtype.code),
                     .bits = tensor.dtype.bits,
                     .lanes = tensor.dtype.lanes,
@@ -131,23 +133,23 @@ Layout layout_of(const DLTensor& tensor, std::uint64_t flags) {
     if (tensor.strides == nullptr) return {dtype, std::span(tensor.shape, rank)};
     return {dtype, std::span(tensor.shape, rank), std::span(tensor.strides, rank)};
   } catch (const UsageError& error) {
-    refuse(error.what());
+    refuse("{}", error.what());
   }
 }
 
 /// The first element's address, once all the others are known to have one too.
-std::byte* data_of(const DLTensor& tensor, const Layout& layout) {
+[[gnu::always_inline]] inline std::byte* data_of(const DLTensor& tensor, const Layout& layout) {
   if (tensor.data == nullptr) {
     if (layout.size() == 0) return nullptr;
-    refuse(text("data is null, but shape {} has elements", to_string(layout.shape())));
+    refuse("data is null, but shape {} has elements", to_string(layout.shape()));
   }
   std::uintptr_t at = 0;
   if (__builtin_add_overflow(reinterpret_cast<std::uintptr_t>(tensor.data), tensor.byte_offset,
                              &at) ||
       __builtin_add_overflow(at, layout.lowest_byte(), &at) ||
       __builtin_add_overflow(at, layout.span_bytes(), &at)) {
-    refuse(text("byte_offset {} and strides {} lead outside the address space", tensor.byte_offset,
-                to_string(layout.strides())));
+    refuse("byte_offset {} and strides {} lead outside the address space", tensor.byte_offset,
+                to_string(layout.strides()));
   }
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
@@ -162,8 +164,8 @@ class Service final : public backend::DLPack {
   Tensor import_tensor(DLManagedTensorVersioned& managed, const Handle* owner,
                        Handle& origin) override {
     if (managed.version.major != DLPACK_MAJOR_VERSION) {
-      refuse(text("version is {}.{}, but only major version {} is known", managed.version.major,
-                  managed.version.minor, DLPACK_MAJOR_VERSION));
+      refuse("version is {}.{}, but only major version {} is known", managed.version.major,
+                  managed.version.minor, DLPACK_MAJOR_VERSION);
     }
     return import(managed, managed.flags, owner, origin);
   }
@@ -183,19 +185,19 @@ class Service final : public backend::DLPack {
   }
 
  private:
-  Place place_of(DLDevice device) {
+  [[gnu::always_inline]] Place place_of(DLDevice device) {
     // Read as an integer: a producer's value need not be one of the enumerators.
     const auto type = static_cast<std::int32_t>(device.device_type);
     const int id = device.device_id;
-    if (id < 0) refuse(text("device_id is {}, which is negative", id));
+    if (id < 0) refuse("device_id is {}, which is negative", id);
     if (type == kDLCPU) return {};
     if (type == kDLCUDAHost) return {.space = Space::pinned};
     if (type != kDLCUDA && type != kDLCUDAManaged) {
-      refuse(text("device_type is {}; only CPU, CUDA, pinned and managed memory are known", type));
+      refuse("device_type is {}; only CPU, CUDA, pinned and managed memory are known", type);
     }
     if (id >= gpus_.load(std::memory_order_relaxed)) {
       const int gpus = Device::cuda_count();
-      if (id >= gpus) refuse(text("device_id is {}, but there are {} CUDA devices", id, gpus));
+      if (id >= gpus) refuse("device_id is {}, but there are {} CUDA devices", id, gpus);
       gpus_.store(gpus, std::memory_order_relaxed);
     }
     return {.space = type == kDLCUDA ? Space::cuda : Space::managed, .ordinal = id};

@@ -4,11 +4,11 @@ module;
 
 #include <algorithm>
 #include <array>
-#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +17,7 @@ module;
 #include <vector>
 
 #include "support/overloaded.hpp"
+#include "support/stack_array.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
 
@@ -41,19 +42,11 @@ constexpr std::array<TypeRow, 11> type_rows{{{"kernel", CU_GRAPH_NODE_TYPE_KERNE
                                              {"free", CU_GRAPH_NODE_TYPE_MEM_FREE},
                                              {"conditional", CU_GRAPH_NODE_TYPE_CONDITIONAL}}};
 
-bool same(const std::optional<Dim3>& a, const std::optional<Dim3>& b) {
-  return a && b ? a->x == b->x && a->y == b->y && a->z == b->z : !a && !b;
+constexpr std::size_t words_for(std::size_t bytes) { return (bytes + 7) / 8; }
+
+std::uint32_t count_owners(const backend::Argument& argument) {
+  return static_cast<std::uint32_t>(argument.uses.size()) + (argument.owner != nullptr ? 1 : 0);
 }
-
-class CallbackSink final : public backend::Sink {
- public:
-  CallbackSink(backend::Device& device, const std::function<void(const backend::Command&)>& callback)
-      : Sink(device), callback_(callback) {}
-  void submit(const backend::Command& command) override { callback_(command); }
-
- private:
-  const std::function<void(const backend::Command&)>& callback_;
-};
 
 }  // namespace
 
@@ -125,95 +118,133 @@ CUgraphNodeParams params_of(const backend::Command& command, CUcontext context) 
   return params;
 }
 
-void require_own_memory(const Site& site, std::uint64_t identity, const backend::Command& command) {
-  for (Owner* owner : command.uses) {
-    if (owner->kind().options().recorded_only &&
-        (owner->kind().name() != site.kinds.memory.name() ||
-         static_cast<NodeMemory*>(owner)->graph != identity)) {
-      throw UsageError("add to a graph: the memory is that of another graph's allocation node");
-    }
+void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner) {
+  if (owner.kind().name() != site.kinds.memory.name() ||
+      static_cast<NodeMemory&>(owner).graph != identity) {
+    throw UsageError("add to a graph: the memory is that of another graph's allocation node");
   }
+}
+
+Content::Content(const Content& launch, std::size_t index, const backend::Argument& argument)
+    : kernel_(launch.kernel_), attributes_(launch.attributes_) {
+  const auto copy = [](auto& to, const auto& from) {
+    to.reserve(from.size());
+    to.resize(from.size());
+    for (std::size_t i = 0; i < from.size(); ++i) to[i] = from[i];
+  };
+  std::ranges::copy(launch.shape_, shape_);
+  copy(arguments_, launch.arguments_);
+  copy(words_, launch.words_);
+  set_value(index, argument);
+
+  const Handle* before = launch.owners.begin() + first_owner(index);
+  const Handle* after = before + arguments_[index].owners;
+  arguments_[index].owners = count_owners(argument);
+  const std::size_t size = launch.owners.size() - (after - before) + arguments_[index].owners;
+  owners.reserve(size);
+  owners.resize(size);
+  Handle* next = std::copy(launch.owners.begin(), before, &owners[0]);
+  for_each_use(argument, [&](Owner& owner) { *next++ = Handle::share(owner); });
+  std::copy(after, launch.owners.end(), next);
 }
 
 void Content::reserve(const backend::Command& command) {
   owners.reserve(command.uses.size());
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch == nullptr) return;
-  std::size_t bytes = 0;
-  std::size_t uses = 0;
-  for (const backend::Argument& argument : launch->arguments) {
-    if (argument.value != nullptr) bytes += argument.size;
-    uses += argument.uses.size();
-  }
+  if (launch == nullptr || launch->kernel == kernel_) return;
+  std::size_t words = 0;
+  for (const backend::Argument& argument : launch->arguments) words += words_for(argument.size);
   arguments_.reserve(launch->arguments.size());
-  values_.reserve(bytes);
-  uses_.reserve(uses);
+  words_.reserve(words);
 }
 
 void Content::assign(const backend::Command& command) noexcept {
   owners.resize(command.uses.size());
-  for (std::size_t i = 0; i < owners.size(); ++i) {
-    if (owners[i].owner() != command.uses[i]) owners[i] = Handle::share(*command.uses[i]);
+  for (Handle* held = &owners[0]; Owner* owner : command.uses) {
+    if (held->owner() != owner) *held = Handle::share(*owner);
+    ++held;
   }
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
   if (launch == nullptr) return;
   const LaunchOptions& options = *launch->options;
   kernel_ = launch->kernel;
-  retain_ = options.retain.owner();
-  options_ = {.grid = options.grid,
-              .block = options.block,
-              .shared_bytes = options.shared_bytes,
-              .cluster = options.cluster,
-              .cooperative = options.cooperative,
-              .programmatic = options.programmatic,
-              .priority = options.priority};
-  arguments_.assign(launch->arguments.begin(), launch->arguments.end());
-  values_.clear();
-  uses_.clear();
-  for (const backend::Argument& argument : arguments_) {
-    if (const auto* value = static_cast<const std::byte*>(argument.value)) {
-      values_.insert(values_.end(), value, value + argument.size);
-    }
-    for (const backend::Use& use : argument.uses) uses_.push_back({use.handle.owner(), use.place});
+  attributes_ = attributes_of(options);
+  unsigned* size = shape_;
+  for (const std::int64_t value :
+       {options.grid.x, options.grid.y, options.grid.z, options.block.x, options.block.y,
+        options.block.z, static_cast<std::int64_t>(options.shared_bytes)}) {
+    *size++ = static_cast<unsigned>(value);
   }
+  arguments_.resize(launch->arguments.size());
+  std::size_t word = 0;
+  for (std::size_t i = 0; const backend::Argument& argument : launch->arguments) {
+    arguments_[i].word = static_cast<std::uint16_t>(word);
+    arguments_[i].owners = count_owners(argument);
+    set_value(i++, argument);
+    word += words_for(argument.size);
+  }
+  words_.resize(word);
+}
+
+void Content::set_value(std::size_t index, const backend::Argument& argument) noexcept {
+  // The usual sizes apart, so that they are plain moves.
+  std::uint64_t* to = &words_[arguments_[index].word];
+  if (argument.size == 8) {
+    std::memcpy(to, argument.bytes(), 8);
+  } else if (argument.size == 4) {
+    std::memcpy(to, argument.bytes(), 4);
+  } else {
+    std::memcpy(to, argument.bytes(), argument.size);
+  }
+}
+
+std::size_t Content::first_owner(std::size_t index) const noexcept {
+  std::size_t first = 1;
+  for (std::size_t i = 0; i < index; ++i) first += arguments_[i].owners;
+  return first;
+}
+
+Handle* Content::sole_owner(std::size_t index) noexcept {
+  return arguments_[index].owners == 1 ? &owners[first_owner(index)] : nullptr;
+}
+
+void Content::apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
+                    const void* replacement) const {
+  support::StackArray<void*, 64> scratch(arguments_.size());
+  void** values = scratch.data();
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    values[i] = const_cast<std::uint64_t*>(&words_[arguments_[i].word]);
+  }
+  if (replacement != nullptr) values[index] = const_cast<void*>(replacement);
+  CUgraphNodeParams params;
+  std::memset(&params, 0, sizeof params);
+  params.type = CU_GRAPH_NODE_TYPE_KERNEL;
+  params.kernel = {static_cast<CUfunction>(kernel_->description().function),
+                   shape_[0], shape_[1], shape_[2], shape_[3], shape_[4], shape_[5], shape_[6],
+                   values, nullptr, nullptr, nullptr};
+  check(executable != nullptr ? cu().cuGraphExecNodeSetParams(executable, node, &params)
+                              : cu().cuGraphNodeSetParams(node, &params),
+        "change a node");
+}
+
+Content::Attributes Content::attributes_of(const LaunchOptions& options) noexcept {
+  const Dim3 cluster = options.cluster ? *options.cluster : Dim3(0, 0, 0);
+  return {.cluster = {static_cast<std::uint32_t>(cluster.x), static_cast<std::uint32_t>(cluster.y),
+                      static_cast<std::uint32_t>(cluster.z)},
+          .priority = options.priority.value_or(0),
+          .has_priority = options.priority.has_value(),
+          .cooperative = options.cooperative,
+          .programmatic = options.programmatic};
 }
 
 void Content::require_same_attributes(const backend::Command& command) const {
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch == nullptr || kernel_ == nullptr) return;
-  const LaunchOptions& options = *launch->options;
-  if (!same(options.cluster, options_.cluster) || options.cooperative != options_.cooperative ||
-      options.programmatic != options_.programmatic || options.priority != options_.priority) {
-    throw UsageError(
-        "change a node: its cluster, cooperative, programmatic and priority options must stay as "
-        "they are; remove it and add another");
+  if (launch == nullptr || kernel_ == nullptr || attributes_of(*launch->options) == attributes_) {
+    return;
   }
-}
-
-void Content::relaunch(std::size_t index, const backend::Argument& argument,
-                       const std::function<void(const backend::Command&)>& submit) const {
-  if (index >= arguments_.size()) {
-    throw UsageError(text("change argument {} of '{}': it takes {} arguments", index,
-                          kernel_->description().name, arguments_.size()));
-  }
-  // Copies throughout, since `submit` may overwrite this content.
-  boost::container::small_vector<backend::Argument, 16> arguments(arguments_.begin(),
-                                                                  arguments_.end());
-  const boost::container::small_vector<std::byte, 256> values(values_.begin(), values_.end());
-  std::vector<backend::Use> uses;
-  for (const Use& use : uses_) uses.push_back({Handle::share(*use.owner), use.place});
-  const std::byte* value = values.data();
-  const backend::Use* use = uses.data();
-  for (backend::Argument& saved : arguments) {
-    if (saved.value != nullptr) saved.value = std::exchange(value, value + saved.size);
-    saved.uses = {std::exchange(use, use + saved.uses.size()), saved.uses.size()};
-  }
-  arguments[index] = argument;
-  LaunchOptions options = options_;
-  if (retain_ != nullptr) options.retain = Handle::share(*retain_);
-  CallbackSink sink(kernel_->device(), submit);
-  backend::launch(sink, backend::Access::handle(Ref<backend::Kernel>::share(*kernel_)), options,
-                  {arguments.data(), arguments.size()});
+  throw UsageError(
+      "change a node: its cluster, cooperative, programmatic and priority options must stay as they "
+      "are; remove it and add another");
 }
 
 const Content& require_launch(const Content* content) {
@@ -233,18 +264,29 @@ Binding::Binding(const Site& site, const backend::Command& command)
     : Owner(site.kinds.binding, Handle(site.origin)) {
   content_.reserve(command);
   content_.assign(command);
-  for (Owner* owner : command.uses) inherit_readiness(*owner);
-  const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  has_priority = launch != nullptr && launch->options->priority;
+  take_on_owners();
 }
 
-Binding::Binding(const Site& site, std::vector<Handle> owners, Types inside)
+Binding::Binding(const Site& site, const Content& launch, std::size_t index,
+                 const backend::Argument& argument)
+    : Owner(site.kinds.binding, Handle(site.origin)), content_(launch, index, argument) {
+  take_on_owners();
+}
+
+Binding::Binding(const Site& site, std::span<const Handle> owners, Types inside)
     : Owner(site.kinds.binding, Handle(site.origin)), types_inside(inside) {
-  content_.owners = std::move(owners);
-  for (const Handle& owner : content_.owners) {
-    inherit_readiness(*owner.owner());
-    has_priority |= static_cast<const Binding*>(owner.owner())->has_priority;
-  }
+  content_.owners.reserve(owners.size());
+  content_.owners.resize(owners.size());
+  std::ranges::copy(owners, &content_.owners[0]);
+  take_on_owners();
+  has_priority = std::ranges::any_of(owners, [](const Handle& inner) {
+    return static_cast<const Binding*>(inner.owner())->has_priority;
+  });
+}
+
+void Binding::take_on_owners() {
+  for (const Handle& owner : content_.owners) inherit_readiness(*owner.owner());
+  has_priority = content_.has_priority();
 }
 
 void Binding::for_each_owner(const Visitor& visit) const {

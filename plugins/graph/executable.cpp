@@ -12,6 +12,7 @@ module;
 #include <mutex>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -135,7 +136,7 @@ class Executable final : public backend::Executable {
 
   void change(backend::Graph& source, NodeId id, const backend::Command& command) override {
     require_outside_callback("change a node");
-    for (Owner* owner : command.uses) refuse_cycle(*owner);
+    for (Owner* owner : command.uses) admit(*owner);
     {
       const Locks locks(store_of(source), *this);
       replace(find(store_of(source), id, "change a node"), slots_[id.index], command);
@@ -146,14 +147,11 @@ class Executable final : public backend::Executable {
   void change_argument(backend::Graph& source, NodeId id, std::size_t index,
                        const backend::Argument& argument) override {
     require_outside_callback("change an argument");
-    if (argument.owner != nullptr) refuse_cycle(*argument.owner);
-    for (const backend::Use& use : argument.uses) refuse_cycle(*use.handle.owner());
+    for_each_use(argument, [this](Owner& owner) { admit(owner); });
     {
       const Locks locks(store_of(source), *this);
-      const Store::Record& record = find(store_of(source), id, "change an argument");
-      Slot& slot = slots_[id.index];
-      const auto submit = [&](const backend::Command& command) { replace(record, slot, command); };
-      require_launch(slot.content()).relaunch(index, argument, std::cref(submit));
+      CUgraphNode node = find(store_of(source), id, "change an argument").node;
+      replace_argument(node, slots_[id.index], index, argument);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
@@ -174,8 +172,8 @@ class Executable final : public backend::Executable {
   struct Locks {
     Locks(Store& store, Executable& executable) : first(store.mutex), second(executable.mutex_) {}
     DeferralScope deferral;
-    std::scoped_lock<std::mutex> first;
-    std::scoped_lock<std::mutex> second;
+    std::scoped_lock<Mutex> first;
+    std::scoped_lock<Mutex> second;
   };
 
   template <class Visit>
@@ -213,7 +211,7 @@ class Executable final : public backend::Executable {
       // A change since may have brought memory that this stream has not waited for.
       if (version != version_.load(std::memory_order_relaxed)) [[unlikely]]
         continue;
-      const ContextScope api(site_.context);
+      const ContextScope api(context_for(queue.queue(), site_.context));
       check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
       work.commit();
       return;
@@ -230,6 +228,11 @@ class Executable final : public backend::Executable {
     return record;
   }
 
+  void admit(Owner& owner) {
+    require_own_memory(site_, source_, owner);
+    refuse_cycle(owner);
+  }
+
   // These two come before the driver's call, as they can fail, and do no harm if it does.
 
   void take_on(Owner& owner) {
@@ -244,7 +247,6 @@ class Executable final : public backend::Executable {
 
   void replace(const Store::Record& record, Slot& slot, const backend::Command& command) {
     require_same_type(record.type, command);
-    require_own_memory(site_, source_, command);
     if (const Content* before = slot.content()) before->require_same_attributes(command);
     CUgraphNodeParams params = params_of(command, site_.context);
     std::unique_ptr<Content> fresh = slot.own ? nullptr : std::make_unique<Content>();
@@ -259,11 +261,34 @@ class Executable final : public backend::Executable {
     }
     if (slot.shared) let_go(*slot.shared);
     if (record.type != NodeType::empty) {
-      check(ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
+      check(ContextScope(context_for(record.type, site_))->cuGraphExecNodeSetParams(executable_, record.node, &params),
             "change a node");
     }
     content.assign(command);
     if (fresh) slot.own = std::move(fresh);
+    slot.shared = {};
+  }
+
+  void replace_argument(CUgraphNode node, Slot& slot, std::size_t index,
+                        const backend::Argument& argument) {
+    const Content& launch = require_launch(slot.content());
+    backend::check_argument(*launch.kernel(), index, argument);
+    for_each_use(argument, [this](Owner& owner) { take_on(owner); });
+
+    // In place, when a value replaces a value or one buffer replaces another.
+    Handle* held = slot.own && argument.owner != nullptr ? slot.own->sole_owner(index) : nullptr;
+    if (slot.own && argument.uses.empty() &&
+        (argument.owner != nullptr ? held != nullptr : !launch.has_owners(index))) {
+      if (held != nullptr) let_go(*held->owner());
+      launch.apply(executable_, node, index, argument.bytes());
+      slot.own->set_value(index, argument);
+      if (held != nullptr) *held = Handle::share(*argument.owner);
+      return;
+    }
+    auto fresh = std::make_unique<Content>(launch, index, argument);
+    for (const Handle& owner : launch.owners) let_go(*owner.owner());
+    fresh->apply(executable_, node);
+    slot.own = std::move(fresh);
     slot.shared = {};
   }
 
@@ -295,7 +320,8 @@ class Executable final : public backend::Executable {
     const auto node = std::ranges::find(store.records, info.errorNode, &Store::Record::node);
     if (info.errorNode != nullptr && node != store.records.end()) {
       where = text(", at {} node {}", name_of(node->type), node - store.records.begin());
-      if (!node->label.empty()) where += text(" ('{}')", node->label);
+      const auto label = store.labels.find(store.id_of(*node).index);
+      if (label != store.labels.end()) where += text(" ('{}')", label->second);
     }
     throw UsageError(text("update an executable: the driver refused: {}{}; instantiate it instead",
                           reason(info.result), where));
@@ -323,7 +349,7 @@ class Executable final : public backend::Executable {
   CUgraphExec executable_ = nullptr;
   std::atomic<bool> exposed_{false};
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::atomic<std::uint64_t> version_{0};
   std::vector<Slot> slots_;
   std::vector<Handle> extras_;

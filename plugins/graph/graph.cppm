@@ -54,44 +54,115 @@ const char* name_of(NodeType type) noexcept;
 /// A command, in the driver's terms. It points into the command.
 CUgraphNodeParams params_of(const backend::Command& command, CUcontext context);
 
-/// What a node uses and, for a launch, a copy from which one argument can be replaced.
+/// A lock that costs one atomic operation, since a node update takes two of them.
+class Mutex {
+ public:
+  inline void lock() noexcept {
+    if (taken_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+      wait();
+  }
+  inline void unlock() noexcept { taken_.store(false, std::memory_order_release); }
+
+ private:
+  void wait() noexcept;
+  std::atomic<bool> taken_{false};
+};
+
+/// An array that needs no allocation at the sizes of most nodes.
+template <class T>
+class SmallArray {
+ public:
+  /// Keeps the values, and is the only call that can fail.
+  void reserve(std::size_t size) {
+    if (size <= capacity_) return;
+    auto larger = std::make_unique<T[]>(size);
+    for (std::size_t i = 0; i < size_; ++i) larger[i] = std::move((*this)[i]);
+    heap_ = std::move(larger);
+    capacity_ = static_cast<std::uint32_t>(size);
+  }
+  void resize(std::size_t size) noexcept {
+    while (size_ > size) (*this)[--size_] = T{};
+    size_ = static_cast<std::uint32_t>(size);
+  }
+
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] const T* begin() const noexcept { return heap_ ? heap_.get() : local_; }
+  [[nodiscard]] const T* end() const noexcept { return begin() + size_; }
+  const T& operator[](std::size_t i) const noexcept { return begin()[i]; }
+  T& operator[](std::size_t i) noexcept { return (heap_ ? heap_.get() : local_)[i]; }
+
+ private:
+  static constexpr std::uint32_t usual = 6;
+  T local_[usual]{};
+  std::unique_ptr<T[]> heap_;
+  std::uint32_t size_ = 0;
+  std::uint32_t capacity_ = usual;
+};
+
+/// What a node uses and, for a launch, a copy in which one argument can be replaced.
 class Content {
  public:
   Content() = default;
-  Content(const Content&) = delete;
-  Content& operator=(const Content&) = delete;
+  /// A launch with one argument, which has been checked, replaced.
+  Content(const Content& launch, std::size_t index, const backend::Argument& argument);
 
   /// So that `assign` cannot fail.
   void reserve(const backend::Command& command);
-  /// Touches only the handles that differ. The command must not point into this content.
+  /// Touches only the handles that differ.
   void assign(const backend::Command& command) noexcept;
-
   /// Throws unless the command can take this content's place in a node.
   void require_same_attributes(const backend::Command& command) const;
-  /// Gives `submit` the launch with one argument replaced, after the checks of any launch.
-  void relaunch(std::size_t index, const backend::Argument& argument,
-                const std::function<void(const backend::Command&)>& submit) const;
+
+  /// The handle of an argument that has exactly one, or null.
+  [[nodiscard]] Handle* sole_owner(std::size_t index) noexcept;
+  [[nodiscard]] inline bool has_owners(std::size_t index) const noexcept {
+    return arguments_[index].owners != 0;
+  }
+  void set_value(std::size_t index, const backend::Argument& argument) noexcept;
+
+  /// Gives the launch to a node, of `executable` unless that is null. If `replacement` is not null,
+  /// it is the value of argument `index`.
+  void apply(CUgraphExec executable, CUgraphNode node, std::size_t index = 0,
+             const void* replacement = nullptr) const;
 
   /// Null unless it is a launch.
   [[nodiscard]] inline backend::Kernel* kernel() const noexcept { return kernel_; }
+  [[nodiscard]] inline bool has_priority() const noexcept { return attributes_.has_priority; }
 
-  std::vector<Handle> owners;
+  /// In the order of the command's uses: the kernel, each argument's, and what else is retained.
+  SmallArray<Handle> owners;
 
  private:
-  struct Use {
-    Owner* owner;
-    std::optional<Place> place;
+  struct Saved {
+    std::uint16_t word = 0;  // Parameters are at most 32 KiB in all.
+    std::uint32_t owners = 0;
+  };
+  struct Attributes {
+    std::uint32_t cluster[3]{};
+    int priority = 0;
+    bool has_priority = false;
+    bool cooperative = false;
+    bool programmatic = false;
+
+    bool operator==(const Attributes&) const = default;
   };
 
-  // These point at what `owners` holds.
+  static Attributes attributes_of(const LaunchOptions& options) noexcept;
+  [[nodiscard]] std::size_t first_owner(std::size_t index) const noexcept;
+
   backend::Kernel* kernel_ = nullptr;
-  Owner* retain_ = nullptr;
-  LaunchOptions options_;
-  /// Their pointers only say whether there is a value, and their spans how many uses.
-  std::vector<backend::Argument> arguments_;
-  std::vector<Use> uses_;
-  std::vector<std::byte> values_;
+  unsigned shape_[7]{};  // Grid, block and shared bytes.
+  Attributes attributes_;
+  SmallArray<Saved> arguments_;
+  SmallArray<std::uint64_t> words_;
 };
+
+/// Calls `visit` with each owner of an argument.
+template <class Visit>
+void for_each_use(const backend::Argument& argument, const Visit& visit) {
+  if (argument.owner != nullptr) visit(*argument.owner);
+  for (const backend::Use& use : argument.uses) visit(*use.handle.owner());
+}
 
 /// Throws unless `content` is that of a launch.
 const Content& require_launch(const Content* content);
@@ -101,8 +172,10 @@ void require_same_type(NodeType type, const backend::Command& command);
 class Binding final : public Owner {
  public:
   Binding(const Site& site, const backend::Command& command);
+  Binding(const Site& site, const Content& launch, std::size_t index,
+          const backend::Argument& argument);
   /// For a child graph: the bindings of its nodes, which are of the types `inside`.
-  Binding(const Site& site, std::vector<Handle> owners, Types inside);
+  Binding(const Site& site, std::span<const Handle> owners, Types inside);
 
   [[nodiscard]] inline const Content& content() const noexcept { return content_; }
   const Types types_inside = 0;
@@ -111,6 +184,8 @@ class Binding final : public Owner {
 
  private:
   void for_each_owner(const Visitor& visit) const override;
+
+  void take_on_owners();
 
   Content content_;
 };
@@ -130,7 +205,6 @@ class Store final : public Owner {
     std::uint32_t bodies = 0;
     Ref<Binding> binding{};
     CUuserObject object = nullptr;
-    std::string label{};
   };
 
   /// The graph itself, which is the first, or a body.
@@ -146,9 +220,12 @@ class Store final : public Owner {
   explicit Store(Site where);
   ~Store() override;
 
-  /// Checks the command, and takes hold of what it uses. Call it without the mutex.
+  // Without the mutex.
+
+  /// Throws if the graph must not hold `owner`.
+  void admit(Owner& owner);
+  /// Checks the command, and takes hold of what it uses.
   Ref<Binding> bind(const backend::Command& command);
-  using Owner::refuse_cycle;
 
   // With the mutex held.
 
@@ -181,7 +258,9 @@ class Store final : public Owner {
   const std::uint64_t identity;
   std::uint64_t cloned_from = 0;
 
-  mutable std::mutex mutex;
+  mutable Mutex mutex;
+  /// By a node's index.
+  std::unordered_map<std::uint32_t, std::string> labels;
   std::vector<Record> records;
   std::vector<Scope> scopes{1};
   /// What belongs to no one node: another library's captured work uses it.
@@ -217,8 +296,18 @@ class NodeMemory final : public Owner {
   const std::uint64_t graph;
 };
 
-/// Throws if the command uses another graph's node memory than that of `identity`.
-void require_own_memory(const Site& site, std::uint64_t identity, const backend::Command& command);
+void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner);
+
+/// Throws if `owner` is the node memory of another graph than `identity`.
+inline void require_own_memory(const Site& site, std::uint64_t identity, Owner& owner) {
+  if (owner.kind().options().recorded_only) [[unlikely]]
+    check_node_memory(site, identity, owner);
+}
+
+/// The context that the driver needs to be current for a node. A kernel brings its own.
+inline CUcontext context_for(NodeType type, const Site& site) noexcept {
+  return type == NodeType::kernel ? nullptr : site.context;
+}
 
 struct Edges {
   std::vector<CUgraphNode> nodes;

@@ -32,7 +32,7 @@ using Record = Store::Record;
 struct Locked {
   explicit Locked(const Store& store) : lock((require_outside_callback("use a graph"), store.mutex)) {}
   DeferralScope deferral;
-  std::scoped_lock<std::mutex> lock;
+  std::scoped_lock<Mutex> lock;
 };
 
 CUgraphNodeParams blank_params(CUgraphNodeType type) {
@@ -108,7 +108,7 @@ class Scope final : public backend::Graph {
     const Ref<Store> copy = copy_of(whole_store_of(child, "embed a graph"), "embed a graph");
     const Types inside = copy->types();
     Ref<Binding> binding = make_owner<Binding>(store.site, copy->held(), inside);
-    store.refuse_cycle(*binding);
+    store.admit(*binding);
     if (store.exposed) wait_until_ready(binding);
     CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_GRAPH);
     params.graph.graph = copy->scopes[0].graph;
@@ -203,7 +203,7 @@ class Scope final : public backend::Graph {
     backend::Kernel* kernel = record.binding ? record.binding->content().kernel() : nullptr;
     return {.type = record.type,
             .native = record.node,
-            .label = record.label,
+            .label = store.labels.contains(id.index) ? store.labels[id.index] : std::string(),
             .kernel = kernel != nullptr ? Ref<backend::Kernel>::share(*kernel) : Ref<backend::Kernel>(),
             .bodies = record.bodies};
   }
@@ -254,7 +254,8 @@ class Scope final : public backend::Graph {
 
   void set_label(NodeId id, std::string_view label) override {
     const Locked locked(store);
-    store.at(id, "label a node").label = label;
+    (void)store.at(id, "label a node");
+    store.labels[id.index] = label;
   }
 
   void remove(NodeId id) override {
@@ -266,21 +267,35 @@ class Scope final : public backend::Graph {
   }
 
   void change(Graph& /*source*/, NodeId id, const backend::Command& command) override {
-    replace(id, command, nullptr);
+    CUgraphNodeParams params = params_of(command, store.site.context);
+    Ref<Binding> binding = store.bind(command);
+    const Locked locked(store);
+    Record& record = store.at(id, "change a node");
+    require_same_type(record.type, command);
+    if (record.binding) record.binding->content().require_same_attributes(command);
+    rebind(record, std::move(binding), [&] {
+      if (record.type == NodeType::empty) return;
+      check(cu().cuGraphNodeSetParams(record.node, &params), "change a node");
+    });
   }
 
   void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
                        const backend::Argument& argument) override {
-    // Tried again if another thread changed the node meanwhile, so that neither change is lost.
-    for (bool done = false; !done;) {
+    for_each_use(argument, [&](Owner& owner) { store.admit(owner); });
+    for (;;) {
       const Ref<Binding> before = [&] {
         const Locked locked(store);
         return store.at(id, "change an argument").binding;
       }();
-      require_launch(before ? &before->content() : nullptr)
-          .relaunch(which, argument, [&](const backend::Command& command) {
-            done = replace(id, command, before.get());
-          });
+      const Content& launch = require_launch(before ? &before->content() : nullptr);
+      backend::check_argument(*launch.kernel(), which, argument);
+      const Ref<Binding> after = make_owner<Binding>(store.site, launch, which, argument);
+      if (store.exposed) wait_until_ready(after);
+      const Locked locked(store);
+      Record& record = store.at(id, "change an argument");
+      // If another thread changed the node meanwhile, neither change may be lost.
+      if (record.binding.get() != before.get()) continue;
+      return rebind(record, after, [&] { after->content().apply(nullptr, record.node); });
     }
   }
 
@@ -314,24 +329,14 @@ class Scope final : public backend::Graph {
         text("{}: the driver removes nothing from a graph that has memory nodes", operation));
   }
 
-  /// False if the node's binding is no longer `expected`, unless that is null.
-  bool replace(NodeId id, const backend::Command& command, const Binding* expected) {
-    CUgraphNodeParams params = params_of(command, store.site.context);
-    Ref<Binding> binding = store.bind(command);
-    const Locked locked(store);
-    Record& record = store.at(id, "change a node");
-    if (expected != nullptr && record.binding.get() != expected) return false;
-    require_same_type(record.type, command);
-    if (record.binding) record.binding->content().require_same_attributes(command);
+  template <class TellDriver>
+  void rebind(Record& record, Ref<Binding> binding, const TellDriver& tell_driver) {
     const ContextScope api(store.site.context);
     CUuserObject object = store.attach(binding);
     const Undo release_object([&] { store.detach(object); });
-    if (record.type != NodeType::empty) {
-      check(api->cuGraphNodeSetParams(record.node, &params), "change a node");
-    }
+    tell_driver();
     std::swap(record.object, object);
     record.binding = std::move(binding);
-    return true;
   }
 
   static Ref<Store> copy_of(Store& source, const char* operation) {
@@ -350,6 +355,7 @@ class Scope final : public backend::Graph {
               operation);
       }
       extras = source.extras;
+      copy->labels = source.labels;
       copy->scopes[0].leaves = source.scopes[0].leaves;
       copy->history = source.history;
       // Far from the original's serials, so that nodes added to each are never taken for copies.

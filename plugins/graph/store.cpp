@@ -1,6 +1,7 @@
 /// The table of a graph's nodes.
 module;
 #include <cuda.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +12,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -40,6 +42,12 @@ void set_attributes(CUgraphNode node, const LaunchOptions& options) {
 }
 
 }  // namespace
+
+void Mutex::wait() noexcept {
+  for (int round = 0; taken_.exchange(true, std::memory_order_acquire); round = std::min(round + 1, 200)) {
+    round < 100 ? std::this_thread::yield() : (void)usleep(round - 99);
+  }
+}
 
 Edges edges_of(CUgraphNode node, bool dependents) {
   const auto query = dependents ? cu().cuGraphNodeGetDependentNodes : cu().cuGraphNodeGetDependencies;
@@ -89,10 +97,14 @@ void Store::for_each_owner(const Visitor& visit) const {
   for (const Handle& extra : extras) visit(*extra.owner());
 }
 
+void Store::admit(Owner& owner) {
+  require_own_memory(site, identity, owner);
+  refuse_cycle(owner);
+}
+
 Ref<Binding> Store::bind(const backend::Command& command) {
   require_outside_callback("add to a graph");
-  require_own_memory(site, identity, command);
-  for (Owner* owner : command.uses) refuse_cycle(*owner);
+  for (Owner* owner : command.uses) admit(*owner);
   Ref<Binding> binding = make_owner<Binding>(site, command);
   if (exposed) wait_until_ready(binding);  // Raw launches will wait for nothing.
   return binding;
@@ -163,6 +175,7 @@ void Store::forget(Record& record) noexcept {
   }
   detach(record.object);
   by_node_.erase(record.node);
+  labels.erase(id_of(record).index);
   scopes[record.scope].stale = true;
   note(~std::uint64_t{id_of(record).index});
   record = {};
@@ -233,14 +246,15 @@ NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
     }
   }
 
-  const ContextScope api(site.context);
+  const ContextScope api(exposed ? site.context : context_for(type, site));
   CUuserObject object = attach(binding);
   Undo release_object([&] { detach(object); });
   CUgraphNode node = nullptr;
   check(api->cuGraphAddNode(&node, graph, dependencies_.empty() ? nullptr : dependencies_.data(),
                             edges.empty() ? nullptr : edges.data(), dependencies_.size(), &params),
         "add a node");
-  if (options != nullptr) {
+  if (options != nullptr && (options->cluster || options->cooperative || options->priority)) {
+    const ContextScope current(site.context);
     Undo remove_node([&] {
       if (api->cuGraphDestroyNode(node) == CUDA_SUCCESS) return;
       // Beside memory nodes it cannot be removed, so it must keep what it uses.

@@ -179,6 +179,7 @@ Emit set_usable(CUdeviceptr address, bool usable) {
 }
 
 void configure(Node& node, CUgraphNodeParams& params) {
+  if (params.type != CU_GRAPH_NODE_TYPE_KERNEL) current_device();
   node.type = params.type;
   if (params.type == CU_GRAPH_NODE_TYPE_KERNEL) {
     const auto& k = params.kernel;
@@ -270,7 +271,7 @@ CUresult cuGraphNodeFindInClone(CUgraphNode* twin, CUgraphNode original, CUgraph
 CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
                         const CUgraphEdgeData* /*edges*/, std::size_t count,
                         CUgraphNodeParams* params) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     Node node{.graph = graph, .after = {after, after + count}};
     configure(node, *params);
     *added = add_node(std::move(node));
@@ -372,7 +373,7 @@ CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
 }
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     if (stream_of(stream)->capture) forbid("a replay in a capture");
     Executable& executable = *all().executables[handle];
     enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [&](std::deque<Op>& ops) {
@@ -412,7 +413,7 @@ CUresult cuGraphExecUpdate(CUgraphExec handle, CUgraph graph, CUgraphExecUpdateR
 
 CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode handle,
                                   CUgraphNodeParams* params) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     Step& step = step_of(executable, handle);
     if (step.type != params->type) forbid("a change of a node's type");
     Node node;

@@ -236,8 +236,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values,
                           void** /*extra*/) {
-  SIM_CALL(context, {
-    if (stream_of(config->hStream)->device != current_device()) forbid("another device's stream");
+  SIM_CALL(on_stream, {
     enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL, launch(function, *config, values));
   });
 }

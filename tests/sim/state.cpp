@@ -101,6 +101,7 @@ CUstreamCaptureMode& capture_mode() {
 }
 
 int current_device() {
+  if (context_stack().empty()) forbid("no current context", CUDA_ERROR_INVALID_CONTEXT);
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(context_stack().back())) - 1;
 }
 
@@ -127,9 +128,9 @@ CUresult call(const char* name, unsigned rules, const std::function<void()>& bod
       books().failed = name;
       throw Failure{CUDA_ERROR_UNKNOWN};
     }
-    if ((rules & context) != 0) {
-      if (context_stack().empty()) forbid("no current context", CUDA_ERROR_INVALID_CONTEXT);
-      if (state().dead != CUDA_SUCCESS) throw Failure{state().dead};
+    if ((rules & context) != 0) current_device();
+    if ((rules & (context | on_stream)) != 0 && state().dead != CUDA_SUCCESS) {
+      throw Failure{state().dead};
     }
     if ((rules & unsafe) != 0) break_captures();
     body();

@@ -162,6 +162,8 @@ enum Rules : std::uint8_t {
   unsafe = 2,
   /// Never made to fail: it only undoes something, or describes an error.
   reliable = 4,
+  /// Like `context`, but a stream other than a default one brings its own.
+  on_stream = 8,
 };
 
 /// Runs one driver call, locked.

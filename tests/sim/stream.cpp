@@ -122,7 +122,10 @@ CUresult cuStreamGetPriority(CUstream stream, int* priority) {
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
-  SIM_CALL(context, { *id = stream_of(stream)->id; });
+  SIM_CALL(context, {
+    refuse_in_capture(stream_of(stream)->capture);
+    *id = stream_of(stream)->id;
+  });
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* home) {
@@ -170,7 +173,7 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream handle) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     const auto stream = stream_of(handle);
     if (stream->capture) {
       state().events[event]->capture = stream->capture;
@@ -232,7 +235,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                                 CUgraph* graph, const CUgraphNode** tail,
                                 const CUgraphEdgeData** edges, std::size_t* count) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     const auto stream = stream_of(handle);
     *status = !stream->capture          ? CU_STREAM_CAPTURE_STATUS_NONE
               : stream->capture->spoilt ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
