@@ -1,6 +1,7 @@
 #include <benchmark/benchmark.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <fstream>
 #include <memory>
@@ -80,6 +81,7 @@ void register_sides(const bench::Row& row) {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  setenv("TENURE_CACHE", "0", 1);  // The user's cache is left alone.
   benchmark::Initialize(&argc, argv, [] {
     std::puts("--paired [--filter=TEXT] [--json=FILE], or Google Benchmark's options:");
     benchmark::PrintDefaultHelp();

@@ -5,7 +5,7 @@ function(tenure_example name)
   add_dependencies(${name} tenure_plugins)
   tenure_bundle(${name} examples)
   add_test(NAME example.${name} COMMAND ${name})
-  set_tests_properties(example.${name} PROPERTIES SKIP_RETURN_CODE 77)
+  set_tests_properties(example.${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT TENURE_CACHE=0)
 endfunction()
 
 tenure_add_folders()

@@ -106,6 +106,7 @@ class Executable final : public backend::Executable {
   }
 
   void upload(const Stream& stream) override {
+    const ContextScope current(site_.context);
     enqueue(stream, "upload a graph", cu().cuGraphUpload);
   }
 

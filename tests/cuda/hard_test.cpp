@@ -136,6 +136,8 @@ TEST_F(Hard, EachDriverCallFailsInTurnWithAnErrorAndNoLeak) {
       result = tour(device, load_kernels(), producer, given);
     } catch (const DeviceError& error) {
       EXPECT_EQ(error.code(), CUDA_ERROR_UNKNOWN);
+    } catch (const Unavailable& error) {
+      EXPECT_TRUE(mentions(error.what(), {"initialise"}));
     }
     const char* failed = driver->fail_call(0);
     SCOPED_TRACE(text("call {}: {}", nth, failed != nullptr ? failed : "none"));

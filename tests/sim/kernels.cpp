@@ -237,6 +237,11 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values,
                           void** /*extra*/) {
   SIM_CALL(on_stream, {
+    // It runs in its stream's context, whichever is current.
+    const std::intptr_t home = stream_of(config->hStream)->device + 1;
+    context_stack().push_back(reinterpret_cast<CUcontext>(home));  // NOLINT(*-no-int-to-ptr)
+    const std::unique_ptr<std::vector<CUcontext>, void (*)(std::vector<CUcontext>*)> pop(
+        &context_stack(), [](std::vector<CUcontext>* stack) { stack->pop_back(); });
     enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL, launch(function, *config, values));
   });
 }

@@ -22,8 +22,6 @@ constexpr int n = side * side;
 constexpr double tolerance = 1e-20;  // Of the squared residual.
 
 constexpr const char* source = R"(
-extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long, unsigned);
-
 struct Scalars { double rr, pap, next_rr, steps; };
 
 __device__ int cell() { return blockIdx.x * blockDim.x + threadIdx.x; }

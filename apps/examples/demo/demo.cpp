@@ -86,7 +86,7 @@ void queue_on_gpu(const tenure::Device& device, const tenure::Buffer& result) {
 
   const tenure::Graph graph(device);
   graph.launch(saxpy, shape, 2.0F, x, y, n);
-  const auto replay = watched("the executable, which the driver lets go early", graph.instantiate());
+  const auto replay = graph.instantiate();
 
   stream.call([] { std::this_thread::sleep_for(delay); });
   stream.fill(y, 0.0F);
@@ -133,7 +133,7 @@ int main() try {
 
   say("dropped every handle, without waiting");
   for (const tenure::LiveOwner& owner : tenure::snapshot()) {
-    if (owner.label.empty() || owner.in_use_on.empty()) continue;
+    if (owner.label.empty() || owner.hold != tenure::Hold::work) continue;
     say(text("held for work in flight: {} ({}, {} bytes)", owner.label, owner.kind, owner.bytes));
   }
   tenure::synchronize();
