@@ -101,6 +101,9 @@ Code compile_ptx(std::string source, const std::string& name, const std::string&
     throw UsageError(
         text("{}: option format cannot be ltoir for PTX; link it as it is", operation));
   }
+  if (source.find(".version") == std::string::npos) {
+    throw CompileError(text("{}: it is not PTX, which starts with a .version line", operation));
+  }
   const backend::Image image = backend::inspect(std::as_bytes(std::span(source)), operation);
   if (image.format != Format::ptx) {
     throw UsageError(text("{}: it is compiled code, not PTX; use Code::load", operation));

@@ -136,11 +136,17 @@ Source Source::file(const std::string& path) {
   std::string bytes = read_file(path);
   std::string extension = std::filesystem::path(path).extension();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (extension == ".cu") return {Language::cuda, std::move(bytes), path};
-  if (extension == ".ll" || extension == ".bc") return {Language::nvvm, std::move(bytes), path};
-  if (extension == ".ptx") return {Language::ptx, std::move(bytes), path};
-  throw UsageError(support::text(
-      "read {}: its language is unknown; the name must end in .cu, .ll, .bc or .ptx", path));
+  if (extension != ".cu" && extension != ".ll" && extension != ".bc" && extension != ".ptx") {
+    throw UsageError(support::text(
+        "read {}: its language is unknown; the name must end in .cu, .ll, .bc or .ptx", path));
+  }
+  if (bytes.empty()) {
+    throw UsageError(support::text("read {}: it is empty; save or generate it again", path));
+  }
+  const Language language = extension == ".cu"    ? Language::cuda
+                            : extension == ".ptx" ? Language::ptx
+                                                  : Language::nvvm;
+  return {language, std::move(bytes), path};
 }
 
 std::string clean_text(std::string_view bytes, Language language, std::string_view name) {
@@ -160,12 +166,16 @@ std::string clean_text(std::string_view bytes, Language language, std::string_vi
   while (clean.starts_with("\xef\xbb\xbf")) clean.erase(0, 3);
   // A C string's terminator, or the end-of-file mark of DOS.
   while (clean.ends_with('\0') || clean.ends_with('\x1a')) clean.pop_back();
-  if (const std::size_t at = clean.find('\0'); at != std::string::npos) {
-    throw CompileError(
-        text("compile {}: line {} has a NUL character, so it is binary, or UTF-16 with no byte "
-             "order mark; save it as UTF-8",
-             name, 1 + std::ranges::count(std::string_view(clean).substr(0, at), '\n')));
-  }
+  const auto refuse = [&](std::string_view found, const char* why) {
+    if (const std::size_t at = clean.find(found); at != std::string::npos) {
+      throw CompileError(text("compile {}: line {} has {}", name,
+                              1 + std::ranges::count(std::string_view(clean).substr(0, at), '\n'),
+                              why));
+    }
+  };
+  refuse("\0"sv,
+         "a NUL character, so it is binary, or UTF-16 with no byte order mark; save it as UTF-8");
+  refuse("\x1b[", "a terminal's colour code; remove it, or in a string write it as \\033");
   if (!clean.ends_with('\n')) clean += '\n';
   if (language == Language::ptx) blank_wide_comments(clean);
   return clean;

@@ -2,6 +2,11 @@
 // Last, because it imports.
 #include "tests/compile/samples.hpp"
 
+// NOLINTBEGIN(*-reserved-identifier): the leak checker's own names. They are null without it.
+extern "C" [[gnu::weak]] void __lsan_disable();
+extern "C" [[gnu::weak]] void __lsan_enable();
+// NOLINTEND(*-reserved-identifier)
+
 namespace tenure::test {
 namespace {
 
@@ -11,6 +16,20 @@ using Names = std::vector<std::string>;
 
 Code cuda(const std::string& source, const CompileOptions& options = to_ptx) {
   return compile(Source::cuda(source), options);
+}
+
+/// nvJitLink 13.0 leaks some of its own memory on an undefined symbol or a refused option, even
+/// though its handle is destroyed.
+Code failing_link(const Code& input, const CompileOptions& options) {
+  struct Unchecked {
+    Unchecked() {
+      if (__lsan_disable != nullptr) __lsan_disable();
+    }
+    ~Unchecked() {
+      if (__lsan_enable != nullptr) __lsan_enable();
+    }
+  } const unchecked;
+  return link({input}, options);
 }
 
 CompileOptions with(CompileOptions options, const std::function<void(CompileOptions&)>& change) {
@@ -122,7 +141,7 @@ TEST_F(Compile, RefusesBadOptionsByName) {
   const auto refused = [&](const CompileOptions& options, std::string_view name) {
     EXPECT_TRUE(refuses([&] { return cuda(assign_cu, options); }, {name}));
     EXPECT_TRUE(refuses([&] { return compile(Source::nvvm(root_ll), options); }, {name}));
-    EXPECT_TRUE(refuses([&] { return link({part}, options); }, {name}));
+    EXPECT_TRUE(refuses([&] { return failing_link(part, options); }, {name}));
   };
   refused(WITH(to_cubin, flags = {"-g", "-w\0x"s}), "flags[1] has a NUL character after '-w'");
   refused(WITH(to_cubin, defines = {"A\0"s}), "defines[0]");
@@ -322,8 +341,8 @@ TEST_F(Compile, LinkErrorsNameTheCause) {
   EXPECT_TRUE(refuses<CompileError>([] { return cuda(calls_twice_cu, to_cubin); },
                                     {"twice", "relocatable"}));
   const Code caller = cuda(calls_twice_cu, WITH(to_ptx, relocatable = true));
-  EXPECT_TRUE(
-      refuses<CompileError>([&] { return link({caller}, to_cubin); }, {"link source.cu", "twice"}));
+  EXPECT_TRUE(refuses<CompileError>([&] { return failing_link(caller, to_cubin); },
+                                    {"link source.cu", "twice"}));
   EXPECT_TRUE(refuses([] { return link({cuda(assign_cu, to_cubin)}, to_cubin); }, {"relocatable"}));
   EXPECT_TRUE(refuses([] { return link({}, to_cubin); }, {"no inputs"}));
   EXPECT_TRUE(refuses([] { return link({Code()}, to_cubin); }, {"link", "empty"}));
@@ -398,6 +417,11 @@ TEST_F(Compile, TextAsEditorsSaveItCompilesLikeTheCleanText) {
   EXPECT_TRUE(refuses<CompileError>([&] { return cuda(widen(u"int x;", false)); }, {"UTF-16"}));
   EXPECT_TRUE(refuses<CompileError>([&] { return cuda("\xff\xfe!"); }, {"UTF-16", "not valid"}));
   EXPECT_TRUE(refuses<CompileError>([&] { return cuda("int\xc2\xa0x;"); }, {"not ASCII"}));
+  EXPECT_TRUE(refuses<CompileError>([] { return cuda("\n\x1b[32mint x;"); }, {"line 2", "colour"}));
+  EXPECT_TRUE(
+      refuses<CompileError>([] { return compile(Source::ptx(assign_cu), to_cubin); }, {"not PTX"}));
+  write("empty.cu", "");
+  EXPECT_TRUE(refuses([] { return Source::file("empty.cu"); }, {"empty.cu", "it is empty"}));
 
   write("in/marked.h", "\xef\xbb\xbf#include \"value.h\"\r\n");
   for (const std::string value : {"7321", "7322"}) {
