@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from helpers import download, still, upload
+from helpers import download, eventually, still, upload
 
 import tenure
 
@@ -65,6 +65,11 @@ def test_torch_round_trips(torch, dtype, place):
     assert (back.data_ptr(), back.stride()) == (expected.data_ptr(), expected.stride())
     assert (back.dtype, back.device) == (x.dtype, x.device)
     assert back.cpu().tolist() == expected.cpu().tolist()
+
+
+def test_an_extension_hands_its_memory_to_torch(torch):
+    x = torch.randn(300, 500, device="cuda")
+    assert torch.equal(pytest.importorskip("fused_extension").transposed(x + 1), x.T + 1)
 
 
 def test_a_lazily_conjugated_torch_tensor_is_refused(torch):
@@ -167,6 +172,35 @@ def test_torch_allocates_the_output_and_captures_the_launch(torch, twice):
     graph.replay()
     assert isinstance(out, torch.Tensor)
     assert out.min().item() == 12
+
+
+def test_a_torch_graph_keeps_the_tensors_of_a_captured_launch(torch, twice):
+    out = torch.zeros(N, device="cuda")
+    x = torch.full((N,), 3.0, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tenure.current_stream(x).launch(twice, 64, 256, out, x, N)
+    with_x = torch.cuda.memory_allocated()
+    del x
+    assert still(lambda: torch.cuda.memory_allocated() == with_x)
+    torch.full((N,), -1.0, device="cuda")
+    graph.replay()
+    assert out.min().item() == 6
+    del graph
+    assert eventually(lambda: torch.cuda.memory_allocated() <= with_x - 4 * N)
+
+
+def test_a_tenure_graph_replays_on_dropped_torch_tensors(torch, gpu, twice):
+    side, out = gpu.create_stream(), torch.zeros(N, device="cuda")
+    x = torch.full((N,), 3.0, device="cuda")
+    with side.capture() as capture:
+        side.launch(twice, 64, 256, out, x, N)
+    executable = capture.graph.instantiate()
+    del x, capture
+    torch.full((N,), -1.0, device="cuda")
+    side.replay(executable)
+    side.synchronize()
+    assert out.min().item() == 6
 
 
 def test_a_loop_of_gigabyte_temporaries_stays_within_the_budget(torch, gpu, assign):

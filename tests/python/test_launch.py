@@ -1,4 +1,5 @@
 import ctypes
+import math
 import random
 import struct
 import weakref
@@ -11,15 +12,13 @@ import tenure
 
 # The simulated driver knows these kernels by name.
 SOURCE = """
+#include <tenure/strided.hpp>
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
     y[i] += a * x[i];
 }
-struct Matrix { int* data; long long shape[2]; long long strides[2]; };
-extern "C" __global__ void add_matrix(int* to, Matrix from) {
-  for (int row = 0; row < from.shape[0]; ++row)
-    for (int column = 0; column < from.shape[1]; ++column)
-      *to++ += from.data[row * from.strides[0] + column * from.strides[1]];
+extern "C" __global__ void add_matrix(int* to, tenure::Strided<const int, 2> from) {
+  for (int i = 0; i < from.size(); ++i) to[i] += from.flat(i);
 }
 """
 
@@ -148,6 +147,35 @@ def test_compiling_needs_no_gpu_and_errors_carry_the_log():
     assert bytes(tenure.compile(SOURCE, "sm_90")).startswith(b"\x7fELF")
     with pytest.raises(tenure.CompileError, match=r"(?s)mine\.cu.*missing"):
         tenure.compile("__global__ void f() { missing(); }", "sm_90", name="mine.cu")
+
+
+def test_compile_options_take_effect():
+    source = """
+        #include "mine.h"
+        #warning "look here"
+        template <int N> __global__ void put(int* to) { *to = N + FROM_HEADER + FROM_OPTION; }
+    """
+    options = {"headers": {"mine.h": "#define FROM_HEADER 1"}, "defines": ["FROM_OPTION=2"]}
+    code = tenure.compile(source, "sm_90", names=["put<3>"], standard="c++20", **options)
+    assert b"_Z3putILi3EEvPi" in bytes(code)
+    assert "look here" in code.log
+    with pytest.raises(tenure.UsageError, match="max_registers"):
+        tenure.compile(SOURCE, "sm_90", max_registers=1)
+    with pytest.raises(TypeError):
+        tenure.compile(SOURCE, "sm_90", defines="ONE")
+
+
+def test_an_extension_takes_and_returns_tensors(gpu):
+    extension = pytest.importorskip("fused_extension")
+    x, bias = np.linspace(-2, 2, 12, dtype="float32").reshape(3, 4), np.ones(3, "float32")
+    out = extension.bias_gelu(upload(gpu, x).permute(1, 0), upload(gpu, bias))
+    gelu = np.vectorize(lambda v: v * (1 + math.erf(v / math.sqrt(2))) / 2)
+    np.testing.assert_allclose(download(out), gelu(x.T + bias), atol=1e-6)
+    np.testing.assert_array_equal(download(extension.transposed(upload(gpu, x))), x.T)
+    with pytest.raises(RuntimeError, match=r"bias: expected shape \[4\]"):
+        extension.bias_gelu(upload(gpu, x), upload(gpu, bias))
+    with pytest.raises(TypeError, match="DLPack"):
+        extension.transposed("x")
 
 
 def test_events_order_and_time_streams(device):

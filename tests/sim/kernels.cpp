@@ -1,5 +1,6 @@
 /// Libraries and launches. A kernel is found by name in the image, and its host build is run.
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <tuple>
 #include <type_traits>
@@ -88,10 +89,19 @@ KernelCode code_of(const char* name, void (*kernel)(T...), int barriers = 0) {
 const std::vector<KernelCode>& known_kernels() {
 #define SIM_KERNEL(name) code_of(#name, name)
   static const auto* const kernels = new std::vector{
-      SIM_KERNEL(saxpy),         SIM_KERNEL(assign),     SIM_KERNEL(add),
-      SIM_KERNEL(nothing),       SIM_KERNEL(scale),      SIM_KERNEL(gather),
-      SIM_KERNEL(set_condition), SIM_KERNEL(count_down), SIM_KERNEL(crash),
-      SIM_KERNEL(add_matrix),    SIM_KERNEL(copy_units), code_of("copy_tiles", copy_tiles, 1),
+      SIM_KERNEL(saxpy),
+      SIM_KERNEL(assign),
+      SIM_KERNEL(add),
+      SIM_KERNEL(nothing),
+      SIM_KERNEL(scale),
+      SIM_KERNEL(gather),
+      SIM_KERNEL(set_condition),
+      SIM_KERNEL(count_down),
+      SIM_KERNEL(crash),
+      SIM_KERNEL(add_matrix),
+      SIM_KERNEL(bias_gelu),
+      SIM_KERNEL(copy_units),
+      code_of("copy_tiles", copy_tiles, 1),
   };
   return *kernels;
 }

@@ -42,6 +42,15 @@ extern "C" __global__ void add_matrix(int* to, Matrix from) {
   }
 }
 
+// As in the Python examples.
+extern "C" __global__ void bias_gelu(float* out, const float* x, const float* bias, long long size,
+                                     long long columns) {
+  FOR_EACH(i, size) {
+    const float v = x[i] + bias[i % columns];
+    out[i] = 0.5F * v * (1.0F + erff(v * 0.70710678F));
+  }
+}
+
 extern "C" __global__ void crash() { __trap(); }
 
 #ifdef __CUDACC_RTC__

@@ -65,7 +65,7 @@ def compare(ours: Sample, baseline: Sample, pairs: int) -> dict[str, float]:
     }
 
 
-def imports(library: str) -> Sides:
+def imports(library: str, stream: int = -1) -> Sides:
     from cuda.core.utils import StridedMemoryView
 
     place = {"device": "cuda"} if library == "torch" else {}
@@ -74,16 +74,16 @@ def imports(library: str) -> Sides:
         "ours": tenure.from_dlpack,
         "theirs": StridedMemoryView.from_dlpack,
     }
-    # With -1 the baseline orders no stream, which is its fastest form.
-    return timed("ours(x)", 512, names), timed("theirs(x, -1)", 512, names)
+    # Tenure's import is always safe for any stream. With -1 the baseline's is ordered with none.
+    return timed("ours(x)", 512, names), timed(f"theirs(x, {stream})", 512, names)
 
 
 def imports_on_side_stream() -> Sides:
-    """Unlike the default stream, this one must be fenced at once. The baseline fences nothing."""
+    """Unlike the default stream, this one is fenced at once, and so is the baseline's."""
     import torch
 
     torch.cuda.set_stream(torch.cuda.Stream())
-    return imports("torch")
+    return imports("torch", 1)
 
 
 def launches(peer: str, on_side: bool = False) -> Sides:
@@ -118,7 +118,7 @@ def launches(peer: str, on_side: bool = False) -> Sides:
 
         names |= {name: cupy.ones(1024, dtype="float32") for name in "xyz"}
         names |= {"peer": cupy.RawKernel(EMPTY, "empty")}
-        names |= {"queue": cupy.cuda.ExternalStream(theirs.cuda_stream)}
+        names |= {"queue": cupy.cuda.Stream.from_external(names["stream"])}
         names["queue"].use()
         baseline = "peer((1,), (32,), (x, y, z, one))"
     return (
@@ -138,18 +138,21 @@ def copies(shape: tuple[int, ...], axes: tuple[int, ...], dtype: str) -> Sides:
     )
 
 
-VIEW = "cuda.core StridedMemoryView.from_dlpack"
+VIEW = "cuda.core StridedMemoryView.from_dlpack(x, -1)"
+ORDERED = "cuda.core StridedMemoryView.from_dlpack(x, 1)"
 BARE = "cuda.core launch on data_ptr()"
 TORCH = "torch contiguous()"
 ROWS = [
     Row("Python import, torch", VIEW, lambda: imports("torch"), 0.5),
     Row("Python import, NumPy", VIEW, lambda: imports("numpy"), 0.6),
     Row("Python import, CuPy", VIEW, lambda: imports("cupy"), 0.6),
+    Row("Python import, torch, both ordered", ORDERED, lambda: imports("torch", 1)),
+    Row("Python import, CuPy, both ordered", ORDERED, lambda: imports("cupy", 1)),
     Row("transpose 8192 x 8192 float32", TORCH, lambda: copies((8192, 8192), (1, 0), "float32"), 1),
     Row("transpose 8192 x 8192 float16", TORCH, lambda: copies((8192, 8192), (1, 0), "float16"), 1),
     Row("NCHW to NHWC float32", TORCH, lambda: copies((64, 256, 56, 56), (0, 2, 3, 1), "float32")),
     Row("swap outer axes float32", TORCH, lambda: copies((512, 512, 128), (1, 0, 2), "float32")),
-    Row("Python import, torch on a side stream", VIEW, imports_on_side_stream),
+    Row("Python import, torch on a side stream", ORDERED, imports_on_side_stream),
     Row("Python launch, 3 torch tensors", BARE, lambda: launches("cuda.core"), 1),
     Row("Python launch, 3 torch tensors, side stream", BARE, lambda: launches("cuda.core", True)),
     Row("Python launch, 3 torch tensors, by CuPy", "CuPy RawKernel", lambda: launches("cupy")),

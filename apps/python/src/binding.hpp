@@ -32,6 +32,7 @@ void bind_dlpack(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_launch(nb::module_& module);
 void bind_compile(nb::module_& module);
+void bind_graph(nb::module_& module);
 
 /// Sets the exception being handled as Python's.
 void raise_current_exception() noexcept;
@@ -55,10 +56,26 @@ struct TensorObject {
   /// captured, so its fence can wait until another stream needs it.
   bool unfenced;
 
-  [[nodiscard]] static nb::handle type() noexcept;
+  [[nodiscard]] static nb::handle type() noexcept {
+    return reinterpret_cast<PyObject*>(python_type);
+  }
   /// Null for any other object.
-  [[nodiscard]] static TensorObject* of(nb::handle object) noexcept;
+  [[nodiscard]] static TensorObject* of(nb::handle object) noexcept {
+    return object.type().is(type()) ? reinterpret_cast<TensorObject*>(object.ptr()) : nullptr;
+  }
   [[nodiscard]] static nb::object make(Tensor&& tensor, bool unfenced = false);
+  /// From a function that gives the tensor, which is then never moved.
+  template <class Give>
+  [[nodiscard]] static nb::object make_in_place(const Give& give) {
+    std::unique_ptr<TensorObject, void (*)(void*)> object(
+        static_cast<TensorObject*>(PyObject_Malloc(sizeof(TensorObject))), PyObject_Free);
+    if (!object) throw std::bad_alloc();
+    ::new (&object->tensor) Tensor(give());
+    object->unfenced = false;
+    return nb::steal(PyObject_Init(&object.release()->base, python_type));
+  }
+
+  static inline PyTypeObject* python_type = nullptr;
 
   /// The tensor, made safe for work on `stream`, or on any stream if that is empty.
   const Tensor& for_use_on(const Stream& stream);
@@ -75,7 +92,7 @@ void tensor_method(const char* name, Function function, const Extra&... extra) {
 /// stream, any can.
 class Operands {
  public:
-  explicit Operands(const Stream& stream) noexcept : stream_(stream) {}
+  explicit Operands(const Stream& stream);
 
   [[nodiscard]] Tensor tensor(nb::handle object);
   /// A tensor, any other Tenure object, a list or tuple of those, or None.
@@ -83,6 +100,8 @@ class Operands {
 
  private:
   const Stream& stream_;
+  std::optional<Place> place_;
+  std::uintptr_t number_ = 0;
   /// The producer that was fenced last: one wait serves all its tensors.
   std::uintptr_t fenced_ = 0;
 };

@@ -22,9 +22,13 @@ PyObject* import_object(PyObject* /*module*/, PyObject* const* arguments, Py_ssi
       throw nb::type_error("call it as from_dlpack(tensor, /, *, stream: Stream | None = None)");
     }
     if (TensorObject::of(arguments[0]) != nullptr) return Py_NewRef(arguments[0]);
-    auto [tensor, producer] = detail::import_tensor(arguments[0], consumer);
-    if (producer > legacy_stream) detail::mark_ready(tensor, producer);
-    return TensorObject::make(std::move(tensor), producer == legacy_stream).release().ptr();
+    std::uintptr_t producer = 0;
+    nb::object object = TensorObject::make_in_place(
+        [&] { return detail::import_tensor(arguments[0], consumer, producer); });
+    auto& made = *reinterpret_cast<TensorObject*>(object.ptr());
+    made.unfenced = producer == legacy_stream;
+    if (producer > legacy_stream) detail::mark_ready(made.tensor, producer);
+    return object.release().ptr();
   });
 }
 
@@ -181,17 +185,25 @@ constexpr DLPackExchangeAPI table{
 
 }  // namespace
 
+Operands::Operands(const Stream& stream) : stream_(stream) {
+  if (!stream) return;
+  const backend::Stream& queue = backend::Access::get(stream, "enqueue");
+  place_ = queue.device().place();
+  number_ = reinterpret_cast<std::uintptr_t>(queue.queue());
+}
+
 Tensor Operands::tensor(nb::handle object) {
-  if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
-  auto [tensor, producer] = detail::import_tensor(object.ptr(), stream_);
-  if (producer == 0) return std::move(tensor);
-  // Nothing but this one enqueue can use the import, so its own stream needs no fence.
-  const bool local = stream_ && tensor.place() == stream_.device();
-  if (!local || (producer != fenced_ && producer != detail::number_of(stream_))) {
+  TensorObject* own = TensorObject::of(object);
+  std::uintptr_t producer = 0;
+  Tensor tensor = own != nullptr ? Tensor(own->for_use_on(stream_))
+                                 : detail::import_tensor(object.ptr(), stream_, producer);
+  // Nothing but this one enqueue can use an import, so its own stream needs no fence.
+  const bool local = tensor.place() == place_;
+  if (producer != 0 && !(local && (producer == number_ || producer == fenced_))) {
     detail::mark_ready(tensor, producer);
     if (local) fenced_ = producer;
   }
-  return std::move(tensor);
+  return tensor;
 }
 
 Handle Operands::retained(nb::handle object) {

@@ -14,6 +14,9 @@ struct Passed {
   std::uintptr_t address = 0;
 };
 
+nb::handle kernel_type;
+nb::handle passed_type;
+
 bool is_tensor(nb::handle value) {
   if (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr())) return false;
   const detail::Producer producer = detail::producer_of(value.ptr());
@@ -31,7 +34,7 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
     } else {
       list.add(tensor);
     }
-  } else if (!value.type().is(nb::type<Passed>())) {
+  } else if (!value.type().is(passed_type)) {
     add_value(list, value, parameter);
   } else if (const Passed& passed = *nb::inst_ptr<Passed>(value);
              passed.how == Passed::How::strided) {
@@ -61,7 +64,10 @@ PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count, P
       throw nb::type_error("call it as stream.launch(kernel, grid, block, *arguments)");
     }
     const Stream& stream = *nb::inst_ptr<Stream>(self);
-    const auto kernel = convert<Kernel>(arguments[0], "the kernel");
+    if (!nb::handle(arguments[0]).type().is(kernel_type) || !nb::inst_ready(arguments[0])) {
+      detail::refuse_type("launch: the first argument must be a Kernel, not %R", arguments[0]);
+    }
+    const Kernel& kernel = *nb::inst_ptr<Kernel>(arguments[0]);
     Operands operands(stream);
     LaunchOptions options{.grid = to_dim3(arguments[1]), .block = to_dim3(arguments[2])};
     for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
@@ -82,6 +88,10 @@ PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count, P
 }  // namespace
 
 Dim3 to_dim3(nb::handle object) {
+  if (PyLong_CheckExact(object.ptr())) {
+    if (const long long extent = PyLong_AsLongLong(object.ptr()); extent != -1) return extent;
+    PyErr_Clear();
+  }
   const Dims dims = to_dims(object);
   if (dims.empty() || dims.size() > 3) {
     throw UsageError(text("launch: {} must have one to three extents", to_string(dims)));
@@ -127,17 +137,17 @@ void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* co
 }
 
 void bind_launch(nb::module_& module) {
-  nb::class_<Kernel, Handle>(module, "Kernel")
-      .def_prop_ro("name", &Kernel::name)
-      .def_prop_ro("device", &Kernel::device)
-      .def(
-          "typed",
-          [](const Kernel& self, std::string_view signature) {
-            return self.typed(parse_signature(signature));
-          },
-          "signature"_a);
+  kernel_type = nb::class_<Kernel, Handle>(module, "Kernel")
+                    .def_prop_ro("name", &Kernel::name)
+                    .def_prop_ro("device", &Kernel::device)
+                    .def(
+                        "typed",
+                        [](const Kernel& self, std::string_view signature) {
+                          return self.typed(parse_signature(signature));
+                        },
+                        "signature"_a);
 
-  nb::class_<Passed>(module, "Argument");
+  passed_type = nb::class_<Passed>(module, "Argument");
   module.def(
       "strided", [](nb::object tensor) { return Passed{Passed::How::strided, std::move(tensor)}; },
       "tensor"_a);

@@ -91,4 +91,5 @@ NB_MODULE(_tenure, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_device(module);
   bind_launch(module);
   bind_compile(module);
+  bind_graph(module);
 }

@@ -4,12 +4,10 @@
 namespace tenure::python {
 namespace {
 
-PyTypeObject* tensor_type = nullptr;
-
 void deallocate(PyObject* object) {
   std::destroy_at(&reinterpret_cast<TensorObject*>(object)->tensor);
   PyObject_Free(object);
-  Py_DECREF(reinterpret_cast<PyObject*>(tensor_type));
+  TensorObject::type().dec_ref();
 }
 
 std::int64_t to_integer(nb::handle object) {
@@ -155,19 +153,10 @@ void bind_views() {
 
 }  // namespace
 
-nb::handle TensorObject::type() noexcept { return reinterpret_cast<PyObject*>(tensor_type); }
-
-TensorObject* TensorObject::of(nb::handle object) noexcept {
-  return Py_TYPE(object.ptr()) == tensor_type ? reinterpret_cast<TensorObject*>(object.ptr())
-                                              : nullptr;
-}
-
 nb::object TensorObject::make(Tensor&& tensor, bool unfenced) {
-  auto* object = static_cast<TensorObject*>(PyObject_Malloc(sizeof(TensorObject)));
-  if (object == nullptr) throw std::bad_alloc();
-  std::construct_at(&object->tensor, std::move(tensor));
-  object->unfenced = unfenced;
-  return nb::steal(PyObject_Init(&object->base, tensor_type));
+  nb::object object = make_in_place([&] { return std::move(tensor); });
+  reinterpret_cast<TensorObject*>(object.ptr())->unfenced = unfenced;
+  return object;
 }
 
 const Tensor& TensorObject::for_use_on(const Stream& stream) {
@@ -197,7 +186,8 @@ void bind_tensor(nb::module_& module) {
   static std::array<PyType_Slot, 2> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}}};
   static PyType_Spec spec{"tenure.Tensor", sizeof(TensorObject), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
-  tensor_type = reinterpret_cast<PyTypeObject*>(detail::checked(PyType_FromSpec(&spec)).release());
+  TensorObject::python_type =
+      reinterpret_cast<PyTypeObject*>(detail::checked(PyType_FromSpec(&spec)).release());
   module.attr("Tensor") = TensorObject::type();
   bind_properties();
   bind_views();

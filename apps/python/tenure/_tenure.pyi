@@ -1,4 +1,4 @@
-from collections.abc import Buffer, Sequence
+from collections.abc import Buffer, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, ClassVar, Protocol, Self, SupportsIndex, final
 
@@ -145,6 +145,9 @@ class Stream(Handle):
         retain: _Retained = None,
     ) -> None:
         """A bare number needs a kernel with a signature. A sized scalar does not."""
+    def capture(self) -> Capture:
+        """In the `with` block, work goes into a graph instead of running."""
+    def replay(self, executable: Executable) -> None: ...
     def retain(self, objects: _Retained) -> None: ...
     def record(self, *, timed: bool = False) -> Event: ...
     def wait(self, other: Event | Stream) -> None: ...
@@ -161,12 +164,53 @@ class Kernel(Handle):
 
 class Code(Handle):
     def kernel(self, name: str, signature: str | None = None) -> Kernel: ...
+    @property
+    def log(self) -> str: ...
     def __bytes__(self) -> bytes: ...
+
+class Capture:
+    """An exception in its `with` block discards the work."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, value: object, trace: object, /) -> None: ...
+    @property
+    def graph(self) -> Graph: ...
+
+class Graph(Handle):
+    def instantiate(self) -> Executable: ...
+    def to_dot(self) -> str: ...
+
+class Executable(Handle):
+    def upload(self, stream: Stream) -> None:
+        """Does the first replay's set-up ahead of time."""
+    def update(self, graph: Graph) -> None:
+        """Takes all arguments from a graph of the same shape, and lets go of the old ones."""
 
 class Argument:
     """The result of `strided`, `address_of` or `unmanaged`."""
 
-def compile(source: str, target: Device | str, *, name: str = "source.cu") -> Code: ...
+def compile(
+    source: str,
+    target: Device | str | tuple[Device, str],
+    *,
+    name: str = "source.cu",
+    names: Sequence[str] = (),
+    defines: Sequence[str] = (),
+    include_paths: Sequence[str] = (),
+    headers: Mapping[str, str] = {},
+    standard: str = "",
+    precompile_headers: bool = False,
+    debug: bool = False,
+    line_info: bool = False,
+    optimize: bool | None = None,
+    fast_math: bool = False,
+    fma: bool = True,
+    max_registers: int = 0,
+    flags: Sequence[str] = (),
+    cache: bool = True,
+) -> Code:
+    """CUDA C++ to a cubin. The options are those of CompileOptions in C++."""
+
 def from_dlpack(tensor: _Memory, /, *, stream: Stream | None = None) -> Tensor:
     """A view that any stream can use. Give `stream` if that one is being captured."""
 

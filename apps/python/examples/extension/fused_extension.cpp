@@ -1,5 +1,5 @@
-/// `fused_extension.bias_gelu(x, bias)`: gelu(x + bias) on a side stream, for PyTorch tensors.
-/// It needs neither PyTorch's headers nor `record_stream`.
+/// A Python extension that works on PyTorch tensors on a side stream. It needs neither PyTorch's
+/// headers nor `record_stream`.
 #include <Python.h>
 
 #include <array>
@@ -29,11 +29,17 @@ struct Gpu {
           .kernel<void(float*, const float*, const float*, long long, long long)>("bias_gelu");
 };
 
-PyObject* bias_gelu(PyObject* /*module*/, PyObject* arguments) try {
+const Gpu& the_gpu() {
+  static const Gpu gpu;
+  return gpu;
+}
+
+/// gelu(x + bias), in memory from the caller's allocator.
+PyObject* bias_gelu(PyObject* arguments) {
   PyObject* x_object = nullptr;
   PyObject* bias_object = nullptr;
   if (PyArg_ParseTuple(arguments, "OO", &x_object, &bias_object) == 0) return nullptr;
-  static const Gpu gpu;
+  const Gpu& gpu = the_gpu();
 
   const tenure::Tensor x = py::to_tensor(x_object);
   const tenure::Tensor bias = py::to_tensor(bias_object);
@@ -50,6 +56,18 @@ PyObject* bias_gelu(PyObject* /*module*/, PyObject* arguments) try {
     current.wait(gpu.side);
   });
   return result.release();
+}
+
+/// A row-major transpose, in Tenure's memory, which the caller's library then holds.
+PyObject* transposed(PyObject* x_object) {
+  const tenure::Stream& side = the_gpu().side;
+  const tenure::Tensor view = py::to_tensor(x_object).permute({1, 0});
+  return py::from_tensor(py::without_gil([&] { return side.contiguous(view); }), x_object);
+}
+
+template <PyObject* (*Function)(PyObject*)>
+PyObject* guarded(PyObject* /*module*/, PyObject* arguments) try {
+  return Function(arguments);
 } catch (const py::PythonError& error) {
   error.restore();
   return nullptr;
@@ -57,7 +75,8 @@ PyObject* bias_gelu(PyObject* /*module*/, PyObject* arguments) try {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
-std::array<PyMethodDef, 2> functions{{{"bias_gelu", bias_gelu, METH_VARARGS, nullptr}}};
+std::array<PyMethodDef, 3> functions{{{"bias_gelu", guarded<bias_gelu>, METH_VARARGS, nullptr},
+                                      {"transposed", guarded<transposed>, METH_O, nullptr}}};
 
 }  // namespace
 

@@ -96,6 +96,8 @@ struct Producer {
   PyObject* type = nullptr;
   const DLPackExchangeAPI* table = nullptr;
   bool has_method = false;
+  /// Its `__dlpack__`, if that cannot be replaced and so needs no look-up. The type holds it.
+  PyObject* fixed_method = nullptr;
 };
 
 /// Guarded by the GIL, and never destroyed: Python is gone before statics are.
@@ -144,17 +146,24 @@ inline const DLPackExchangeAPI* find_table(PyObject* type) {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
-inline Producer producer_of(PyObject* object) {
+[[gnu::noinline]] inline Producer learn_producer(PyObject* type) {
+  const Object method = attribute(type, "__dlpack__");
+  const bool fixed =
+      method && Py_TYPE(method.get()) == &PyMethodDescr_Type &&
+      (PyType_GetFlags(reinterpret_cast<PyTypeObject*>(type)) & Py_TPFLAGS_IMMUTABLETYPE) != 0;
+  const Producer found{type, find_table(type), method != nullptr, fixed ? method.get() : nullptr};
   State& known = state();
-  PyObject* type = type_of(object);
-  for (const Producer& producer : known.producers) {
-    if (producer.type == type) return producer;
-  }
-  const Producer found{type, find_table(type), attribute(type, "__dlpack__") != nullptr};
   Py_INCREF(type);  // So that no other type gets its address.
   Py_DecRef(
       std::exchange(known.producers[known.next_producer++ % known.producers.size()], found).type);
   return found;
+}
+
+inline Producer producer_of(PyObject* object) {
+  for (const Producer& producer : state().producers) {
+    if (producer.type == type_of(object)) return producer;
+  }
+  return learn_producer(type_of(object));
 }
 
 /// Keeps the latest streams' timelines, which are dear to make. The driver is still asked each
@@ -179,17 +188,11 @@ inline DLDevice device_of(Place place) noexcept {
   return {types[static_cast<std::size_t>(place.space)], place.ordinal};
 }
 
-inline std::uintptr_t work_stream(const DLPackExchangeAPI& table, Place place) {
+inline std::uintptr_t work_stream(const DLPackExchangeAPI& table, int ordinal) {
   void* stream = nullptr;
-  if (table.current_work_stream(kDLCUDA, place.ordinal, &stream) != 0) throw PythonError();
+  if (table.current_work_stream(kDLCUDA, ordinal, &stream) != 0) throw PythonError();
   return number_of(stream);
 }
-
-/// A tensor, and the stream that may still be writing it: zero if none.
-struct Imported {
-  Tensor tensor;
-  std::uintptr_t producer = 0;
-};
 
 /// Makes other streams' first use wait for what `producer` has been given so far.
 inline void mark_ready(const Tensor& tensor, std::uintptr_t producer) {
@@ -201,18 +204,16 @@ inline void mark_ready(const Tensor& tensor, std::uintptr_t producer) {
 }
 
 inline Tensor consume(PyObject* capsule) {
-  const auto take = [&](const char* name, const char* used) {
-    void* managed = PyCapsule_GetPointer(capsule, name);
-    PyCapsule_SetName(capsule, used);
-    return managed;
-  };
-  if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
-    return from_dlpack(static_cast<DLManagedTensorVersioned*>(
-        take("dltensor_versioned", "used_dltensor_versioned")));
+  if (void* managed = PyCapsule_GetPointer(capsule, "dltensor_versioned")) {
+    PyCapsule_SetName(capsule, "used_dltensor_versioned");
+    return from_dlpack(static_cast<DLManagedTensorVersioned*>(managed));
   }
-  if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
-    return from_dlpack(static_cast<DLManagedTensor*>(take("dltensor", "used_dltensor")));
+  PyErr_Clear();
+  if (void* managed = PyCapsule_GetPointer(capsule, "dltensor")) {
+    PyCapsule_SetName(capsule, "used_dltensor");
+    return from_dlpack(static_cast<DLManagedTensor*>(managed));
   }
+  PyErr_Clear();
   refuse_type("import a tensor: %R is neither a DLPack producer nor an unused DLPack capsule",
               capsule);
 }
@@ -231,42 +232,58 @@ inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   return consumer.native<std::uintptr_t>();
 }
 
-inline Imported import_by_method(PyObject* object, const Stream& consumer) {
+/// `named` is the stream to pass, or zero.
+inline Object call_method(PyObject* object, const Producer& library, std::uintptr_t named) {
   const State& known = state();
-  const std::uintptr_t named = stream_to_name(object, consumer);
   const Object stream = named != 0 ? checked(PyLong_FromSize_t(named)) : nullptr;
   const std::array arguments{object, known.version.get(), stream.get()};
-  PyObject* result =
-      PyObject_VectorcallMethod(known.dlpack.get(), arguments.data(), 1,
-                                (stream ? known.both_keywords : known.version_keyword).get());
-  if (result == nullptr && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
+  PyObject* keywords = (stream ? known.both_keywords : known.version_keyword).get();
+  PyObject* capsule =
+      library.fixed_method != nullptr
+          ? PyObject_Vectorcall(library.fixed_method, arguments.data(), 1, keywords)
+          : PyObject_VectorcallMethod(known.dlpack.get(), arguments.data(), 1, keywords);
+  if (capsule == nullptr && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
     PyErr_Clear();  // A producer from before DLPack 1.0 knows no `max_version`.
     const Object keyword = stream ? checked(Py_BuildValue("(s)", "stream")) : nullptr;
-    result = PyObject_VectorcallMethod(known.dlpack.get(), std::array{object, stream.get()}.data(),
-                                       1, keyword.get());
+    capsule = PyObject_VectorcallMethod(known.dlpack.get(), std::array{object, stream.get()}.data(),
+                                        1, keyword.get());
   }
-  Imported imported{consume(checked(result).get())};
-  if (has_streams(imported.tensor.place())) imported.producer = named != 0 ? named : legacy_stream;
-  return imported;
+  return checked(capsule);
 }
 
-/// Imports with no fence.
-inline Imported import_tensor(PyObject* object, const Stream& consumer) {
-  const Producer producer = producer_of(object);
-  if (producer.table != nullptr) {
+inline Tensor import_by_method(PyObject* object, const Producer& library, const Stream& consumer,
+                               std::uintptr_t& producer) {
+  const std::uintptr_t named = stream_to_name(object, consumer);
+  Tensor tensor = consume(call_method(object, library, named).get());
+  if (has_streams(tensor.place())) producer = named != 0 ? named : legacy_stream;
+  return tensor;
+}
+
+inline Tensor import_by_table(DLManagedTensorVersioned* managed, const DLPackExchangeAPI& table,
+                              std::uintptr_t& producer) {
+  Tensor tensor = from_dlpack(managed);
+  if (has_streams(tensor.place())) producer = work_stream(table, tensor.place().ordinal);
+  return tensor;
+}
+
+/// Imports with no fence. Sets `producer` to the stream that may still be writing it, or to zero.
+inline Tensor import_tensor(PyObject* object, const Stream& consumer, std::uintptr_t& producer) {
+  producer = 0;
+  const Producer library = producer_of(object);
+  if (library.table != nullptr) {
     DLManagedTensorVersioned* managed = nullptr;
-    if (producer.table->managed_tensor_from_py_object_no_sync(object, &managed) != 0) {
+    if (library.table->managed_tensor_from_py_object_no_sync(object, &managed) != 0) {
       throw PythonError();
     }
-    Imported imported{from_dlpack(managed)};
-    // PyTorch's table overlooks a pending conjugation, which its method refuses.
-    if (imported.tensor.dtype().code != DType::Code::complex || !producer.has_method) {
-      const Place place = imported.tensor.place();
-      if (has_streams(place)) imported.producer = work_stream(*producer.table, place);
-      return imported;
+    if (managed == nullptr || managed->version.major != DLPACK_MAJOR_VERSION ||
+        managed->dl_tensor.dtype.code != kDLComplex || !library.has_method) [[likely]] {
+      return import_by_table(managed, *library.table, producer);
     }
+    // PyTorch's table overlooks a pending conjugation, which its method refuses.
+    if (managed->deleter != nullptr) managed->deleter(managed);
   }
-  return producer.has_method ? import_by_method(object, consumer) : Imported{consume(object)};
+  if (!library.has_method) return consume(object);
+  return import_by_method(object, library, consumer, producer);
 }
 
 inline const DLPackExchangeAPI& table_of(PyObject* object, const char* refusal) {
@@ -306,9 +323,10 @@ inline PyObject* empty_by_module(PyObject* like, const Dims& shape, DType dtype)
 /// stream's first use waits for the producer's work so far. Give `consumer` if the tensor is for a
 /// stream that is being captured.
 inline Tensor to_tensor(PyObject* object, const Stream& consumer = {}) {
-  detail::Imported imported = detail::import_tensor(object, consumer);
-  if (imported.producer != 0) detail::mark_ready(imported.tensor, imported.producer);
-  return std::move(imported.tensor);
+  std::uintptr_t producer = 0;
+  Tensor tensor = detail::import_tensor(object, consumer, producer);
+  if (producer != 0) detail::mark_ready(tensor, producer);
+  return tensor;
 }
 
 /// Borrows a stream given as a number, or as an object with `__cuda_stream__`, `cuda_stream` or
@@ -335,21 +353,22 @@ inline Stream to_stream(const Device& device, PyObject* object) {
 /// The stream on which the library of `tensor` now queues work for it. Its type must have the C
 /// exchange table.
 inline Stream current_stream(PyObject* tensor) {
-  (void)detail::table_of(tensor,
-                         "current_stream: %R has no DLPack exchange table to ask; borrow its "
-                         "library's current stream instead");
-  const detail::Imported imported = detail::import_tensor(tensor, {});
-  if (imported.producer == 0) {
-    throw UsageError("current_stream: the tensor is in host memory, which has none");
-  }
-  return detail::borrow(Device::of(imported.tensor.place()), imported.producer);
+  const DLPackExchangeAPI& table =
+      detail::table_of(tensor,
+                       "current_stream: %R has no DLPack exchange table to ask; borrow its "
+                       "library's current stream instead");
+  std::uintptr_t producer = 0;
+  const Place place = detail::import_tensor(tensor, {}, producer).place();
+  if (producer == 0) throw UsageError("current_stream: a tensor in host memory has none");
+  return detail::borrow(Device::of(place), detail::work_stream(table, place.ordinal));
 }
 
 /// A new reference to an uninitialised, row-major tensor from the allocator of the library of
 /// `like`, on its device and by default with its shape and dtype.
 inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {},
                             std::optional<DType> dtype = {}) {
-  const Tensor model = detail::import_tensor(like, {}).tensor;
+  std::uintptr_t producer = 0;
+  const Tensor model = detail::import_tensor(like, {}, producer);
   const Layout layout(dtype.value_or(model.dtype()), shape.value_or(model.shape()));
   const DType type = layout.dtype();
   const DLPackExchangeAPI* table = detail::producer_of(like).table;
@@ -381,8 +400,8 @@ inline PyObject* from_tensor(const Tensor& tensor, PyObject* like) {
       detail::table_of(like, "export a tensor: %R has no DLPack exchange table");
   Stream consumer;
   if (detail::has_streams(tensor.place())) {
-    consumer =
-        detail::borrow(Device::of(tensor.place()), detail::work_stream(table, tensor.place()));
+    consumer = detail::borrow(Device::of(tensor.place()),
+                              detail::work_stream(table, tensor.place().ordinal));
   }
   return detail::wrap(table, without_gil([&] {
                         if (!consumer) wait_until_unused(tensor);
