@@ -6,6 +6,7 @@ dependencies:
   - clangxx=22
   - clang-tools=22
   - compiler-rt=22
+  - lld=22
   - gxx_linux-64=15
   - sysroot_linux-64=2.28
   - cmake=4

@@ -264,6 +264,7 @@ bool park_until_idle(Owner& owner) noexcept {
   const std::scoped_lock lock(self.mutex);
   if (self.domain_is_idle(Graph::domain(owner))) return false;
   self.until_idle.push(owner);
+  self.charge(owner);  // Or a host that stays ahead would never let the device become idle.
   ++this_thread().parks;
   self.rouse();
   return true;

@@ -32,8 +32,8 @@ struct Stamp {
 
 /// A list hook of our own, which keeps Boost out of the interface.
 struct Link {
-  Link* next = nullptr;
-  Link* previous = nullptr;
+  Link* next_link = nullptr;
+  Link* previous_link = nullptr;
 };
 
 }  // namespace detail
@@ -76,7 +76,8 @@ export class Owner : private detail::Link {
   virtual void for_each_owner(const Visitor& visit) const;
 
   /// `Release::in_order`: queues the release on `timeline`, which is locked. The destructor follows
-  /// at once if this returns, and after the last use if it throws.
+  /// at once if this returns, and after the last use if it throws. What `depend_on` named waits for
+  /// the work; the origin and member edges do not.
   virtual void release_on(Timeline& timeline);
 
   /// `Release::when_idle`: the `TimelineOptions::domain` that must be idle. Null means all.

@@ -14,10 +14,10 @@ struct LinkTraits {
   using node = Link;
   using node_ptr = Link*;
   using const_node_ptr = const Link*;
-  static Link* get_next(const Link* link) { return link->next; }
-  static Link* get_previous(const Link* link) { return link->previous; }
-  static void set_next(Link* link, Link* next) { link->next = next; }
-  static void set_previous(Link* link, Link* previous) { link->previous = previous; }
+  static Link* get_next(const Link* link) { return link->next_link; }
+  static Link* get_previous(const Link* link) { return link->previous_link; }
+  static void set_next(Link* link, Link* next) { link->next_link = next; }
+  static void set_previous(Link* link, Link* previous) { link->previous_link = previous; }
 };
 
 struct ValueTraits {

@@ -75,7 +75,7 @@ ThreadState& this_thread() noexcept { return thread_state; }
 
 void settle_dropped(ThreadState& thread) noexcept {
   while (Link* link = thread.dropped) {
-    thread.dropped = link->next;
+    thread.dropped = link->next_link;
     Graph::settle(Graph::owner(*link));
   }
 }
@@ -97,6 +97,10 @@ void Graph::settle(Owner& owner) noexcept {
 
 bool Graph::release_in_order(Owner& owner, Clock& clock) noexcept {
   try {
+    // Work may reach these through the owner, and they do not share its place in the queue (9).
+    if (const Annex* annex = owner.annex_.load(std::memory_order_relaxed)) {
+      for (const Handle& edge : annex->edges) copy_stamps(owner, *edge.owner(), &Stamp::used);
+    }
     owner.release_on(*clock.timeline);
     return true;
   } catch (...) {
@@ -123,7 +127,7 @@ void Owner::dropped() noexcept {
   if (thread.callbacks > 0) [[unlikely]] {
     detail::hand_to_collector(*this);
   } else if (thread.deferrals > 0) {
-    next = std::exchange(thread.dropped, static_cast<detail::Link*>(this));
+    next_link = std::exchange(thread.dropped, static_cast<detail::Link*>(this));
   } else {
     thread.deferrals = 1;
     detail::Graph::settle(*this);

@@ -148,7 +148,7 @@ bool Work::ready() const noexcept {
 }
 
 /// The slow path. What may wait or release happens between `leave` and `enter`.
-void Work::prepare() {
+[[gnu::noinline]] void Work::prepare() {
   const detail::Tick completed = clock_.completed.load(relaxed);
   if (clock_.poll_wanted.exchange(false, relaxed)) {
     clock_.poll();

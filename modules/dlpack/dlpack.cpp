@@ -1,6 +1,7 @@
 module;
 #include <dlpack/dlpack.h>
 
+#include <exception>
 #include <memory>
 #include <utility>
 module tenure.dlpack;
@@ -12,7 +13,17 @@ constinit backend::ServiceLookup dlpack_service("dlpack");
 
 template <class Managed>
 void release_export(Managed* managed) noexcept {
-  const Handle self = std::move(static_cast<backend::Exported*>(managed->manager_ctx)->self);
+  auto& exported = *static_cast<backend::Exported*>(managed->manager_ctx);
+  const Handle self = std::move(exported.self);
+  if (!exported.consumer) return;
+  // Now, because the release may be put off, and the stream destroyed once this has returned.
+  const DeferralScope never_waits;
+  try {
+    exported.consumer.retain(exported.tensor);
+    exported.fenced = true;
+  } catch (const std::exception&) {
+    exported.fenced = false;  // As in a host call. The release tries again.
+  }
 }
 
 struct CallDeleter {

@@ -27,9 +27,9 @@ struct ImportOptions {
 [[nodiscard]] Tensor from_dlpack(DLManagedTensor* managed, const ImportOptions& options = {});
 
 struct ExportOptions {
-  /// The stream that the consumer works on. It waits for the work that has used the tensor so far,
-  /// and the memory outlives what is queued there when the deleter is called. It must still exist
-  /// then. Without it, ordering is left to the caller.
+  /// The stream that the consumer works on. It waits for the work so far that named the tensor
+  /// itself, rather than a group or graph, and the memory outlives what is queued there when the
+  /// deleter is called. It must still exist then. Without it, ordering is left to the caller.
   Stream consumer{};
   /// Tells the consumer that this is a copy, which nobody else uses.
   bool copied = false;
@@ -49,6 +49,9 @@ struct Exported {
   /// Holds this struct, and the managed tensor, until the deleter drops it.
   Handle self;
   Tensor tensor;
+  Stream consumer;
+  /// The tensor has been retained for the work queued on `consumer`.
+  bool fenced = false;
 };
 
 /// The service "dlpack". `origin` is the lease on it, to be moved into the owner that is made.

@@ -149,18 +149,7 @@ bool ends_all_work(CUresult result) noexcept {
   }
 }
 
-// NOLINTNEXTLINE(*-member-init): only the attributes in use are written.
-LaunchConfig::LaunchConfig(const LaunchOptions& options, CUstream stream) noexcept
-    : CUlaunchConfig{.gridDimX = static_cast<unsigned>(options.grid.x),
-                     .gridDimY = static_cast<unsigned>(options.grid.y),
-                     .gridDimZ = static_cast<unsigned>(options.grid.z),
-                     .blockDimX = static_cast<unsigned>(options.block.x),
-                     .blockDimY = static_cast<unsigned>(options.block.y),
-                     .blockDimZ = static_cast<unsigned>(options.block.z),
-                     .sharedMemBytes = static_cast<unsigned>(options.shared_bytes),
-                     .hStream = stream,
-                     .attrs = nullptr,
-                     .numAttrs = 0} {
+void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
   const auto add = [this](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
     attrs = attributes_.data();
     attrs[numAttrs] = {};

@@ -121,11 +121,26 @@ inline void* pointer(CUdeviceptr address) noexcept {
 /// A launch's options, in the driver's terms.
 class LaunchConfig : public CUlaunchConfig {
  public:
-  LaunchConfig(const LaunchOptions& options, CUstream stream) noexcept;
+  inline LaunchConfig(const LaunchOptions& options, CUstream stream) noexcept
+      : CUlaunchConfig{.gridDimX = static_cast<unsigned>(options.grid.x),
+                       .gridDimY = static_cast<unsigned>(options.grid.y),
+                       .gridDimZ = static_cast<unsigned>(options.grid.z),
+                       .blockDimX = static_cast<unsigned>(options.block.x),
+                       .blockDimY = static_cast<unsigned>(options.block.y),
+                       .blockDimZ = static_cast<unsigned>(options.block.z),
+                       .sharedMemBytes = static_cast<unsigned>(options.shared_bytes),
+                       .hStream = stream,
+                       .attrs = nullptr,
+                       .numAttrs = 0} {
+    if (options.cluster || options.cooperative || options.priority || options.programmatic) [[unlikely]]
+      add_attributes(options);
+  }
   LaunchConfig(const LaunchConfig&) = delete;
   LaunchConfig& operator=(const LaunchConfig&) = delete;
 
  private:
+  void add_attributes(const LaunchOptions& options) noexcept;
+
   std::array<CUlaunchAttribute, 4> attributes_;
 };
 

@@ -42,6 +42,8 @@
   X(cuGraphDestroy)                              \
   X(cuGraphDestroyNode)                          \
   X(cuGraphExecDestroy)                          \
+  X(cuGraphExecKernelNodeSetParams) \
+  X(cuGraphKernelNodeSetParams) \
   X(cuGraphExecNodeSetParams)                    \
   X(cuGraphExecUpdate)                           \
   X(cuGraphGetNodes)                             \

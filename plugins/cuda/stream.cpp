@@ -128,6 +128,13 @@ class Stream : public backend::Stream {
 
  private:
   Fence record(Fence spare) override {
+    if (spare == 0 || needed_ != nullptr) return record_with_care(spare);
+    const CUresult result = api_.cuEventRecord(event_of(spare), stream_);
+    if (result != CUDA_SUCCESS && !ends_all_work(result)) fail(result, "record a fence");
+    return spare;
+  }
+
+  [[gnu::noinline]] Fence record_with_care(Fence spare) {
     return unless_dead(spare, [&] {
       CUevent event = spare != 0 ? event_of(spare) : gpu_.context.take_event();
       Undo give_back([&] {
@@ -157,8 +164,8 @@ class Stream : public backend::Stream {
 
   bool diverted() override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
-    if (!ends_all_work(result)) check(result, "ask whether a stream is being captured");
+    const CUresult result = needed_ == nullptr ? api_.cuStreamIsCapturing(stream_, &status) : ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
+    if (result != CUDA_SUCCESS && !ends_all_work(result)) fail(result, "ask whether a stream is being captured");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
@@ -180,7 +187,10 @@ class Stream : public backend::Stream {
     if (diverted()) throw UsageError(message);
   }
 
-  void issue(const backend::Command& command) override { put(command, false); }
+  void issue(const backend::Command& command) override {
+    const auto* launch = std::get_if<backend::Launch>(&command.operation);
+    launch != nullptr && needed_ == nullptr ? put(*launch) : put(command, false);
+  }
 
   void issue_diverted(const backend::Command& command) override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -218,18 +228,22 @@ class Stream : public backend::Stream {
     return found != gpu_.directory.recorders.end() ? found->second : Ref<backend::Recorder>();
   }
 
-  void put(const backend::Command& command, bool captured) {
-    const bool launches = std::holds_alternative<backend::Launch>(command.operation);
-    const ContextScope api(launches ? needed_ : context_);
+  [[gnu::always_inline]] void put(const backend::Launch& launch) const {
+    const LaunchConfig config(*launch.options, stream_);
+    auto* function = static_cast<CUfunction>(launch.kernel->description().function);
+    const CUresult result = api_.cuLaunchKernelEx(&config, function, launch.values, nullptr);
+    if (result != CUDA_SUCCESS) refuse(result, *launch.kernel);
+  }
+
+  [[noreturn, gnu::cold, gnu::noinline]] static void refuse(CUresult result, const backend::Kernel& kernel) {
+    fail(result, ("launch '" + kernel.description().name + "'").c_str());
+  }
+
+  [[gnu::noinline]] void put(const backend::Command& command, bool captured) {
+    const ContextScope api(context_);
     const support::Overloaded visitor{
         [](backend::Nothing) {},
-        [&](const backend::Launch& launch) {
-          const LaunchConfig config(*launch.options, stream_);
-          const backend::Kernel::Description& kernel = launch.kernel->description();
-          const CUresult result = api->cuLaunchKernelEx(
-              &config, static_cast<CUfunction>(kernel.function), launch.values, nullptr);
-          if (result != CUDA_SUCCESS) fail(result, ("launch '" + kernel.name + "'").c_str());
-        },
+        [&](const backend::Launch& launch) { put(launch); },
         [&](backend::Copy copy) {
           check(api->cuMemcpyAsync(address(copy.to), address(copy.from), copy.bytes, stream_),
                 "copy");
@@ -262,6 +276,7 @@ class Stream : public backend::Stream {
   }
 
   Device& gpu_;
+  const Driver& api_ = cu();  // A forked child is refused before it gets here.
   CUcontext context_;
   CUcontext needed_;
   CUstream stream_;

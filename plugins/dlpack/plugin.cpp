@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
 #include <string>
 #include <utility>
@@ -59,10 +60,9 @@ class Export final : public Owner {
  public:
   Export(Kind kind, Handle& origin, const Tensor& tensor, Stream consumer, std::uint64_t flags)
       : Owner(kind, std::move(origin)),
-        context_{.self = {}, .tensor = tensor},
+        context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)},
         shape_(tensor.shape()),
-        strides_(tensor.strides()),
-        consumer_(std::move(consumer)) {
+        strides_(tensor.strides()) {
     const DType dtype = tensor.dtype();
     managed_.manager_ctx = &context_;
     // The offset stays folded into `data`, since some consumers ignore the field.
@@ -81,9 +81,10 @@ class Export final : public Owner {
 
   ~Export() override {
     try {
-      if (consumer_) consumer_.retain(context_.tensor);
+      if (context_.consumer && !context_.fenced) context_.consumer.retain(context_.tensor);
     } catch (...) {
       report_current_exception();
+      outlast_all_work();
     }
   }
 
@@ -93,16 +94,27 @@ class Export final : public Owner {
   }
 
  private:
+  /// The consumer's work could not be fenced. Unless its device is dead, leaking is the safe way out.
+  void outlast_all_work() noexcept {
+    try {
+      (void)context_.consumer.device().create_event().done();
+    } catch (const DeviceError&) {
+      return;
+    } catch (...) {
+      report_current_exception();
+    }
+    (void)new (std::nothrow) Handle(context_.tensor);
+  }
+
   void for_each_owner(const Visitor& visit) const override {
     visit(*context_.tensor.owner());
-    if (consumer_) visit(*consumer_.owner());
+    if (context_.consumer) visit(*context_.consumer.owner());
   }
 
   Managed managed_{};
   backend::Exported context_;
   Dims shape_;  // Copies, which the consumer may change.
   Dims strides_;
-  Stream consumer_;
 };
 
 /// Orders the consumer after the tensor's uses, and gives the stream to fence at the deleter.

@@ -45,8 +45,8 @@ class Capture final : public backend::Capture {
         store_(make_owner<Store>(site)) {}
 
   void begin() {
-    if (queue_ == CU_STREAM_LEGACY) {
-      throw UsageError("begin a capture: the legacy default stream cannot be captured; use another");
+    if (queue_ == CU_STREAM_LEGACY || queue_ == CU_STREAM_PER_THREAD) {
+      throw UsageError("begin a capture: the legacy and per-thread default streams cannot be captured; create one");
     }
     const ContextScope api(store_->site.context);
     Work work(stream_, std::span<Owner* const>());

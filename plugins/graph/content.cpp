@@ -216,14 +216,12 @@ void Content::apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
     values[i] = const_cast<std::uint64_t*>(&words_[arguments_[i].word]);
   }
   if (replacement != nullptr) values[index] = const_cast<void*>(replacement);
-  CUgraphNodeParams params;
-  std::memset(&params, 0, sizeof params);
-  params.type = CU_GRAPH_NODE_TYPE_KERNEL;
-  params.kernel = {static_cast<CUfunction>(kernel_->description().function),
+  // Unlike the general call, an executable's needs no current context.
+  const CUDA_KERNEL_NODE_PARAMS params{static_cast<CUfunction>(kernel_->description().function),
                    shape_[0], shape_[1], shape_[2], shape_[3], shape_[4], shape_[5], shape_[6],
                    values, nullptr, nullptr, nullptr};
-  check(executable != nullptr ? cu().cuGraphExecNodeSetParams(executable, node, &params)
-                              : cu().cuGraphNodeSetParams(node, &params),
+  check(executable != nullptr ? cu().cuGraphExecKernelNodeSetParams(executable, node, &params)
+                              : cu().cuGraphKernelNodeSetParams(node, &params),
         "change a node");
 }
 

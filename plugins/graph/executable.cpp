@@ -10,6 +10,7 @@ module;
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -102,12 +103,12 @@ class Executable final : public backend::Executable {
   }
 
   void launch_on(const Stream& stream) override {
-    enqueue(stream, "replay a graph", cu().cuGraphLaunch);
+    enqueue(stream, "replay a graph", api_.cuGraphLaunch);
   }
 
   void upload(const Stream& stream) override {
     const ContextScope current(site_.context);
-    enqueue(stream, "upload a graph", cu().cuGraphUpload);
+    enqueue(stream, "upload a graph", api_.cuGraphUpload);
   }
 
   void update(backend::Graph& graph) override {
@@ -212,8 +213,10 @@ class Executable final : public backend::Executable {
       // A change since may have brought memory that this stream has not waited for.
       if (version != version_.load(std::memory_order_relaxed)) [[unlikely]]
         continue;
-      const ContextScope api(context_for(queue.queue(), site_.context));
-      check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
+      auto* native = static_cast<CUstream>(queue.queue());
+      std::optional<ContextScope> current;
+      if (CUcontext needed = context_for(native, site_.context)) current.emplace(needed);
+      check(call(executable_, native), operation);
       work.commit();
       return;
     }
@@ -262,7 +265,7 @@ class Executable final : public backend::Executable {
     }
     if (slot.shared) let_go(*slot.shared);
     if (record.type != NodeType::empty) {
-      check(ContextScope(context_for(record.type, site_))->cuGraphExecNodeSetParams(executable_, record.node, &params),
+      check(ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
             "change a node");
     }
     content.assign(command);
@@ -342,6 +345,7 @@ class Executable final : public backend::Executable {
     leak.dismiss();
   }
 
+  const Driver& api_ = cu();
   const Site site_;
   const std::uint64_t source_;
   const std::shared_ptr<void> token_ = std::make_shared<bool>();

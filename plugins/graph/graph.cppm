@@ -304,11 +304,6 @@ inline void require_own_memory(const Site& site, std::uint64_t identity, Owner& 
     check_node_memory(site, identity, owner);
 }
 
-/// The context that the driver needs to be current for a node. A kernel brings its own.
-inline CUcontext context_for(NodeType type, const Site& site) noexcept {
-  return type == NodeType::kernel ? nullptr : site.context;
-}
-
 struct Edges {
   std::vector<CUgraphNode> nodes;
   std::vector<CUgraphEdgeData> data;

@@ -246,7 +246,7 @@ NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
     }
   }
 
-  const ContextScope api(exposed ? site.context : context_for(type, site));
+  const ContextScope api(site.context);
   CUuserObject object = attach(binding);
   Undo release_object([&] { detach(object); });
   CUgraphNode node = nullptr;

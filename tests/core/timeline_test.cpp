@@ -178,9 +178,12 @@ TEST_F(Timelines, AnInOrderReleaseIsQueuedAtTheDropOrIfExposedAtTheNextEnqueue) 
   a->produce(probe.watch(make_owner<Ordered>(freed_on)));
   EXPECT_EQ(freed_on, a.get());
   b->produce(probe.watch(make_owner<Ordered>(freed_on)));
-  EXPECT_EQ(probe.releases(), 1);
+  EXPECT_EQ(freed_on, a.get());
   b->use({});
   EXPECT_EQ(freed_on, b.get());
+  EXPECT_TRUE(probe.held()) << "what they depend on must wait for the work";
+  a->synchronize();
+  b->synchronize();
   EXPECT_EQ(probe.releases(), 2);
 }
 
@@ -199,8 +202,9 @@ TEST_F(Timelines, AnInOrderReleaseWaitsForOtherTimelines) {
 
 TEST_F(Timelines, AStallingReleaseWaitsUntilAllIsIdle) {
   a->use({});
-  (void)probe.make({.kind = Kind("stalls", {.release = Release::when_idle})});
+  (void)probe.make({.kind = Kind("stalls", {.release = Release::when_idle}), .extent = {.bytes = 10}});
   EXPECT_TRUE(probe.held());
+  EXPECT_EQ(pending_bytes(), 10U);
   a->queue->finish_all();
   EXPECT_TRUE(probe.released());
 }

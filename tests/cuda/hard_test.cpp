@@ -42,9 +42,7 @@ TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
 
 TEST_F(Hard, StaticHandlesAndPendingWorkAtExitEndCleanly) {
   const std::string program = test_folder() / "fixtures" / "exit_with_work";
-  // Each start of a real driver takes a second, so they run side by side.
-  const std::string command = text("seq 100 | xargs -P {} -n 1 '{}'",
-                                   std::thread::hardware_concurrency(), program);
+  const std::string command = text("seq 100 | xargs -P 3 -n 1 '{}'", program);
   EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
 }
 

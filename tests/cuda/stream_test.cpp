@@ -46,14 +46,18 @@ TEST_F(Streams, MemoryOfOneStreamIsFreedInItsOrderWithoutWaiting) {
   const Buffer sum = ints({0});
   (void)stream.allocate(sizeof(int));
   Gate gate(stream);
+  const auto buffers = [&] { return std::ranges::count(live(), "buffer", &LiveOwner::kind); };
+  const auto before = buffers();
   for (int i = 1; i <= n; ++i) {
     const Buffer term = probe.watch(stream.allocate(sizeof(int)));
     stream.fill(term, i);
     stream.launch(kernel("add"), {}, sum, term, 1);
   }
-  EXPECT_EQ(probe.releases(), n);
+  EXPECT_EQ(buffers(), before);
+  EXPECT_TRUE(probe.held()) << "what they depend on must wait for the work";
   gate.open();
   EXPECT_EQ(read(sum), Ints{10});
+  EXPECT_EQ(probe.releases(), n);
 }
 
 TEST_F(Streams, ACopysSourceTheLibraryAndTheStreamCanAllGoBehindSlowWork) {

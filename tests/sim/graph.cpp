@@ -178,15 +178,16 @@ Emit set_usable(CUdeviceptr address, bool usable) {
   return emit({.run = [=](Stream&) { allocation->usable = usable; }});
 }
 
+template <class Params>
+Emit kernel_work(const Params& k) {
+  return launch(k.func, {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
+                         k.sharedMemBytes, nullptr, nullptr, 0}, k.kernelParams);
+}
+
 void configure(Node& node, CUgraphNodeParams& params) {
-  if (params.type != CU_GRAPH_NODE_TYPE_KERNEL) current_device();
   node.type = params.type;
   if (params.type == CU_GRAPH_NODE_TYPE_KERNEL) {
-    const auto& k = params.kernel;
-    node.work = launch(k.func,
-                       {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
-                        k.sharedMemBytes, nullptr, nullptr, 0},
-                       k.kernelParams);
+    node.work = kernel_work(params.kernel);
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEMCPY) {
     const CUDA_MEMCPY3D& c = params.memcpy.copyParams;
     node.work = copy(c.dstDevice, c.srcDevice, c.WidthInBytes);
@@ -271,7 +272,7 @@ CUresult cuGraphNodeFindInClone(CUgraphNode* twin, CUgraphNode original, CUgraph
 CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
                         const CUgraphEdgeData* /*edges*/, std::size_t count,
                         CUgraphNodeParams* params) {
-  SIM_CALL(on_stream, {
+  SIM_CALL(context, {
     Node node{.graph = graph, .after = {after, after + count}};
     configure(node, *params);
     *added = add_node(std::move(node));
@@ -413,13 +414,22 @@ CUresult cuGraphExecUpdate(CUgraphExec handle, CUgraph graph, CUgraphExecUpdateR
 
 CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode handle,
                                   CUgraphNodeParams* params) {
-  SIM_CALL(on_stream, {
+  SIM_CALL(context, {
     Step& step = step_of(executable, handle);
     if (step.type != params->type) forbid("a change of a node's type");
     Node node;
     configure(node, *params);
     step.work = node.work;
   });
+}
+
+CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) {
+  SIM_CALL(context, { all().nodes[node]->work = kernel_work(*params); });
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS* params) {
+  SIM_CALL(on_stream, { step_of(executable, node).work = kernel_work(*params); });
 }
 
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
