@@ -271,9 +271,9 @@ TEST_F(Compile, PrecompiledHeadersAreReusedUntilAHeaderChanges) {
 }
 
 TEST_F(Compile, ThreadsCompileAtOnce) {
-  std::vector<std::jthread> threads;
+  std::array<std::jthread, 4> threads;
   for (int i = 0; i < 4; ++i) {
-    threads.emplace_back([i] {
+    threads[i] = std::jthread([i] {
       const std::string value = std::to_string(7320 + i);
       const CompileOptions options = WITH(to_ptx, defines = {"VALUE=" + value});
       EXPECT_TRUE(has(cuda(store_value_cu, options), value));

@@ -7,7 +7,6 @@ module;
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <optional>
 #include <span>
@@ -36,7 +35,7 @@ class Reader {
   template <class T>
   [[nodiscard]] T at(std::uint64_t offset) const {
     T value;
-    std::memcpy(&value, part(offset, sizeof value).bytes_.data(), sizeof value);
+    part(offset, sizeof value).bytes_.copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
@@ -88,9 +87,10 @@ Image inspect_elf(const Reader& file, std::string_view operation) {
   // Counts that do not fit in the header are in the first section's.
   const auto first = file.at<Elf64_Shdr>(header.e_shoff);
   const std::uint64_t count = header.e_shnum != 0 ? header.e_shnum : first.sh_size;
-  std::vector<Elf64_Shdr> sections;
+  if (count > file.size() / sizeof first) file.refuse();
+  std::vector<Elf64_Shdr> sections(count);
   for (std::uint64_t i = 0; i < count; ++i) {
-    sections.push_back(file.at<Elf64_Shdr>(header.e_shoff + i * sizeof first));
+    sections[i] = file.at<Elf64_Shdr>(header.e_shoff + i * sizeof first);
   }
   const auto contents = [&](std::size_t index) {
     if (index >= sections.size()) file.refuse();
