@@ -17,6 +17,7 @@ struct BadUsage : std::runtime_error {
 
 int cache(Words words);
 int compile(Words words);
+int doctor(Words words);
 int plugins(Words words);
 
 }  // namespace cli

@@ -20,6 +20,7 @@ struct Command {
 constexpr std::array commands{
     Command{"compile", "compile and link device code; see tenure compile --help", cli::compile},
     Command{"cache", "info or clear: describe or empty the cache of compiled code", cli::cache},
+    Command{"doctor", "check the driver, devices and compilers, and give the fixes", cli::doctor},
     Command{"plugins", "list each plugin with its path and, if it is unusable, why", cli::plugins},
 };
 

@@ -11,6 +11,7 @@ module;
 #include <string_view>
 #include <vector>
 
+#include "support/dot.hpp"
 #include "support/paths.hpp"
 #include "support/text.hpp"
 module tenure.core;
@@ -59,17 +60,6 @@ std::string escaped(std::string_view bytes) {
       out += bytes.substr(0, length);
     }
     bytes.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return out;
-}
-
-/// The inside of a DOT string, which would otherwise expand escapes and entities.
-std::string dot_escaped(std::string_view line) {
-  std::string out;
-  for (const char character : line) {
-    if (character == '"' || character == '\\') out += '\\';
-    out += character;
-    if (character == '&') out += "amp;";
   }
   return out;
 }
@@ -202,10 +192,10 @@ std::string to_json(Owners owners) {
 std::string to_dot(Owners owners) {
   std::string dot = "digraph tenure {\n  node [shape=box];\n";
   for (const LiveOwner& owner : owners) {
-    std::string label = dot_escaped(name_of(owner));
-    if (owner.bytes != 0) label += "\\n" + counted(owner.bytes, "byte");
-    if (owner.held_by == 0) label += "\\nheld by " + dot_escaped(reason(owners, owner));
-    dot += text("  {} [label=\"{}\"{}];\n", owner.id, label,
+    std::string label = name_of(owner);
+    if (owner.bytes != 0) label += "\n" + counted(owner.bytes, "byte");
+    if (owner.held_by == 0) label += "\nheld by " + reason(owners, owner);
+    dot += text("  {} [label={}{}];\n", owner.id, support::dot_string(label),
                 owner.hold == Hold::plugin ? ", color=gray, fontcolor=gray" : "");
     for (const std::uint64_t id : owner.owners) {
       const LiveOwner* held = find(owners, id);

@@ -1,5 +1,6 @@
 /// Devices and contexts.
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "tests/sim/state.hpp"
@@ -11,6 +12,9 @@ namespace {
 /// The bytes of a core-dump setting of a device, or with -1 of the process.
 std::string& core_dump_setting(int device, CUcoredumpSettings which) {
   static auto* const settings = new std::map<std::pair<int, CUcoredumpSettings>, std::string>;
+  if (device >= 0 && (which == CU_COREDUMP_PIPE || which == CU_COREDUMP_ENABLE_USER_TRIGGER)) {
+    forbid("a setting of the process, asked of a context");
+  }
   const bool is_name = which == CU_COREDUMP_FILE || which == CU_COREDUMP_PIPE;
   const std::size_t size = which == CU_COREDUMP_GENERATION_FLAGS ? sizeof(unsigned) : sizeof(bool);
   const std::string initial = is_name ? std::string("core") + '\0' : std::string(size, '\0');
@@ -24,9 +28,6 @@ void get_setting(int device, CUcoredumpSettings which, void* value, std::size_t*
 }
 
 void set_setting(int device, CUcoredumpSettings which, const void* value, std::size_t size) {
-  if (device >= 0 && (which == CU_COREDUMP_PIPE || which == CU_COREDUMP_ENABLE_USER_TRIGGER)) {
-    forbid("a setting of the process, set on a context", CUDA_ERROR_NOT_PERMITTED);
-  }
   if (size > 1024) forbid("a core-dump setting that is too long");
   core_dump_setting(device, which).assign(static_cast<const char*>(value), size);
 }
@@ -35,7 +36,8 @@ void set_setting(int device, CUcoredumpSettings which, const void* value, std::s
 
 CUresult cuInit(unsigned /*flags*/) { SIM_CALL(none, {}); }
 CUresult cuDriverGetVersion(int* version) {
-  SIM_CALL(none, { *version = CUDA_VERSION; });
+  const char* older = std::getenv("SIMULATED_CUDA_VERSION");
+  SIM_CALL(none, { *version = older != nullptr ? std::stoi(older) : CUDA_VERSION; });
 }
 
 CUresult cuGetErrorName(CUresult /*error*/, const char** name) {
