@@ -9,3 +9,11 @@ install(FILES cmake/tenureConfig.cmake cmake/TenureKernels.cmake cmake/TenurePlu
               cmake/plugin.map
               ${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
         DESTINATION ${package_dir} COMPONENT development)
+
+# `cpack` in the build folder makes an archive of what `cmake --install` installs.
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME tenure-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+  set(CPACK_VERBATIM_VARIABLES ON)
+  include(CPack)
+endif()
