@@ -16,18 +16,18 @@ namespace {
 using Name = std::array<char, backend::longest_core_dump_name + 1>;
 
 template <class T>
-T read(const Context* context, CUcoredumpSettings which) {
+T read(const Context* context, CUcoredumpSettings which, const char* operation) {
   T value{};
   std::size_t size = sizeof value;
   check(context != nullptr
             ? RelaxedScope(context->get())->cuCoredumpGetAttribute(which, &value, &size)
             : cu().cuCoredumpGetAttributeGlobal(which, &value, &size),
-        "get core-dump settings");
+        operation);
   return value;
 }
 
-std::string read_name(const Context* context, CUcoredumpSettings which) {
-  Name name = read<Name>(context, which);
+std::string read_name(const Context* context, CUcoredumpSettings which, const char* operation) {
+  Name name = read<Name>(context, which, operation);
   name.back() = '\0';
   return name.data();
 }
@@ -58,11 +58,15 @@ void write_name(const Context* context, CUcoredumpSettings which, const char* fi
 }  // namespace
 
 CoreDumpSettings read_core_dump_settings(const Context* context) {
-  return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION),
-          .on_user_trigger = read<bool>(context, CU_COREDUMP_ENABLE_USER_TRIGGER),
-          .file = read_name(context, CU_COREDUMP_FILE),
-          .pipe = read_name(context, CU_COREDUMP_PIPE),
-          .flags = read<unsigned>(context, CU_COREDUMP_GENERATION_FLAGS)};
+  // The trigger and its pipe are the process's alone.
+  return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION,
+                                     "get core-dump setting on_exception"),
+          .on_user_trigger = read<bool>(nullptr, CU_COREDUMP_ENABLE_USER_TRIGGER,
+                                        "get core-dump setting on_user_trigger"),
+          .file = read_name(context, CU_COREDUMP_FILE, "get core-dump setting file"),
+          .pipe = read_name(nullptr, CU_COREDUMP_PIPE, "get core-dump setting pipe"),
+          .flags =
+              read<unsigned>(context, CU_COREDUMP_GENERATION_FLAGS, "get core-dump setting flags")};
 }
 
 void write_core_dump_settings(const CoreDumpSettings& settings, const Context* context) {

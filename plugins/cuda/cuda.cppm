@@ -142,6 +142,8 @@ class Resource : public Allocator {
   void unlist() noexcept;
 
   Context& context;
+  /// More than this is refused at once: the driver would take all there is before it failed.
+  const std::size_t device_bytes;
 
  private:
   const void* domain_;

@@ -17,6 +17,7 @@ class Direct final : public Resource {
   Direct(Device& device, Space space) : Resource(device, space, Release::when_idle, false) {}
 
   void* allocate(std::size_t bytes, void* /*stream*/) override {
+    if (place().space == Space::cuda && bytes > device_bytes) return nullptr;
     const RelaxedScope api(context.get());
     CUdeviceptr memory = 0;
     const CUresult result = place().space == Space::managed

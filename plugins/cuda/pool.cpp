@@ -19,8 +19,7 @@ class Pool final : public Resource {
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = access_for(context.ordinal).location;
     // The driver reserves addresses for the whole of a limit, so one that cannot bind is left out.
-    if (options.max_bytes < device.properties().memory_bytes)
-      properties.maxSize = options.max_bytes;
+    if (options.max_bytes < device_bytes) properties.maxSize = options.max_bytes;
     (void)context.housekeeping();  // Now, so that a release needs nothing that can fail.
     check(api->cuMemPoolCreate(&pool_, &properties), "create a memory pool");
     Undo destroy([&] { api->cuMemPoolDestroy(pool_); });
@@ -41,7 +40,8 @@ class Pool final : public Resource {
   void* native() override { return pool_; }
 
   void* allocate(std::size_t bytes, void* stream) override {
-    const RelaxedScope api(context.get());
+    if (bytes > device_bytes) return nullptr;
+    const RelaxedScope api(stream != nullptr ? context_for(stream, context.get()) : context.get());
     CUdeviceptr memory = 0;
     const CUresult result = api->cuMemAllocFromPoolAsync(&memory, bytes, pool_, or_ours(stream));
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
@@ -55,8 +55,8 @@ class Pool final : public Resource {
   }
 
   void deallocate(void* data, std::size_t /*bytes*/, void* stream) override {
-    const CUresult result =
-        RelaxedScope(context.get())->cuMemFreeAsync(address(data), or_ours(stream));
+    const CUresult result = RelaxedScope(context_for(stream, context.get()))
+                                ->cuMemFreeAsync(address(data), or_ours(stream));
     if (!ends_all_work(result)) check(result, "free memory");
   }
 

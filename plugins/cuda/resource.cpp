@@ -19,6 +19,7 @@ Resource::Resource(Device& device, Space space, Release release, bool stalls_whe
                  .depends_on = Handle::share(device.context),
                  .stalls_when_destroyed = stalls_when_destroyed}),
       context(device.context),
+      device_bytes(device.properties().memory_bytes),
       domain_(static_cast<backend::Device*>(&device)) {}
 
 void Resource::open_to(int /*ordinal*/) {}

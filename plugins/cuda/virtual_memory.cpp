@@ -18,9 +18,7 @@ namespace {
 class VirtualMemory final : public Resource {
  public:
   VirtualMemory(Device& device, std::size_t capacity)
-      : Resource(device, Space::cuda, Release::when_idle, false),
-        capacity_(capacity),
-        device_bytes_(device.properties().memory_bytes) {
+      : Resource(device, Space::cuda, Release::when_idle, false), capacity_(capacity) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = access_for(context.ordinal).location;
     check(RelaxedScope(context.get())
@@ -51,7 +49,7 @@ class VirtualMemory final : public Resource {
     const std::scoped_lock lock(context.sharing.mutex);
     Range& range = ranges_[address(data)];
     if (bytes <= range.mapped) return true;
-    if (bytes > device_bytes_) return false;
+    if (bytes > device_bytes) return false;
     const CUdeviceptr end = address(data) + range.mapped;
     const std::size_t size = in_pages(bytes) - range.mapped;
 
@@ -119,7 +117,6 @@ class VirtualMemory final : public Resource {
   }
 
   std::size_t capacity_;
-  std::size_t device_bytes_;
   std::size_t page_ = 0;
   CUmemAllocationProp properties_{};
   Tally tally_;

@@ -1,4 +1,5 @@
 /// What every memory resource promises, whoever wrote it.
+#include <ostream>
 #include <random>
 
 #include "tests/support/cuda.hpp"
@@ -68,6 +69,12 @@ struct Subject {
   MemoryResource (*make)(const Device&);
   /// The device does not keep it, so it goes with its last handle.
   bool created = false;
+  /// For each thread. Mapping memory can take a GPU's driver a tenth of a second.
+  int rounds = 24;
+
+  friend std::ostream& operator<<(std::ostream& to, const Subject& subject) {
+    return to << subject.name;
+  }
 };
 
 const std::array subjects{
@@ -77,7 +84,8 @@ const std::array subjects{
     Subject{"plain", [](const Device& gpu) { return gpu.plain_memory(); }},
     Subject{"managed", [](const Device& gpu) { return gpu.managed_memory(); }},
     Subject{"own_pool", [](const Device& gpu) { return gpu.create_pool(); }, true},
-    Subject{"virtual", [](const Device& gpu) { return gpu.create_virtual_memory(8 << 20); }, true},
+    Subject{"virtual", [](const Device& gpu) { return gpu.create_virtual_memory(8 << 20); }, true,
+            3},
     Subject{"users_raw",
             [](const Device& gpu) { return MemoryResource(make_owner<RawMemory>(gpu)); }, true},
     Subject{
@@ -102,20 +110,12 @@ class EveryResource : public CudaTest, public testing::WithParamInterface<Subjec
     CudaTest::TearDown();
   }
 
-  [[nodiscard]] Buffer staging(std::size_t bytes) const {
-    return home.pinned_memory().allocate(bytes);
-  }
-
-  static bool is_all(const Buffer& host, std::uint8_t value) {
-    return std::ranges::all_of(host.values<const std::uint8_t>(),
-                               [&](std::uint8_t byte) { return byte == value; });
-  }
-
   [[nodiscard]] bool holds(const Stream& on, const Buffer& buffer, std::uint8_t value) const {
-    const Buffer copy = staging(buffer.size());
+    const Buffer copy = home.pinned_memory().allocate(buffer.size());
     on.copy(copy, buffer);
     on.synchronize();
-    return is_all(copy, value);
+    return std::ranges::all_of(copy.values<const std::uint8_t>(),
+                               [&](std::uint8_t byte) { return byte == value; });
   }
 
   [[nodiscard]] bool comes_back_to(std::size_t used) const {
@@ -157,7 +157,8 @@ TEST_P(EveryResource, TakesZeroBytesAndRefusesANegativeSize) {
 
 TEST_P(EveryResource, KeepsADroppedSubbufferUntilAnotherStreamHasReadIt) {
   const Probe probe;
-  const Buffer result = staging(64);
+  // Not pinned: the driver makes a copy from host memory to host memory at once.
+  const Buffer result = home.memory().allocate(64);
   const Stream reader = home.create_stream();
   Buffer part = probe.watch(queue.allocate(1024, resource)).subbuffer(512, 64);
   queue.fill(part, std::uint8_t{7});
@@ -168,7 +169,7 @@ TEST_P(EveryResource, KeepsADroppedSubbufferUntilAnotherStreamHasReadIt) {
   EXPECT_TRUE(probe.held());
   gate.open();
   reader.synchronize();
-  EXPECT_TRUE(is_all(result, 7));
+  EXPECT_TRUE(holds(reader, result, 7));
   EXPECT_TRUE(probe.released());
 }
 
@@ -237,11 +238,12 @@ TEST_P(EveryResource, LeavesAnotherLibrarysCaptureIntact) {
   const Current current(device);
   CUstream capturing = raw_stream();
   CUgraph graph = nullptr;
+  const Stream borrowed = Stream::borrow(device, capturing);
   Buffer earlier = resource.allocate(64);
   RAW(cuStreamBeginCapture, capturing, CU_STREAM_CAPTURE_MODE_GLOBAL);
   earlier = {};
   EXPECT_EQ(resource.allocate(70'000).size(), 70'000U);
-  EXPECT_EQ(Stream::borrow(device, capturing).allocate(64, resource).size(), 64U);
+  EXPECT_EQ(borrowed.allocate(64, resource).size(), 64U);
   collect();
   RAW(cuStreamEndCapture, capturing, &graph);
   std::size_t nodes = 1;
@@ -263,13 +265,14 @@ TEST_P(EveryResource, ServesThreadsWithoutSharingAByte) {
         std::mt19937 random(id);
         const Stream own = home.create_stream();
         std::array<Buffer, 3> kept;
-        for (int round = 0; round < 24; ++round) {
+        for (int round = 0; round < GetParam().rounds; ++round) {
           Buffer& slot = kept[random() % kept.size()];
           if (slot && !holds(own, slot, id)) ++wrong;
           const std::size_t bytes = 1 + random() % 3000;
           slot = random() % 2 == 0 ? resource.allocate(bytes) : own.allocate(bytes, resource);
           own.fill(slot, id);
         }
+        for (const Buffer& slot : kept) wrong += slot && !holds(own, slot, id) ? 1 : 0;
       });
     }
   }

@@ -1,8 +1,8 @@
 /// Properties, timed events, priorities, tensor maps and core-dump settings.
-#include <malloc.h>
-
 #include <numeric>
 
+#include "tests/support/heap.hpp"
+// Last, because it imports.
 #include "tests/support/cuda.hpp"
 
 namespace tenure::test {
@@ -194,10 +194,7 @@ TEST_F(TensorMaps, AcceptEveryOptionAndNameWhatIsWrong) {
 }
 
 /// On a GPU no test here turns dumping on.
-class CoreDumps : public CudaTest {
- protected:
-  static std::size_t heap_bytes() { return static_cast<unsigned>(mallinfo().uordblks); }
-};
+using CoreDumps = CudaTest;
 
 TEST_F(CoreDumps, ANameSetFromATemporaryIsReadBackManyTimes) {
   for (const Device& scope : {Device(), device}) {

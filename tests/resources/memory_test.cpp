@@ -30,7 +30,7 @@ TEST_F(Pools, ReuseMemoryInStreamOrderWithTheHostAhead) {
     stream.launch(kernel("assign"), {}, stream.allocate(64 * mebibyte, pool), round, n);
     EXPECT_EQ(pending_bytes(), 0U);
   }
-  EXPECT_LT(pool.statistics().peak_reserved, 3 * 64 * mebibyte);
+  EXPECT_LT(pool.statistics().peak_reserved, 64 * mebibyte * 3);
 }
 
 TEST_F(Pools, RefuseWhatCannotWork) {
@@ -161,10 +161,10 @@ TEST_F(Managed, HintsRefuseOtherMemoryOtherPlacesAndCaptures) {
 
   const Current current(device);
   CUstream capturing = raw_stream();
+  const Stream borrowed = Stream::borrow(device, capturing);
   CUgraph graph = nullptr;
   RAW(cuStreamBeginCapture, capturing, CU_STREAM_CAPTURE_MODE_GLOBAL);
-  EXPECT_TRUE(
-      refuses([&] { prefetch(Stream::borrow(device, capturing), pages, device); }, {"captured"}));
+  EXPECT_TRUE(refuses([&] { prefetch(borrowed, pages, device); }, {"captured"}));
   RAW(cuStreamEndCapture, capturing, &graph);
   RAW(cuGraphDestroy, graph);
   RAW(cuStreamDestroy, capturing);

@@ -220,7 +220,7 @@ CUresult cuMemPoolTrimTo(CUmemoryPool handle, std::size_t keep) {
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemoryPool handle,
                                  CUstream stream) {
-  SIM_CALL(context | unsafe, {
+  SIM_CALL(on_stream | unsafe, {
     refuse_memory_node(stream);
     const auto pool = state().pools[handle];
     const std::size_t limit = memory().pools[pool.get()].limit;
@@ -237,7 +237,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemo
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
-  SIM_CALL(context | reliable | unsafe, {
+  SIM_CALL(on_stream | reliable | unsafe, {
     refuse_memory_node(stream);
     give_up(address);
     enqueue(stream, CU_GRAPH_NODE_TYPE_MEM_FREE,
