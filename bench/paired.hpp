@@ -6,6 +6,7 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace bench {
@@ -36,7 +37,7 @@ std::vector<Row> rows();
 /// Nanoseconds for each of `calls` calls of `body`. `after` runs untimed.
 template <class Body, class After = void (*)()>
 Sample timed(int calls, Body body, After after = [] {}) {
-  return [=]() mutable {
+  return [calls, body = std::move(body), after = std::move(after)]() mutable {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < calls; ++i) body();
     const std::chrono::duration<double, std::nano> took = std::chrono::steady_clock::now() - start;

@@ -49,7 +49,7 @@ struct Exported {
   /// Holds this struct, and the managed tensor, until the deleter drops it.
   Handle self;
   Tensor tensor;
-  Stream consumer;
+  tenure::Stream consumer;
   /// The tensor has been retained for the work queued on `consumer`.
   bool fenced = false;
 };
