@@ -129,7 +129,8 @@ extern "C" __global__ void copy_units(const __grid_constant__ Plan plan) {
 
 extern "C" __global__ void copy_tiles(const __grid_constant__ Plan plan) {
   __shared__ Widest shared[32 * 33];  // Also holds 64 rows of 65 narrow units.
-  with_unit(plan, [&]<class Unit>(Unit*) { move_tile<Unit>(plan, shared); });
+  void* const tile = shared;
+  with_unit(plan, [&]<class Unit>(Unit*) { move_tile<Unit>(plan, tile); });
 }
 
 }  // namespace tenure::copying

@@ -221,7 +221,7 @@ Handle Operands::retained(nb::handle object) {
 
 void bind_dlpack(nb::module_& module) {
   static std::array<PyMethodDef, 2> functions{
-      {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(import_object)),
+      {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(import_object)),
         METH_FASTCALL | METH_KEYWORDS,
         "from_dlpack(tensor, /, *, stream=None)\n--\n\nA view of any DLPack producer."}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();

@@ -164,7 +164,7 @@ void bind_launch(nb::module_& module) {
 
   // Not through nanobind, which would build a tuple of the arguments.
   static PyMethodDef method{
-      "launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)),
+      "launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch)),
       METH_FASTCALL | METH_KEYWORDS,
       "launch($self, kernel, grid, block, /, *arguments, shared_bytes=0, cluster=None, "
       "cooperative=False, programmatic=False, priority=None, retain=None)\n--\n\n"

@@ -64,7 +64,7 @@ void bind_core(nb::module_& module) {
   add_error<CompileError>(module, "CompileError", base);
   nb::register_exception_translator(translate);
 
-  nb::class_<Handle>(module, "Handle");
+  const nb::class_<Handle> handle(module, "Handle");
   module.def("synchronize", [] { without_gil(synchronize); });
   module.def("collect", [] { without_gil(collect); });
   module.def("pending_bytes", pending_bytes);
