@@ -230,6 +230,7 @@ TEST_F(Peers, ReachEveryResourceOldAndNewOnceEnabled) {
   };
   std::vector<Buffer> remote;
   const auto old = resources();
+  remote.reserve(2 * old.size() + 1);
   for (const MemoryResource& resource : old) remote.push_back(resource.allocate(sizeof(int)));
   EXPECT_FALSE(device.can_reach(peer));
   EXPECT_TRUE(refuses([&] { stream.launch(kernel("assign"), {}, remote[0], 1, 1); },

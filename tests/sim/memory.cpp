@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "tests/sim/state.hpp"
 
@@ -113,7 +114,8 @@ CUdeviceptr allocate(Allocation allocation) {
   }
   void* data = nullptr;
   if (posix_memalign(&data, 256, allocation.size) != 0) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
-  state().allocations[static_cast<std::byte*>(data)] = std::make_shared<Allocation>(allocation);
+  state().allocations[static_cast<std::byte*>(data)] =
+      std::make_shared<Allocation>(std::move(allocation));
   return reinterpret_cast<CUdeviceptr>(data);
 }
 
