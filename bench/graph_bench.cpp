@@ -45,8 +45,8 @@ struct Graphs {
   int scalar = 1;
   std::array<void*, 3> addresses{buffers[0].data(), buffers[1].data(), buffers[2].data()};
   std::array<void*, 4> values{&addresses[0], &addresses[1], &addresses[2], &scalar};
-  CUDA_KERNEL_NODE_PARAMS params{kernel.native<CUfunction>(), 1, 1, 1, 32, 1, 1, 0, values.data(),
-                                 nullptr, nullptr, nullptr};
+  CUDA_KERNEL_NODE_PARAMS params{
+      kernel.native<CUfunction>(), 1, 1, 1, 32, 1, 1, 0, values.data(), nullptr, nullptr, nullptr};
 
   Graph graph{device};
   Node node = add(graph);
@@ -58,8 +58,9 @@ struct Graphs {
 };
 
 Sample replays(const std::shared_ptr<Graphs>& state, const Owned<CUgraphExec>& executable) {
-  return timed(batch, [state, raw = *executable] { RAW(cuGraphLaunch, raw, state->queue); },
-               [state, executable] { state->stream.synchronize(); });
+  return timed(
+      batch, [state, raw = *executable] { RAW(cuGraphLaunch, raw, state->queue); },
+      [state, executable] { state->stream.synchronize(); });
 }
 
 Row replay_row(bool user_object) {
@@ -69,11 +70,11 @@ Row replay_row(bool user_object) {
           .set_up = [user_object] {
             const auto state = std::make_shared<Graphs>();
             const Graph exposed = state->graph.clone();
-            return Sides{
-                timed(batch, [state] { state->stream.launch(state->replay); },
-                      [state] { state->stream.synchronize(); }),
-                replays(state, user_object ? Graphs::instantiate(exposed.native<CUgraph>())
-                                           : state->raw_replay)};
+            return Sides{timed(
+                             batch, [state] { state->stream.launch(state->replay); },
+                             [state] { state->stream.synchronize(); }),
+                         replays(state, user_object ? Graphs::instantiate(exposed.native<CUgraph>())
+                                                    : state->raw_replay)};
           }};
 }
 
@@ -92,7 +93,8 @@ Row build_row(int nodes, int pairs) {
                          [=] {
                            const Owned<CUgraph> graph = Graphs::raw_graph();
                            CUgraphNode last = nullptr;
-                           return timed(nodes, [&, raw = *graph] { last = state->add(raw, last); })();
+                           return timed(nodes,
+                                        [&, raw = *graph] { last = state->add(raw, last); })();
                          }};
           }};
 }
@@ -131,8 +133,8 @@ Row update_row(bool whole) {
 }  // namespace
 
 std::vector<Row> rows() {
-  return {replay_row(false),   replay_row(true), build_row(1'000, 101), build_row(100'000, 5),
-          update_row(false), update_row(true)};
+  return {replay_row(false),     replay_row(true),  build_row(1'000, 101),
+          build_row(100'000, 5), update_row(false), update_row(true)};
 }
 
 }  // namespace bench

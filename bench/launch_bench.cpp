@@ -72,7 +72,8 @@ Row launch_row(bool borrowed, double target) {
           }};
 }
 
-/// What safety costs by hand: shared_ptrs to the buffers, kept until the launch is known to have ended.
+/// What safety costs by hand: shared_ptrs to the buffers, kept until the launch is known to have
+/// ended.
 using Kept = std::array<std::shared_ptr<int>, 3>;
 
 Row by_hand_row(bool with_callback) {
@@ -86,7 +87,8 @@ Row by_hand_row(bool with_callback) {
         const Kept kept{std::make_shared<int>(), std::make_shared<int>(), std::make_shared<int>()};
         const auto callback = [state, kept] {
           state->raw();
-          RAW(cuLaunchHostFunc, state->queue, [](void* held) { delete static_cast<Kept*>(held); },
+          RAW(
+              cuLaunchHostFunc, state->queue, [](void* held) { delete static_cast<Kept*>(held); },
               new Kept(kept));
         };
         std::vector<Event> events(batch);
@@ -94,7 +96,8 @@ Row by_hand_row(bool with_callback) {
         // Each launch asks whether the oldest has ended.
         const auto polling = [state, kept, events, held = std::vector<Kept>(batch), next = 0U,
                               oldest = 0U]() mutable {
-          static const auto query = reinterpret_cast<decltype(&cuEventQuery)>(driver_symbol("cuEventQuery"));
+          static const auto query =
+              reinterpret_cast<decltype(&cuEventQuery)>(driver_symbol("cuEventQuery"));
           if (oldest != next && query(events[oldest % batch].native<CUevent>()) == CUDA_SUCCESS) {
             held[oldest++ % batch] = {};
           }
@@ -103,7 +106,8 @@ Row by_hand_row(bool with_callback) {
           held[next++ % batch] = kept;
           if (next % batch == 0) oldest = next;
         };
-        return Sides{timed(batch, [state] { state->ours(); }, drain),
+        return Sides{timed(
+                         batch, [state] { state->ours(); }, drain),
                      with_callback ? timed(batch, callback, drain) : timed(batch, polling, drain)};
       }};
 }
@@ -148,8 +152,10 @@ Row threads_row() {
 }  // namespace
 
 std::vector<Row> rows() {
-  return {launch_row<4>(false, 1.03), launch_row<4>(true, 1.08), launch_row<0>(false, 0),
-          launch_row<16>(false, 0), launch_row<64>(false, 0), by_hand_row(true), by_hand_row(false), threads_row()};
+  return {launch_row<4>(false, 1.03), launch_row<4>(true, 1.08),
+          launch_row<0>(false, 0),    launch_row<16>(false, 0),
+          launch_row<64>(false, 0),   by_hand_row(true),
+          by_hand_row(false),         threads_row()};
 }
 
 }  // namespace bench

@@ -47,7 +47,9 @@ def markdown(machine: dict[str, str], rows: list[Row]) -> str:
             continue
         target = ""
         if "target" in row:
-            target = f"{row['target']:g}, {'met' if row['ratio'] <= row['target'] else '**missed**'}"
+            target = (
+                f"{row['target']:g}, {'met' if row['ratio'] <= row['target'] else '**missed**'}"
+            )
         cells = [
             cell(row["name"]),
             cell(row["against"]),

@@ -3,8 +3,6 @@ module;
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
@@ -23,6 +21,9 @@ module;
 #include <vector>
 
 #include "support/text.hpp"
+// After the standard headers, which it would otherwise include inside extern "C".
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 module tenure.compile;
 
 import :internal;

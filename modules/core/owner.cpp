@@ -100,7 +100,9 @@ void Owner::refuse_cycle(Owner& owner) {
   }
 }
 
-void Owner::copy_readiness(Owner& owner) { Graph::copy_stamps(owner, *this, &detail::Stamp::ready); }
+void Owner::copy_readiness(Owner& owner) {
+  Graph::copy_stamps(owner, *this, &detail::Stamp::ready);
+}
 
 void Owner::pass_stamps_to(Owner& owner) { Graph::copy_stamps(*this, owner, &detail::Stamp::used); }
 

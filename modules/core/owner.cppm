@@ -58,7 +58,8 @@ export class Owner : private detail::Link {
   /// The underlying library's handle. Unless overridden it throws an "unknown kind" `UsageError`.
   virtual void* native();
 
-  /// Counted against the pending budget while the owner waits for work. Fixed once no handle is left.
+  /// Counted against the pending budget while the owner waits for work. Fixed once no handle is
+  /// left.
   [[nodiscard]] virtual Extent extent() const noexcept;
 
  protected:
@@ -91,7 +92,9 @@ export class Owner : private detail::Link {
 
   /// Call it from the constructor if member edges will change, and then the next three for each.
   /// Changes to one owner must not overlap with each other or with enqueues of it.
-  inline void allow_edge_changes() noexcept { leads_to_change_.store(true, std::memory_order_relaxed); }
+  inline void allow_edge_changes() noexcept {
+    leads_to_change_.store(true, std::memory_order_relaxed);
+  }
 
   /// Before adding an edge: throws `UsageError` if `owner` leads back here.
   void refuse_cycle(Owner& owner);

@@ -59,7 +59,8 @@ Stamp& Graph::claim_stamp(Owner& owner, Clock& clock) {
 
 bool Graph::try_prepare(Owner& owner, Clock& clock) noexcept {
   const Lock lock(owner);
-  if (owner.first_clock_.load(relaxed) != nullptr || owner.kind_.options().recorded_only) return false;
+  if (owner.first_clock_.load(relaxed) != nullptr || owner.kind_.options().recorded_only)
+    return false;
   claim_stamp(owner, clock).epoch.store(owner.epoch_.load(relaxed), std::memory_order_release);
   return true;
 }

@@ -131,7 +131,8 @@ struct Bound<T> {
   const T& value;
 
   [[nodiscard]] backend::Argument argument() const noexcept {
-    return {.value = &value, .size = sizeof(T), .dtype = dtype_of<T>, .form = Parameter::Form::value};
+    return {
+        .value = &value, .size = sizeof(T), .dtype = dtype_of<T>, .form = Parameter::Form::value};
   }
 };
 

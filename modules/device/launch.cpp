@@ -59,7 +59,8 @@ void check_options(Kernel& kernel, const LaunchOptions& options) {
                       index, to_string(place), to_string(kernel.device().place())));
 }
 
-[[noreturn, gnu::cold]] void refuse_size(const Kernel& kernel, std::size_t index, std::size_t size) {
+[[noreturn, gnu::cold]] void refuse_size(const Kernel& kernel, std::size_t index,
+                                         std::size_t size) {
   refuse(kernel, text("argument {} is {} bytes, but the parameter is {} bytes", index, size,
                       kernel.description().parameter_sizes[index]));
 }
@@ -88,7 +89,8 @@ void check_type(const Kernel& kernel, std::size_t index, const Parameter& parame
 inline void check(const Kernel& kernel, Place home, bool typed, std::size_t index,
                   const Argument& argument) {
   const Kernel::Description& description = kernel.description();
-  if (argument.size != description.parameter_sizes[index]) refuse_size(kernel, index, argument.size);
+  if (argument.size != description.parameter_sizes[index])
+    refuse_size(kernel, index, argument.size);
   if (typed) check_type(kernel, index, (*description.signature)[index], argument);
   if (argument.owner != nullptr && argument.memory.place != home && argument.address != nullptr) {
     check_reach(kernel, index, argument.memory.place);
@@ -141,8 +143,8 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
     for (const Use& inner : argument.uses) *use++ = inner.handle.owner();
   }
   if (options.retain) *use++ = options.retain.owner();
-  sink.submit({.operation = Launch{&code, &options, arguments, values.data()},
-               .uses = {uses.data(), use}});
+  sink.submit(
+      {.operation = Launch{&code, &options, arguments, values.data()}, .uses = {uses.data(), use}});
 }
 
 void call(Sink& sink, std::function<void()> function, const Handle& retain) {

@@ -98,7 +98,8 @@ export class Node {
   }
 
   friend inline bool operator==(const Node& a, const Node& b) noexcept {
-    return a.id_ == b.id_ && (a.graph_ && b.graph_ ? a.graph_->same_as(*b.graph_) : !a.graph_ && !b.graph_);
+    return a.id_ == b.id_ &&
+           (a.graph_ && b.graph_ ? a.graph_->same_as(*b.graph_) : !a.graph_ && !b.graph_);
   }
 
  private:
@@ -127,9 +128,9 @@ export struct GraphMemory {
 /// Work that is described once and replayed. See `Vocabulary` for what it can be given. A new node
 /// runs after all the nodes so far, as on a stream, unless it is added through `after`.
 ///
-/// The native handle is a `CUgraph`. Asking for it waits until the nodes' memory has been allocated,
-/// and from then on raw clones and raw executables keep that memory alive too. Executables made
-/// afterwards pay for that at each replay.
+/// The native handle is a `CUgraph`. Asking for it waits until the nodes' memory has been
+/// allocated, and from then on raw clones and raw executables keep that memory alive too.
+/// Executables made afterwards pay for that at each replay.
 export class Graph : public Handle, public Vocabulary<Graph> {
  public:
   Graph() noexcept = default;
@@ -188,6 +189,7 @@ export class Graph : public Handle, public Vocabulary<Graph> {
 
   struct Sink final : backend::Sink {
     explicit Sink(const Graph& owner);
+    inline ~Sink() {}  // NOLINT(modernize-use-equals-default): GCC 15 deletes a defaulted one.
     void submit(const backend::Command& command) override;
     backend::Graph& graph;
     backend::After after;

@@ -10,8 +10,8 @@ import :builder;
 export namespace tenure {
 
 /// While it lasts, what a stream is given goes into a graph instead of running, and the graph keeps
-/// what it uses. Another stream joins by waiting for this one, and this one must wait for it in turn
-/// before the end. Allocations take ordinary memory, which is the same at every replay.
+/// what it uses. Another stream joins by waiting for this one, and this one must wait for it in
+/// turn before the end. Allocations take ordinary memory, which is the same at every replay.
 class Capture {
  public:
   explicit Capture(const Stream& stream);

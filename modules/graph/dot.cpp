@@ -28,8 +28,9 @@ void write(backend::Graph& graph, const std::string& indent, std::string& out) {
       out += text("{}n{} -> n{};\n", indent, earlier.index, id.index);
     }
     for (std::size_t i = 0; i < node.bodies; ++i) {
-      out += text("{0}subgraph cluster_{1}_{2} {{\n{0}  b{1}_{2} [label=\"body {2}\", shape=plain];\n",
-                  indent, id.index, i);
+      out +=
+          text("{0}subgraph cluster_{1}_{2} {{\n{0}  b{1}_{2} [label=\"body {2}\", shape=plain];\n",
+               indent, id.index, i);
       write(*graph.body(id, i), indent + "  ", out);
       out += text("{0}}}\n{0}n{1} -> b{1}_{2} [style=dashed];\n", indent, id.index, i);
     }

@@ -24,7 +24,8 @@ bool is_valid(DType dtype) noexcept {
 }
 
 /// Out of line, to keep the messages off the path of a layout that is fine.
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(DType dtype, const Dims& shape, const Dims& strides) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(DType dtype, const Dims& shape,
+                                                   const Dims& strides) {
   if (!is_valid(dtype)) {
     throw UsageError(text("dtype with code {}, {} bits and {} lanes is not a valid type",
                           static_cast<int>(dtype.code), dtype.bits, dtype.lanes));

@@ -109,7 +109,8 @@ class Tensor : public Handle {
   [[noreturn]] void refuse_memory() const;
   void check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const;
   [[nodiscard]] std::int64_t offset_of(const Dims& index) const;
-  [[nodiscard]] Tensor derive(const char* operation, Layout&& layout, std::int64_t offset = 0) const;
+  [[nodiscard]] Tensor derive(const char* operation, Layout&& layout,
+                              std::int64_t offset = 0) const;
 
   void* data_ = nullptr;
   Layout layout_;

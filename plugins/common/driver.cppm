@@ -36,6 +36,13 @@ inline void check(CUresult result, const char* operation) {
 /// Whether the result says that the context is dead, so that none of its work will run again.
 bool ends_all_work(CUresult result) noexcept;
 
+/// False if the context is dead, which the call that follows will find for itself.
+inline bool check_unless_dead(CUresult result, const char* operation) {
+  if (result != CUDA_SUCCESS && !ends_all_work(result)) [[unlikely]]
+    fail(result, operation);
+  return result == CUDA_SUCCESS;
+}
+
 /// Runs a release. A dead context has nothing left to release; other errors go to the handler.
 template <class Action>
 void release_quietly(const Action& action) noexcept {
@@ -72,8 +79,7 @@ class ContextScope {
     if (context == nullptr) return;
     CUcontext current = nullptr;
     if (driver_.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
-    check(driver_.cuCtxPushCurrent(context), "make the device current");
-    pushed_ = true;
+    pushed_ = check_unless_dead(driver_.cuCtxPushCurrent(context), "make the device current");
   }
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
@@ -94,7 +100,7 @@ class ContextScope {
 class RelaxedScope : public ContextScope {
  public:
   inline explicit RelaxedScope(CUcontext context) : ContextScope(context) {
-    check((*this)->cuThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode");
+    check_unless_dead((*this)->cuThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode");
   }
   RelaxedScope(const RelaxedScope&) = delete;
   RelaxedScope& operator=(const RelaxedScope&) = delete;
@@ -132,7 +138,8 @@ class LaunchConfig : public CUlaunchConfig {
                        .hStream = stream,
                        .attrs = nullptr,
                        .numAttrs = 0} {
-    if (options.cluster || options.cooperative || options.priority || options.programmatic) [[unlikely]]
+    if (options.cluster || options.cooperative || options.priority || options.programmatic)
+        [[unlikely]]
       add_attributes(options);
   }
   LaunchConfig(const LaunchConfig&) = delete;

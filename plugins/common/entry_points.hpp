@@ -42,8 +42,8 @@
   X(cuGraphDestroy)                              \
   X(cuGraphDestroyNode)                          \
   X(cuGraphExecDestroy)                          \
-  X(cuGraphExecKernelNodeSetParams) \
-  X(cuGraphKernelNodeSetParams) \
+  X(cuGraphExecKernelNodeSetParams)              \
+  X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphExecNodeSetParams)                    \
   X(cuGraphExecUpdate)                           \
   X(cuGraphGetNodes)                             \
@@ -115,7 +115,7 @@
   X(cuStreamIsCapturing)                         \
   X(cuStreamQuery)                               \
   X(cuStreamSynchronize)                         \
-  X(cuStreamUpdateCaptureDependencies) \
+  X(cuStreamUpdateCaptureDependencies)           \
   X(cuStreamWaitEvent)                           \
   X(cuTensorMapEncodeTiled)                      \
   X(cuThreadExchangeStreamCaptureMode)           \

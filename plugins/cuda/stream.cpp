@@ -27,17 +27,6 @@ CUevent event_of(Fence fence) noexcept {
   return reinterpret_cast<CUevent>(fence);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Runs `action`. If it finds the context dead, no work is left to wait for: that is `otherwise`.
-template <class Result, class Action>
-Result unless_dead(Result otherwise, const Action& action) {
-  try {
-    return action();
-  } catch (const DeviceError& error) {
-    if (ends_all_work(static_cast<CUresult>(error.code()))) return otherwise;
-    throw;
-  }
-}
-
 /// Asking for a stream's id would spoil its capture. It then gets a timeline of its own, which at
 /// worst makes the stream wait for itself.
 constexpr StreamId unknown_id = ~StreamId{0};
@@ -130,32 +119,32 @@ class Stream : public backend::Stream {
   Fence record(Fence spare) override {
     if (spare == 0 || needed_ != nullptr) return record_with_care(spare);
     const CUresult result = api_.cuEventRecord(event_of(spare), stream_);
-    if (result != CUDA_SUCCESS && !ends_all_work(result)) fail(result, "record a fence");
+    check_unless_dead(result, "record a fence");
     return spare;
   }
 
-  [[gnu::noinline]] Fence record_with_care(Fence spare) {
-    return unless_dead(spare, [&] {
-      CUevent event = spare != 0 ? event_of(spare) : gpu_.context.take_event();
-      Undo give_back([&] {
-        if (spare == 0) gpu_.context.return_event(event);
-      });
-      check(ContextScope(needed_)->cuEventRecord(event, stream_), "record a fence");
-      give_back.dismiss();
-      return reinterpret_cast<Fence>(event);
+  [[gnu::noinline]] Fence record_with_care(Fence spare) try {
+    CUevent event = spare != 0 ? event_of(spare) : gpu_.context.take_event();
+    Undo give_back([&] {
+      if (spare == 0) gpu_.context.return_event(event);
     });
+    check(ContextScope(needed_)->cuEventRecord(event, stream_), "record a fence");
+    give_back.dismiss();
+    return reinterpret_cast<Fence>(event);
+  } catch (const DeviceError& error) {
+    if (!ends_all_work(static_cast<CUresult>(error.code()))) throw;
+    return spare;  // No work is left to wait for.
   }
 
   bool passed(Fence fence) override {
-    return fence == 0 || unless_dead(true, [&] {
-             const RelaxedScope api(context_);
-             CUresult result = api->cuEventQuery(event_of(fence));
-             if (result == CUDA_ERROR_NOT_READY) return false;
-             // It returns at once. compute-sanitizer takes a wait as proof of order, but no query.
-             if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
-             if (!ends_all_work(result)) check(result, "query a fence");
-             return true;
-           });
+    if (fence == 0) return true;
+    const RelaxedScope api(context_);
+    CUresult result = api->cuEventQuery(event_of(fence));
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    // It returns at once. compute-sanitizer takes a wait as proof of order, but no query.
+    if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
+    check_unless_dead(result, "query a fence");
+    return true;
   }
 
   void discard(Fence fence) noexcept override {
@@ -164,8 +153,10 @@ class Stream : public backend::Stream {
 
   bool diverted() override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = needed_ == nullptr ? api_.cuStreamIsCapturing(stream_, &status) : ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
-    if (result != CUDA_SUCCESS && !ends_all_work(result)) fail(result, "ask whether a stream is being captured");
+    const CUresult result = needed_ == nullptr
+                                ? api_.cuStreamIsCapturing(stream_, &status)
+                                : ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
+    check_unless_dead(result, "ask whether a stream is being captured");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
@@ -189,7 +180,7 @@ class Stream : public backend::Stream {
 
   void issue(const backend::Command& command) override {
     const auto* launch = std::get_if<backend::Launch>(&command.operation);
-    launch != nullptr && needed_ == nullptr ? put(*launch) : put(command, false);
+    launch != nullptr&& needed_ == nullptr ? put(*launch) : put(command, false);
   }
 
   void issue_diverted(const backend::Command& command) override {
@@ -228,14 +219,15 @@ class Stream : public backend::Stream {
     return found != gpu_.directory.recorders.end() ? found->second : Ref<backend::Recorder>();
   }
 
-  [[gnu::always_inline]] void put(const backend::Launch& launch) const {
+  [[gnu::always_inline]] inline void put(const backend::Launch& launch) const {
     const LaunchConfig config(*launch.options, stream_);
     auto* function = static_cast<CUfunction>(launch.kernel->description().function);
     const CUresult result = api_.cuLaunchKernelEx(&config, function, launch.values, nullptr);
     if (result != CUDA_SUCCESS) refuse(result, *launch.kernel);
   }
 
-  [[noreturn, gnu::cold, gnu::noinline]] static void refuse(CUresult result, const backend::Kernel& kernel) {
+  [[noreturn, gnu::cold, gnu::noinline]] static void refuse(CUresult result,
+                                                            const backend::Kernel& kernel) {
     fail(result, ("launch '" + kernel.description().name + "'").c_str());
   }
 
@@ -288,7 +280,8 @@ class Stream : public backend::Stream {
 /// The per-thread default handle, which is no queue itself.
 class PerThreadStream final : public Stream {
  public:
-  explicit PerThreadStream(Device& device) : Stream(device, CU_STREAM_PER_THREAD, unknown_id, true, true) {}
+  explicit PerThreadStream(Device& device)
+      : Stream(device, CU_STREAM_PER_THREAD, unknown_id, true, true) {}
 
   backend::Stream& for_this_thread() override {
     require_outside_callback("use a stream");

@@ -94,7 +94,8 @@ class Export final : public Owner {
   }
 
  private:
-  /// The consumer's work could not be fenced. Unless its device is dead, leaking is the safe way out.
+  /// The consumer's work could not be fenced. Unless its device is dead, leaking is the safe way
+  /// out.
   void outlast_all_work() noexcept {
     try {
       (void)context_.consumer.device().create_event().done();
@@ -130,7 +131,8 @@ Stream hand_over(const Tensor& tensor, const Stream& consumer) {
 /// Out of line, with its formatting, to keep the path of a valid tensor short.
 template <class... T>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<T...> cause, T... values) {
-  throw UsageError("import a DLPack tensor: " + support::vtext(cause.str, fmt::make_format_args(values...)));
+  throw UsageError("import a DLPack tensor: " +
+                   support::vtext(cause.str, fmt::make_format_args(values...)));
 }
 
 [[gnu::always_inline]] inline Layout layout_of(const DLTensor& tensor, std::uint64_t flags) {
@@ -161,7 +163,7 @@ template <class... T>
       __builtin_add_overflow(at, layout.lowest_byte(), &at) ||
       __builtin_add_overflow(at, layout.span_bytes(), &at)) {
     refuse("byte_offset {} and strides {} lead outside the address space", tensor.byte_offset,
-                to_string(layout.strides()));
+           to_string(layout.strides()));
   }
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
@@ -177,7 +179,7 @@ class Service final : public backend::DLPack {
                        Handle& origin) override {
     if (managed.version.major != DLPACK_MAJOR_VERSION) {
       refuse("version is {}.{}, but only major version {} is known", managed.version.major,
-                  managed.version.minor, DLPACK_MAJOR_VERSION);
+             managed.version.minor, DLPACK_MAJOR_VERSION);
     }
     return import(managed, managed.flags, owner, origin);
   }
@@ -197,7 +199,7 @@ class Service final : public backend::DLPack {
   }
 
  private:
-  [[gnu::always_inline]] Place place_of(DLDevice device) {
+  [[gnu::always_inline]] inline Place place_of(DLDevice device) {
     // Read as an integer: a producer's value need not be one of the enumerators.
     const auto type = static_cast<std::int32_t>(device.device_type);
     const int id = device.device_id;

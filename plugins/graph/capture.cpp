@@ -46,7 +46,9 @@ class Capture final : public backend::Capture {
 
   void begin() {
     if (queue_ == CU_STREAM_LEGACY || queue_ == CU_STREAM_PER_THREAD) {
-      throw UsageError("begin a capture: the legacy and per-thread default streams cannot be captured; create one");
+      throw UsageError(
+          "begin a capture: the legacy and per-thread default streams cannot be captured; create "
+          "one");
     }
     const ContextScope api(store_->site.context);
     Work work(stream_, std::span<Owner* const>());
@@ -91,11 +93,13 @@ class Capture final : public backend::Capture {
     const Progress progress = progress_of(api, queue_);
     if (progress.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
       throw UsageError(
-          "end a capture: a call that is illegal in a capture, such as a raw synchronize, spoilt it");
+          "end a capture: a call that is illegal in a capture, such as a raw synchronize, spoilt "
+          "it");
     }
     if (!unjoined(progress).empty()) {
       throw UsageError(
-          "end a capture: a stream that was forked from it has not joined; make the captured stream "
+          "end a capture: a stream that was forked from it has not joined; make the captured "
+          "stream "
           "wait for it");
     }
     stop.dismiss();

@@ -216,10 +216,18 @@ void Content::apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
     values[i] = const_cast<std::uint64_t*>(&words_[arguments_[i].word]);
   }
   if (replacement != nullptr) values[index] = const_cast<void*>(replacement);
-  // Unlike the general call, an executable's needs no current context.
   const CUDA_KERNEL_NODE_PARAMS params{static_cast<CUfunction>(kernel_->description().function),
-                   shape_[0], shape_[1], shape_[2], shape_[3], shape_[4], shape_[5], shape_[6],
-                   values, nullptr, nullptr, nullptr};
+                                       shape_[0],
+                                       shape_[1],
+                                       shape_[2],
+                                       shape_[3],
+                                       shape_[4],
+                                       shape_[5],
+                                       shape_[6],
+                                       values,
+                                       nullptr,
+                                       nullptr,
+                                       nullptr};
   check(executable != nullptr ? cu().cuGraphExecKernelNodeSetParams(executable, node, &params)
                               : cu().cuGraphKernelNodeSetParams(node, &params),
         "change a node");
@@ -241,7 +249,8 @@ void Content::require_same_attributes(const backend::Command& command) const {
     return;
   }
   throw UsageError(
-      "change a node: its cluster, cooperative, programmatic and priority options must stay as they "
+      "change a node: its cluster, cooperative, programmatic and priority options must stay as "
+      "they "
       "are; remove it and add another");
 }
 
@@ -254,8 +263,9 @@ const Content& require_launch(const Content* content) {
 
 void require_same_type(NodeType type, const backend::Command& command) {
   if (type == type_of(command)) return;
-  throw UsageError(text("change a node: a {} node cannot become a {} node; remove it and add another",
-                        name_of(type), name_of(type_of(command))));
+  throw UsageError(
+      text("change a node: a {} node cannot become a {} node; remove it and add another",
+           name_of(type), name_of(type_of(command))));
 }
 
 Binding::Binding(const Site& site, const backend::Command& command)

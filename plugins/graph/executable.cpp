@@ -10,7 +10,6 @@ module;
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -107,7 +106,6 @@ class Executable final : public backend::Executable {
   }
 
   void upload(const Stream& stream) override {
-    const ContextScope current(site_.context);
     enqueue(stream, "upload a graph", api_.cuGraphUpload);
   }
 
@@ -128,9 +126,10 @@ class Executable final : public backend::Executable {
     const Locks locks(store_of(source), *this);
     const Store::Record& record = find(store_of(source), id, "enable a node");
     if (record.type > NodeType::fill) {
-      throw UsageError(text("enable a node: it is a {} node; only kernel, copy and fill nodes can "
-                            "be disabled",
-                            name_of(record.type)));
+      throw UsageError(
+          text("enable a node: it is a {} node; only kernel, copy and fill nodes can "
+               "be disabled",
+               name_of(record.type)));
     }
     check(ContextScope(site_.context)->cuGraphNodeSetEnabled(executable_, record.node, enabled),
           "enable a node");
@@ -153,6 +152,7 @@ class Executable final : public backend::Executable {
     {
       const Locks locks(store_of(source), *this);
       CUgraphNode node = find(store_of(source), id, "change an argument").node;
+      const ContextScope current(site_.context);
       replace_argument(node, slots_[id.index], index, argument);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
@@ -213,10 +213,8 @@ class Executable final : public backend::Executable {
       // A change since may have brought memory that this stream has not waited for.
       if (version != version_.load(std::memory_order_relaxed)) [[unlikely]]
         continue;
-      auto* native = static_cast<CUstream>(queue.queue());
-      std::optional<ContextScope> current;
-      if (CUcontext needed = context_for(native, site_.context)) current.emplace(needed);
-      check(call(executable_, native), operation);
+      const ContextScope current(site_.context);
+      check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
       work.commit();
       return;
     }
@@ -265,8 +263,9 @@ class Executable final : public backend::Executable {
     }
     if (slot.shared) let_go(*slot.shared);
     if (record.type != NodeType::empty) {
-      check(ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
-            "change a node");
+      check(
+          ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
+          "change a node");
     }
     content.assign(command);
     if (fresh) slot.own = std::move(fresh);

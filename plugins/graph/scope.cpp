@@ -30,7 +30,8 @@ using Record = Store::Record;
 
 /// Holds a store's mutex, and holds releases back until after it.
 struct Locked {
-  explicit Locked(const Store& store) : lock((require_outside_callback("use a graph"), store.mutex)) {}
+  explicit Locked(const Store& store)
+      : lock((require_outside_callback("use a graph"), store.mutex)) {}
   DeferralScope deferral;
   std::scoped_lock<Mutex> lock;
 };
@@ -149,10 +150,9 @@ class Scope final : public backend::Graph {
     const Locked locked(store);
     CUgraphConditionalHandle handle = 0;
     check(ContextScope(store.site.context)
-              ->cuGraphConditionalHandleCreate(&handle,
-                                               store.scope(index, "create a condition").graph,
-                                               store.site.context, initial,
-                                               CU_GRAPH_COND_ASSIGN_DEFAULT),
+              ->cuGraphConditionalHandleCreate(
+                  &handle, store.scope(index, "create a condition").graph, store.site.context,
+                  initial, CU_GRAPH_COND_ASSIGN_DEFAULT),
           "create a condition");
     store.conditions[handle] = false;
     return {handle};
@@ -201,19 +201,20 @@ class Scope final : public backend::Graph {
     const Locked locked(store);
     const Record& record = store.at(id, "inspect a node");
     backend::Kernel* kernel = record.binding ? record.binding->content().kernel() : nullptr;
-    return {.type = record.type,
-            .native = record.node,
-            .label = store.labels.contains(id.index) ? store.labels[id.index] : std::string(),
-            .kernel = kernel != nullptr ? Ref<backend::Kernel>::share(*kernel) : Ref<backend::Kernel>(),
-            .bodies = record.bodies};
+    return {
+        .type = record.type,
+        .native = record.node,
+        .label = store.labels.contains(id.index) ? store.labels[id.index] : std::string(),
+        .kernel = kernel != nullptr ? Ref<backend::Kernel>::share(*kernel) : Ref<backend::Kernel>(),
+        .bodies = record.bodies};
   }
 
   Ref<Graph> body(NodeId id, std::size_t which) override {
     std::unique_lock lock(store.mutex);
     const Record& record = store.at(id, "get a body");
     if (which >= record.bodies) {
-      throw UsageError(text("get body {}: this {} node has {}", which, name_of(record.type),
-                            record.bodies));
+      throw UsageError(
+          text("get body {}: this {} node has {}", which, name_of(record.type), record.bodies));
     }
     const auto scope = static_cast<std::uint32_t>(record.first_body + which);
     lock.unlock();

@@ -44,13 +44,15 @@ void set_attributes(CUgraphNode node, const LaunchOptions& options) {
 }  // namespace
 
 void Mutex::wait() noexcept {
-  for (int round = 0; taken_.exchange(true, std::memory_order_acquire); round = std::min(round + 1, 200)) {
+  for (int round = 0; taken_.exchange(true, std::memory_order_acquire);
+       round = std::min(round + 1, 200)) {
     round < 100 ? std::this_thread::yield() : (void)usleep(round - 99);
   }
 }
 
 Edges edges_of(CUgraphNode node, bool dependents) {
-  const auto query = dependents ? cu().cuGraphNodeGetDependentNodes : cu().cuGraphNodeGetDependencies;
+  const auto query =
+      dependents ? cu().cuGraphNodeGetDependentNodes : cu().cuGraphNodeGetDependencies;
   std::size_t count = 0;
   check(query(node, nullptr, nullptr, &count), "list a node's edges");
   Edges edges{std::vector<CUgraphNode>(count), std::vector<CUgraphEdgeData>(count)};

@@ -1,7 +1,3 @@
-# Finds the CUDA toolkit for the nvrtc, nvvm and nvjitlink plugins. Each links a copy of its own.
-add_library(tenure_toolkit STATIC ../common/toolkit.cpp)
-target_link_libraries(tenure_toolkit PUBLIC tenure tenure_support)
-
 # Every file of include/tenure is built in, so that kernels can include it with no path.
 file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/include/tenure/*)

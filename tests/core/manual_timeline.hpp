@@ -15,7 +15,8 @@ class ManualTimeline final : public Timeline {
     std::atomic<int> queries{0};
 
     void finish_up_to(std::uint64_t count) {
-      for (auto seen = finished.load(); seen < count && !finished.compare_exchange_weak(seen, count);) {
+      for (auto seen = finished.load();
+           seen < count && !finished.compare_exchange_weak(seen, count);) {
       }
     }
     void finish_all() { finish_up_to(submitted); }

@@ -29,7 +29,8 @@ class Reference {
 
   Held create(const std::vector<Held>& owners, bool as_group) {
     std::unique_lock lock(mutex_);
-    Entry& entry = entries_.emplace_back(Entry{.owners = {}, .dependents = {}, .uses = {}, .handles = 1, .is_group = as_group});
+    Entry& entry = entries_.emplace_back(
+        Entry{.owners = {}, .dependents = {}, .uses = {}, .handles = 1, .is_group = as_group});
     std::vector<Handle> handles;
     for (const Held& owner : owners) {
       link(entry, *owner.entry);

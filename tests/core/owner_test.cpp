@@ -100,7 +100,9 @@ TEST_F(Owners, AValueIsReleasedEvenIfOwningItFails) {
 
 TEST_F(Owners, AConstructorThatThrowsLetsGoOfItsOrigin) {
   struct Failing : Owner {
-    explicit Failing(Handle origin) : Owner(Kind("failing"), std::move(origin)) { throw Error("no"); }
+    explicit Failing(Handle origin) : Owner(Kind("failing"), std::move(origin)) {
+      throw Error("no");
+    }
   };
   const Probe probe;
   EXPECT_THROW(make_owner<Failing>(probe.make()), Error);

@@ -202,7 +202,8 @@ TEST_F(Timelines, AnInOrderReleaseWaitsForOtherTimelines) {
 
 TEST_F(Timelines, AStallingReleaseWaitsUntilAllIsIdle) {
   a->use({});
-  (void)probe.make({.kind = Kind("stalls", {.release = Release::when_idle}), .extent = {.bytes = 10}});
+  (void)probe.make(
+      {.kind = Kind("stalls", {.release = Release::when_idle}), .extent = {.bytes = 10}});
   EXPECT_TRUE(probe.held());
   EXPECT_EQ(pending_bytes(), 10U);
   a->queue->finish_all();

@@ -22,7 +22,8 @@ int main(int /*argc*/, char** argv) {
   graph.fill(buffer, 1);
   (void)graph.native();
   const tenure::Executable replay = graph.instantiate();
-  early = {device.create_stream(), stream.allocate(64), device.pinned_memory().allocate(64), replay};
+  early = {device.create_stream(), stream.allocate(64), device.pinned_memory().allocate(64),
+           replay};
 
   // Each run ends at a different moment of the work.
   for (int i = std::stoi(argv[1]); i > 0; --i) {

@@ -42,7 +42,7 @@ TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
 
 TEST_F(Hard, StaticHandlesAndPendingWorkAtExitEndCleanly) {
   const std::string program = test_folder() / "fixtures" / "exit_with_work";
-  const std::string command = text("seq 100 | xargs -P 3 -n 1 '{}'", program);
+  const std::string command = text("seq 100 | xargs -P 5 -n 1 '{}'", program);
   EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
 }
 
@@ -53,7 +53,8 @@ TEST_F(Hard, AForkedChildGetsAClearErrorAndCallsNoDriver) {
   synchronize();
   const auto releases = [] {
     const sim::Control* driver = simulator();
-    return driver != nullptr ? driver->calls("cuMemFreeAsync") + driver->calls("cuLibraryUnload") : 0;
+    return driver != nullptr ? driver->calls("cuMemFreeAsync") + driver->calls("cuLibraryUnload")
+                             : 0;
   };
   const long before = releases();
   const pid_t child = fork();

@@ -133,9 +133,9 @@ TEST_F(Streams, ADropOnAnyThreadLeavesItsContextAsItWas) {
   }
   for (CUcontext current : {CUcontext{}, other}) {
     const Probe probe;
-    std::vector<Handle> handles{probe.watch(stream.allocate(4)), probe.watch(ints({1})),
+    std::vector<Handle> handles{probe.watch(stream.allocate(4)),     probe.watch(ints({1})),
                                 probe.watch(device.create_stream()), probe.watch(load_kernels()),
-                                probe.watch(stream.record()), probe.watch(Graph(device))};
+                                probe.watch(stream.record()),        probe.watch(Graph(device))};
     stream.synchronize();
     std::thread([&] {
       if (current != nullptr) RAW(cuCtxPushCurrent, current);

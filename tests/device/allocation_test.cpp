@@ -27,7 +27,9 @@ REPLACED void* operator new(std::size_t size, std::align_val_t alignment) {
 REPLACED void operator delete(void* memory) noexcept { std::free(memory); }
 REPLACED void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
 REPLACED void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-REPLACED void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { std::free(memory); }
+REPLACED void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
+  std::free(memory);
+}
 
 namespace tenure::test {
 namespace {

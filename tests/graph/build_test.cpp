@@ -8,7 +8,9 @@ using Graphs = CudaTest;
 /// A graph that adds 5 to `sum`, and that alone holds what the probe watches.
 struct Holder {
   const char* name;
-  std::function<Graph(const Stream&, const Kernel& add, const Buffer& sum, const Buffer& five, const Probe&)> build;
+  std::function<Graph(const Stream&, const Kernel& add, const Buffer& sum, const Buffer& five,
+                      const Probe&)>
+      build;
 };
 
 const std::vector<Holder>& holders() {
@@ -201,7 +203,8 @@ TEST_F(Graphs, WrongArgumentsAreRefusedOnCreationAndOnChange) {
   const Buffer to = ints({0});
   const Kernel assign = kernel("assign");
   const Graph graph(device);
-  EXPECT_TRUE(refuses([&] { return graph.launch(assign, {}, to, 1); }, {"'assign'", "3 arg", "2 were"}));
+  EXPECT_TRUE(
+      refuses([&] { return graph.launch(assign, {}, to, 1); }, {"'assign'", "3 arg", "2 were"}));
   EXPECT_TRUE(refuses([&] { return graph.launch(assign, {}, to, 1.0, 1); },
                       {"'assign'", "argument 1", "8 bytes", "4 bytes"}));
   const Node node = graph.launch(assign, {}, to, 6, 1);
@@ -212,7 +215,8 @@ TEST_F(Graphs, WrongArgumentsAreRefusedOnCreationAndOnChange) {
                         {"'assign'", "argument 1", "8 bytes", "4 bytes"}));
     EXPECT_TRUE(refuses([&] { change.set_argument(3, 1); }, {"'assign'", "takes 3"}));
     EXPECT_TRUE(refuses([&] { change.fill(to, 1); }, {"kernel node", "fill node"}));
-    EXPECT_TRUE(refuses([&] { change.launch(assign, {.cooperative = true}, to, 1, 1); }, {"must stay"}));
+    EXPECT_TRUE(
+        refuses([&] { change.launch(assign, {.cooperative = true}, to, 1, 1); }, {"must stay"}));
   };
   check(node.change());
   check(replay.change(node));
@@ -379,9 +383,9 @@ TEST_F(Graphs, DotShowsKernelsEdgesBodiesAndLabelsAsText) {
   const Graph graph(device);
   graph.launch(kernel("nothing"), {}).set_label("a \"b\"]; x -> y \\N &lt;\n");
   graph.run_if(graph.create_condition()).body().join();
-  EXPECT_TRUE(mentions(graph.to_dot(),
-                       {R"(n0 [label="kernel nothing\na \"b\"]; x -> y \\N &amp;lt;\n"];)",
-                        "n0 -> n1;", "subgraph cluster_1_0", "    n2 [label=\"empty\"];"}));
+  EXPECT_TRUE(
+      mentions(graph.to_dot(), {R"(n0 [label="kernel nothing\na \"b\"]; x -> y \\N &amp;lt;\n"];)",
+                                "n0 -> n1;", "subgraph cluster_1_0", "    n2 [label=\"empty\"];"}));
 }
 
 }  // namespace

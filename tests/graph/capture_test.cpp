@@ -109,9 +109,9 @@ TEST_F(Captures, AGlobalCaptureSurvivesDropsAndUseOnAnyThread) {
     graph.fill(ints({1}), 1);
     const Buffer in_flight = probe.watch(ints({1}));
     stream.fill(in_flight, 2);
-    return std::vector<Handle>{in_flight, probe.watch(stream.allocate(4)), probe.watch(load_kernels()),
-                               probe.watch(graph), probe.watch(graph.instantiate()),
-                               probe.watch(device.create_stream())};
+    return std::vector<Handle>{
+        in_flight,          probe.watch(stream.allocate(4)),  probe.watch(load_kernels()),
+        probe.watch(graph), probe.watch(graph.instantiate()), probe.watch(device.create_stream())};
   };
   std::array sets{handles(), handles()};
   const Stream captured = Stream::adopt(device, raw_stream());

@@ -39,7 +39,8 @@ class GraphModel : public CudaTest {
     sum_ = ints({0});
     expected_ = 0;
     // Made first, since making memory can wait for a device that is held up.
-    for (int i = 0; i < term_count; ++i) spare_.push_back(probes_.emplace_back().watch(ints({i + 1})));
+    for (int i = 0; i < term_count; ++i)
+      spare_.push_back(probes_.emplace_back().watch(ints({i + 1})));
     gate_.emplace(device);
     for (int i = 0; i < 150 && !spare_.empty() && !HasFailure(); ++i) {
       step();
@@ -83,11 +84,13 @@ class GraphModel : public CudaTest {
     std::shared_ptr<ModelGraph>& graph = graphs_.at(pick(graphs_.size()));
     const std::shared_ptr<ModelGraph> other = graphs_.at(pick(graphs_.size()));
     ModelExecutable& replay = executables_.at(pick(executables_.size()));
-    if (!graph) graph = std::make_shared<ModelGraph>(ModelGraph{.graph = Graph(device), .nodes = {}});
+    if (!graph)
+      graph = std::make_shared<ModelGraph>(ModelGraph{.graph = Graph(device), .nodes = {}});
     const std::size_t action = pick(100);
     if (action < 20) {
       const auto [term, buffer] = fresh_term();
-      graph->nodes.push_back({graph->graph.launch(kernel("add"), {}, sum_, buffer, 1), {term}, true});
+      graph->nodes.push_back(
+          {graph->graph.launch(kernel("add"), {}, sum_, buffer, 1), {term}, true});
       ++graph->version;
     } else if (action < 26 && other && flat(terms_of(*other)).size() < 8) {
       graph->nodes.push_back({graph->graph.embed(other->graph), flat(terms_of(*other)), false});
@@ -125,7 +128,8 @@ class GraphModel : public CudaTest {
   void update(ModelExecutable& replay) {
     const auto source = replay.source.lock();
     if (!source || source->version != replay.version || source->nodes.empty()) return;
-    if (const std::size_t at = pick(source->nodes.size()); source->nodes[at].is_launch && pick(3) != 0) {
+    if (const std::size_t at = pick(source->nodes.size());
+        source->nodes[at].is_launch && pick(3) != 0) {
       const auto [term, buffer] = fresh_term();
       replay.executable.change(source->nodes[at].node).set_argument(1, buffer);
       replay.nodes[at] = {term};

@@ -75,7 +75,8 @@ TEST_F(Plugins, AnExportedTensorsDeleterKeepsThePluginMapped) {
   EXPECT_EQ(producer.deleter.releases(), 1);
   EXPECT_FALSE(is_mapped(path));
 
-  EXPECT_TRUE(refuses<Unavailable>([&] { return from_dlpack(producer.give_counting({3})); }, {"dlpack"}));
+  EXPECT_TRUE(
+      refuses<Unavailable>([&] { return from_dlpack(producer.give_counting({3})); }, {"dlpack"}));
   EXPECT_EQ(producer.deleter.releases(), 2);
   load_plugin("dlpack");
 }
@@ -122,7 +123,8 @@ TEST_F(Plugins, UnloadingRacesSafelyWithUse) {
 
 TEST_F(Plugins, ABadFileIsNamedWithTheCause) {
   const auto refused = [](const std::string& path, std::string_view cause) {
-    return refuses<PluginError>([&] { return load_plugin(path); }, {fs::path(path).filename().native(), cause});
+    return refuses<PluginError>([&] { return load_plugin(path); },
+                                {fs::path(path).filename().native(), cause});
   };
   const fs::path prose = fs::temp_directory_path() / text("tenure-prose-{}.so", getpid());
   std::ofstream(prose) << std::string(200, 'x');
@@ -140,7 +142,8 @@ TEST_F(Plugins, OneThatFailsHalfWayLeavesNothingRegistered) {
   const std::string path = fixture_path("half_way");
   EXPECT_TRUE(refuses<PluginError>([&] { return load_plugin(path); }, {"half_way.so", "licence"}));
   EXPECT_TRUE(refuses<Unavailable>(
-      [] { return backend::ServiceLookup("fixture.first").get<fixture::Maker>(); }, {"fixture.first"}));
+      [] { return backend::ServiceLookup("fixture.first").get<fixture::Maker>(); },
+      {"fixture.first"}));
   EXPECT_TRUE(refuses([] { return Kind::find("fixture.half"); }, {"unknown kind"}));
   EXPECT_EQ(listed("fixture").path, "");
   EXPECT_FALSE(is_mapped(path));
@@ -167,8 +170,9 @@ TEST_F(Plugins, WithNoDriverAllElseWorksAndTheErrorSaysWhatToInstall) {
   const auto check = [] {
     setenv("TENURE_CUDA_DRIVER", "/nowhere/libcuda.so.1", 1);
     EXPECT_EQ(Device::cuda_count(), 0);
-    EXPECT_TRUE(refuses<Unavailable>([] { return Device::cuda(); },
-                                     {"/nowhere/libcuda.so.1", "Looked", "Install the NVIDIA driver"}));
+    EXPECT_TRUE(
+        refuses<Unavailable>([] { return Device::cuda(); },
+                             {"/nowhere/libcuda.so.1", "Looked", "Install the NVIDIA driver"}));
     EXPECT_TRUE(mentions(listed("cuda").problem, {"Install"}));
     const Stream stream = Device::host().create_stream();
     const Buffer buffer = stream.allocate(sizeof(int));

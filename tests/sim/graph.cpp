@@ -180,8 +180,10 @@ Emit set_usable(CUdeviceptr address, bool usable) {
 
 template <class Params>
 Emit kernel_work(const Params& k) {
-  return launch(k.func, {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
-                         k.sharedMemBytes, nullptr, nullptr, 0}, k.kernelParams);
+  return launch(k.func,
+                {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
+                 k.sharedMemBytes, nullptr, nullptr, 0},
+                k.kernelParams);
 }
 
 void configure(Node& node, CUgraphNodeParams& params) {
@@ -369,12 +371,13 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
   SIM_CALL(context, {
     if (stream_of(stream)->capture) forbid("an upload in a capture");
-    enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY, emit(await(all().executables[executable]->last_launch)));
+    enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY,
+            emit(await(all().executables[executable]->last_launch)));
   });
 }
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
-  SIM_CALL(on_stream, {
+  SIM_CALL(context, {
     if (stream_of(stream)->capture) forbid("a replay in a capture");
     Executable& executable = *all().executables[handle];
     enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [&](std::deque<Op>& ops) {
@@ -429,7 +432,7 @@ CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PAR
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* params) {
-  SIM_CALL(on_stream, { step_of(executable, node).work = kernel_work(*params); });
+  SIM_CALL(context, { step_of(executable, node).work = kernel_work(*params); });
 }
 
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
@@ -463,12 +466,12 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
     static cuuint64_t last_id = 0;
     const auto stream = stream_of(handle);
     if (stream->capture || handle == CU_STREAM_LEGACY) forbid("a stream that cannot be captured");
-    stream->capture = std::make_shared<Capture>(Capture{
-        .id = ++last_id,
-        .graph = all().graphs.add(std::make_shared<Graph>()),
-        .mode = mode,
-        .thread = std::this_thread::get_id(),
-        .origin = stream.get()});
+    stream->capture =
+        std::make_shared<Capture>(Capture{.id = ++last_id,
+                                          .graph = all().graphs.add(std::make_shared<Graph>()),
+                                          .mode = mode,
+                                          .thread = std::this_thread::get_id(),
+                                          .origin = stream.get()});
     stream->capture_tail.clear();
     state().captures.insert(stream->capture);
   });

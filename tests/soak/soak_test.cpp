@@ -54,8 +54,9 @@ class Soak : public CudaTest {
     Tensor tensor;
     if (foreign) {
       const Buffer storage = device.pinned_memory().allocate(sizeof(int));
-      tensor = from_dlpack(producer_.give(storage.data(), {.shape = {1}, .device = {kDLCUDAHost, 0}},
-                                          [storage] { storage.values<int>()[0] = -1'000; }));
+      tensor =
+          from_dlpack(producer_.give(storage.data(), {.shape = {1}, .device = {kDLCUDAHost, 0}},
+                                     [storage] { storage.values<int>()[0] = -1'000; }));
     } else {
       tensor = on.allocate(bytes).view({1}, dtype::int32);
     }

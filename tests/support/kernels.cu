@@ -53,10 +53,6 @@ extern "C" __global__ void bias_gelu(float* out, const float* x, const float* bi
 
 extern "C" __global__ void crash() { __trap(); }
 
-#ifdef __CUDACC_RTC__
-extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long, unsigned);
-#endif
-
 extern "C" __global__ void set_condition(unsigned long long condition, unsigned value) {
   cudaGraphSetConditional(condition, value);
 }

@@ -1,5 +1,3 @@
-#include <set>
-
 #include "tests/support/test.hpp"
 
 namespace tenure::test {
@@ -78,18 +76,8 @@ std::vector<std::string> Test::take_errors() {
 
 std::vector<LiveOwner> Test::live() const {
   std::vector<LiveOwner> owners = snapshot();
-  // What the registry's offers lead to is the plugins' own.
-  std::set<std::uint64_t> kept;
-  for (std::size_t before = SIZE_MAX; before != kept.size();) {
-    before = kept.size();
-    for (const LiveOwner& owner : owners) {
-      if (owner.kind != "offer" && !kept.contains(owner.id)) continue;
-      kept.insert(owner.id);
-      kept.insert(owner.owners.begin(), owner.owners.end());
-    }
-  }
   std::erase_if(owners, [&](const LiveOwner& owner) {
-    return owner.id <= last_id_before_ || kept.contains(owner.id);
+    return owner.id <= last_id_before_ || owner.hold == Hold::plugin;
   });
   return owners;
 }

@@ -189,7 +189,8 @@ int main() try {
       std::ranges::fill(solver.solution(), 0);
       const auto start = std::chrono::steady_clock::now();
       (solver.*way.solve)();
-      const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+      const std::chrono::duration<double, std::milli> took =
+          std::chrono::steady_clock::now() - start;
       way.milliseconds.push_back(took.count());
       way.steps = solver.scalars().steps;
       for (int i = 0; i < n; ++i) {

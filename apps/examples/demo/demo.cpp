@@ -1,5 +1,5 @@
-/// The main job: import a tensor, view it, compile a kernel, launch it directly and through a graph,
-/// and drop every handle while the work is still in flight.
+/// The main job: import a tensor, view it, compile a kernel, launch it directly and through a
+/// graph, and drop every handle while the work is still in flight.
 #include <dlpack/dlpack.h>
 
 #include <algorithm>
@@ -57,18 +57,22 @@ DLManagedTensorVersioned* framework_tensor(const tenure::Device& device) {
   const std::span<float> values = tensor->storage.values<float>();
   std::iota(values.begin(), values.end(), 0.0F);
   const bool pinned = tensor->storage.place().space == tenure::Space::pinned;
-  tensor->managed = {
-      .version = {DLPACK_MAJOR_VERSION, 1},
-      .manager_ctx = tensor,
-      .deleter =
-          [](DLManagedTensorVersioned* managed) {
-            auto* mine = static_cast<Tensor*>(managed->manager_ctx);
-            std::ranges::fill(mine->storage.values<float>(), -1.0F);
-            delete mine;
-          },
-      .flags = 0,
-      .dl_tensor = {values.data(), {pinned ? kDLCUDAHost : kDLCPU, 0}, 1, {kDLFloat, 32, 1},
-                    &tensor->size, nullptr, 0}};
+  tensor->managed = {.version = {DLPACK_MAJOR_VERSION, 1},
+                     .manager_ctx = tensor,
+                     .deleter =
+                         [](DLManagedTensorVersioned* managed) {
+                           auto* mine = static_cast<Tensor*>(managed->manager_ctx);
+                           std::ranges::fill(mine->storage.values<float>(), -1.0F);
+                           delete mine;
+                         },
+                     .flags = 0,
+                     .dl_tensor = {values.data(),
+                                   {pinned ? kDLCUDAHost : kDLCPU, 0},
+                                   1,
+                                   {kDLFloat, 32, 1},
+                                   &tensor->size,
+                                   nullptr,
+                                   0}};
   return &tensor->managed;
 }
 
@@ -109,7 +113,11 @@ void queue_on_host(const tenure::Device& device, const tenure::Buffer& result) {
 
   stream.call([] { std::this_thread::sleep_for(delay); });
   stream.copy(y, x);
-  stream.call([values = y.values<float>()] { for (float& value : values) value *= 4; }, {.retain = y});
+  stream.call(
+      [values = y.values<float>()] {
+        for (float& value : values) value *= 4;
+      },
+      {.retain = y});
   stream.copy(result, y);
   say("queued two copies and a host call on a view of the tensor, behind 200 ms of other work");
 }
