@@ -68,6 +68,7 @@ void check_values(const CompileOptions& options, std::string_view operation) {
 
 }  // namespace
 
+Strings::Strings() noexcept = default;
 Strings::Strings(std::initializer_list<detail::AnyString> items) {
   for (const detail::AnyString& item : items) push_back(item.value);
 }

@@ -32,7 +32,7 @@ struct AnyString {
 
 /// A vector of strings that can be written as a list of literals, strings, views, paths and bytes.
 export struct Strings : std::vector<std::string> {
-  Strings() noexcept = default;
+  Strings() noexcept;  // Inline, it makes GCC 15 write a module that it cannot read.
   Strings(std::initializer_list<detail::AnyString> items);
   Strings(std::vector<std::string> items) noexcept;
 };

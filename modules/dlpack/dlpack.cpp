@@ -1,7 +1,6 @@
 module;
 #include <dlpack/dlpack.h>
 
-#include <exception>
 #include <memory>
 #include <utility>
 module tenure.dlpack;
@@ -21,8 +20,10 @@ void release_export(Managed* managed) noexcept {
   try {
     exported.consumer.retain(exported.tensor);
     exported.fenced = true;
-  } catch (const std::exception&) {
+  } catch (const UsageError&) {
     exported.fenced = false;  // As in a host call. The release tries again.
+  } catch (...) {
+    report_current_exception();
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <deque>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -115,7 +116,7 @@ class Job {
   }
 
   void add(const backend::CompilerInput& input, Format format) {
-    const std::string name(input.name);
+    const std::string& name = names_.emplace_back(input.name);
     const std::size_t terminator = format == Format::ptx ? 1 : 0;
     check(api_.nvJitLinkAddData(link_, input_type(format), input.bytes.data(),
                                 input.bytes.size() + terminator, name.c_str()),
@@ -159,6 +160,7 @@ class Job {
     throw CompileError(log);
   }
 
+  std::deque<std::string> names_;  // nvJitLink reads them again when it completes.
   const NvJitLink& api_;
   nvJitLinkHandle link_ = nullptr;
 };
