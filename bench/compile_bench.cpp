@@ -1,4 +1,6 @@
 /// What Tenure adds to a compile, and what its cache saves, against NVRTC with its own cache off.
+#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+
 #include <dlfcn.h>
 #include <nvrtc.h>
 

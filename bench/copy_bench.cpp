@@ -28,7 +28,7 @@ Row copy_row(const char* name, std::int64_t side, bool transposed, double target
             const auto state = std::make_shared<Copies>(side);
             if (transposed) state->from = state->from.permute({1, 0});
             const bool large = side > 1024;
-            const auto sample = [&](auto copy) {
+            const auto sample = [&](const auto& copy) {
               return timed(
                   large ? 1 : 128,
                   [=] {

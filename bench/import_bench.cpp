@@ -63,7 +63,7 @@ struct Wrapper {
 };
 
 template <class Make>
-Sample making(Make make) {
+Sample making(const Make& make) {
   return timed(batch, [make] {
     auto made = make();
     benchmark::DoNotOptimize(made);
@@ -71,7 +71,7 @@ Sample making(Make make) {
 }
 
 template <class Make>
-Sample exporting(Make make) {
+Sample exporting(const Make& make) {
   return timed(batch, [make] {
     DLManagedTensorVersioned* managed = make();
     benchmark::DoNotOptimize(managed);

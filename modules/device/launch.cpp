@@ -85,13 +85,18 @@ void check_type(const Kernel& kernel, std::size_t index, const Parameter& parame
   }
 }
 
-/// `home` and `typed` are the kernel's, read once for all its arguments.
-inline void check(const Kernel& kernel, Place home, bool typed, std::size_t index,
+const Signature* declared_by(const Kernel& kernel) noexcept {
+  const std::optional<Signature>& signature = kernel.description().signature;
+  return signature ? &*signature : nullptr;
+}
+
+/// `home` and `signature` are the kernel's, read once for all its arguments.
+inline void check(const Kernel& kernel, Place home, const Signature* signature, std::size_t index,
                   const Argument& argument) {
   const Kernel::Description& description = kernel.description();
   if (argument.size != description.parameter_sizes[index])
     refuse_size(kernel, index, argument.size);
-  if (typed) check_type(kernel, index, (*description.signature)[index], argument);
+  if (signature != nullptr) check_type(kernel, index, (*signature)[index], argument);
   if (argument.owner != nullptr && argument.memory.place != home && argument.address != nullptr) {
     check_reach(kernel, index, argument.memory.place);
   }
@@ -108,7 +113,7 @@ void check_argument(const Kernel& kernel, std::size_t index, const Argument& arg
     refuse(kernel, text("there is no argument {}: it takes {} arguments", index,
                         description.parameter_sizes.size()));
   }
-  check(kernel, kernel.device().place(), description.signature.has_value(), index, argument);
+  check(kernel, kernel.device().place(), declared_by(kernel), index, argument);
 }
 
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
@@ -125,10 +130,10 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
   }
   check_options(code, options);
 
-  const bool typed = code.description().signature.has_value();
+  const Signature* signature = declared_by(code);
   std::size_t most_uses = count + 2;
   for (std::size_t index = 0; index < count; ++index) {
-    check(code, home, typed, index, arguments[index]);
+    check(code, home, signature, index, arguments[index]);
     most_uses += arguments[index].uses.size();
   }
 

@@ -1,4 +1,6 @@
 /// embed ROOT OUTPUT: writes the PTX of the copy kernels as a string literal. It runs in the build.
+#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+
 #include <nvrtc.h>
 
 #include <cstddef>

@@ -335,7 +335,7 @@ class Executable final : public backend::Executable {
     // If that cannot be arranged, leaking is the safe way out.
     auto all = std::make_unique<std::vector<Handle>>(std::move(superseded_));
     visit_held([&](Owner& owner) { all->push_back(Handle::share(owner)); });
-    Undo leak([&] { (void)all.release(); });
+    Undo leak([&] { [[maybe_unused]] const auto* leaked = all.release(); });
     const Stream stream = backend::Access::handle(*site_.device).create_stream();
     stream.enqueue({Group(*all)}, [this](void* queue) {
       check(RelaxedScope(site_.context)->cuGraphUpload(executable_, static_cast<CUstream>(queue)),

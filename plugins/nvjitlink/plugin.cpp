@@ -1,13 +1,15 @@
 /// Linking, link-time optimisation and PTX assembly, by nvJitLink.
+#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+
 #include <elf.h>
 #include <nvJitLink.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
-#include <deque>
 #include <string>
 #include <string_view>
 #include <utility>

@@ -1,4 +1,6 @@
 /// CUDA C++, compiled by NVRTC.
+#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+
 #include <dlfcn.h>
 #include <nvrtc.h>
 

@@ -1,4 +1,6 @@
 /// NVVM IR, compiled by libNVVM.
+#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+
 #include <nvvm.h>
 
 #include <cstddef>

@@ -229,6 +229,29 @@ TEST_F(Handover, AConsumerWaitsForAProducerThatIsStillWriting) {
   EXPECT_TRUE(producer.deleter.released());
 }
 
+TEST_F(Handover, AConsumersStreamMayGoStraightAfterTheDeleterEvenInsideARelease) {
+  const Buffer copy = ints({0});
+  CUstream theirs = raw_stream();
+  Gate gate(device);
+  {
+    const Stream consumer = Stream::borrow(device, theirs);
+    DLManagedTensorVersioned* exported =
+        to_dlpack(from_dlpack(producer.give(ints({3}))), {.consumer = consumer});
+    gate.add_stop(consumer);
+    const Current current(device);
+    RAW(cuMemcpyAsync, copy.native<CUdeviceptr>(),
+        reinterpret_cast<CUdeviceptr>(exported->dl_tensor.data), sizeof(int), theirs);
+    (void)own(exported, [theirs](DLManagedTensorVersioned* managed) {
+      managed->deleter(managed);
+      RAW(cuStreamDestroy, theirs);
+    });
+  }
+  EXPECT_TRUE(producer.deleter.held());
+  gate.open();
+  EXPECT_TRUE(producer.deleter.released());
+  EXPECT_EQ(read(copy), Ints{3});
+}
+
 /// Captures `work` on `stream` with raw calls, and replays it once.
 void capture_and_replay(const Stream& stream, const std::function<void()>& work) {
   const Current current(stream.device());

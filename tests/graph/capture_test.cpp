@@ -197,6 +197,8 @@ TEST_F(Captures, IllegalCallsAreRefusedAndTheCaptureGoesOn) {
     stream.fill(out, 3);
   });
   EXPECT_TRUE(refuses([&] { return Capture(Stream::borrow(device, nullptr)); }, {"legacy"}));
+  EXPECT_TRUE(refuses([&] { return Capture(Stream::borrow(device, CU_STREAM_PER_THREAD)); },
+                      {"per-thread"}));
   stream.launch(graph.instantiate());
   EXPECT_EQ(read(out), Ints{3});
 }

@@ -45,12 +45,14 @@ Ref<Event> Device::wrap_event(void* /*native*/, Ownership /*ownership*/) {
 Ref<Library> Device::wrap_library(void* /*native*/, Ownership /*ownership*/) {
   unsupported("use a native library");
 }
+// NOLINTBEGIN(performance-unnecessary-value-param): overriders keep these.
 Ref<Kernel> Device::wrap_kernel(void* /*native*/, Handle /*owner*/) {
   unsupported("use a native kernel");
 }
 void Device::set_recorder(std::uint64_t /*capture*/, Ref<Recorder> /*recorder*/) {
   unsupported("capture");
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 CoreDumpSettings Platform::core_dump_settings(Device* /*device*/) {
   throw UsageError("get core-dump settings: this back end has none");
