@@ -138,18 +138,24 @@ TEST_F(Streams, ADropOnAnyThreadLeavesItsContextAsItWas) {
                                 probe.watch(stream.record()),        probe.watch(Graph(device))};
     stream.synchronize();
     std::thread([&] {
-      if (current != nullptr) RAW(cuCtxPushCurrent, current);
+      if (current != nullptr) {
+        RAW(cuCtxPushCurrent, current);
+      }
       handles.clear();
       stream.launch(kernel("assign"), {}, stream.allocate(4), 1, 1);
       stream.synchronize();
       CUcontext after = nullptr;
       RAW(cuCtxGetCurrent, &after);
       EXPECT_EQ(after, current);
-      if (current != nullptr) RAW(cuCtxPopCurrent, &after);
+      if (current != nullptr) {
+        RAW(cuCtxPopCurrent, &after);
+      }
     }).join();
     EXPECT_TRUE(eventually([&] { return probe.releases() == 6; }));
   }
-  if (simulator() == nullptr) RAW(cuCtxDestroy, other);
+  if (simulator() == nullptr) {
+    RAW(cuCtxDestroy, other);
+  }
 }
 
 TEST_F(Streams, ThreadsShareOneStream) {

@@ -31,6 +31,7 @@ struct ModelExecutable {
   std::vector<Terms> nodes;
 };
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): it is seeded for each history.
 class GraphModel : public CudaTest {
  protected:
   void run(unsigned seed) {
@@ -41,7 +42,7 @@ class GraphModel : public CudaTest {
     // Made first, since making memory can wait for a device that is held up.
     for (int i = 0; i < term_count; ++i)
       spare_.push_back(probes_.emplace_back().watch(ints({i + 1})));
-    gate_.emplace(device);
+    gate_ = std::make_unique<Gate>(device);
     for (int i = 0; i < 150 && !spare_.empty() && !HasFailure(); ++i) {
       step();
       if (pick(10) == 0) finish();
@@ -160,8 +161,8 @@ class GraphModel : public CudaTest {
     }
   }
 
-  std::mt19937 random_;  // NOLINT(bugprone-random-generator-seed): seeded for each history.
-  std::optional<Gate> gate_;
+  std::mt19937 random_;
+  std::unique_ptr<Gate> gate_;
   Buffer sum_;
   int expected_ = 0;
   std::deque<Probe> probes_;

@@ -18,15 +18,21 @@ class RawReplay {
   /// Tenure does not see it, and is told only that there is work on the stream.
   void launch(const Stream& stream) {
     stream.enqueue({}, [this](void* queue) {
-      if (executable_ == nullptr) RAW(cuGraphInstantiate, &executable_, clone_, 0);
+      if (executable_ == nullptr) {
+        RAW(cuGraphInstantiate, &executable_, clone_, 0);
+      }
       RAW(cuGraphLaunch, executable_, static_cast<CUstream>(queue));
     });
   }
 
   void destroy() {
     const Current current(device_);
-    if (clone_ != nullptr) RAW(cuGraphDestroy, std::exchange(clone_, nullptr));
-    if (executable_ != nullptr) RAW(cuGraphExecDestroy, std::exchange(executable_, nullptr));
+    if (clone_ != nullptr) {
+      RAW(cuGraphDestroy, std::exchange(clone_, nullptr));
+    }
+    if (executable_ != nullptr) {
+      RAW(cuGraphExecDestroy, std::exchange(executable_, nullptr));
+    }
   }
 
  private:

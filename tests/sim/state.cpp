@@ -123,8 +123,9 @@ CUresult call(const char* name, unsigned rules, const std::function<void()>& bod
   try {
     ++books().calls[name];
     if (in_callback) forbid("a CUDA call in a callback", CUDA_ERROR_NOT_PERMITTED);
-    if ((rules & reliable) == 0 && books().calls_until_failure > 0 &&
-        --books().calls_until_failure == 0) {
+    const bool counts = (rules & reliable) == 0 && books().calls_until_failure > 0;
+    if (counts) --books().calls_until_failure;
+    if (counts && books().calls_until_failure == 0) {
       books().failed = name;
       throw Failure{CUDA_ERROR_UNKNOWN};
     }

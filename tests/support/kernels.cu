@@ -1,9 +1,11 @@
 // The tests' kernels. NVRTC compiles them for a GPU, and the simulated driver runs them on the
 // host, a thread at a time.
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `i` is a name to declare.
 #define FOR_EACH(i, n)                                              \
   for (int i = int(blockIdx.x * blockDim.x + threadIdx.x); i < (n); \
        i += int(gridDim.x * blockDim.x))
+// NOLINTEND(bugprone-macro-parentheses)
 
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
   FOR_EACH(i, n) y[i] += a * x[i];

@@ -14,10 +14,10 @@ struct Gift {
 };
 
 template <class Managed>
-Managed* wrap(void* data, Description description, std::function<void()> release, Probe probe) {
-  auto* gift = new Gift<Managed>{.description = std::move(description),
-                                 .release = std::move(release),
-                                 .probe = std::move(probe)};
+Managed* wrap(void* data, Description&& description, std::function<void()>&& release,
+              const Probe& probe) {
+  auto* gift = new Gift<Managed>{
+      .description = std::move(description), .release = std::move(release), .probe = probe};
   Description& kept = gift->description;
   gift->managed.dl_tensor = {.data = data,
                              .device = kept.device,
