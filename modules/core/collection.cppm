@@ -33,32 +33,4 @@ std::size_t set_pending_budget(std::size_t bytes) noexcept;
 /// It is done at exit; call it earlier if releases need a runtime that ends earlier.
 void stop_background_collection() noexcept;
 
-/// Marks this thread as inside a driver's callback, where no driver may be called. A drop is handed
-/// to the collector, and an enqueue or a wait is refused.
-class CallbackScope {
- public:
-  CallbackScope() noexcept;
-  CallbackScope(const CallbackScope&) = delete;
-  CallbackScope& operator=(const CallbackScope&) = delete;
-  ~CallbackScope();
-};
-
-/// Throws `UsageError`, naming `operation`, inside a `CallbackScope`.
-void require_outside_callback(const char* operation);
-
-/// Turns a handle into the `void*` of a C callback, which must be `drop_in_callback`.
-[[nodiscard]] void* into_callback_data(Handle handle);
-/// Its code is the core's, so a plugin can give it to a driver and still be unloaded.
-void drop_in_callback(void* data) noexcept;
-
-/// Holds back this thread's releases until the scope ends. Open one before taking a lock under
-/// which a handle may be dropped.
-class DeferralScope {
- public:
-  DeferralScope() noexcept;
-  DeferralScope(const DeferralScope&) = delete;
-  DeferralScope& operator=(const DeferralScope&) = delete;
-  ~DeferralScope();
-};
-
 }  // namespace tenure

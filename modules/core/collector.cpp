@@ -18,6 +18,8 @@ module;
 #include <unordered_set>
 #include <utility>
 #include <vector>
+
+#include "support/mutex.hpp"
 module tenure.core;
 
 import :internal;
@@ -39,11 +41,13 @@ struct Releasing : boost::intrusive::list_base_hook<> {
   std::uint64_t ticket = 0;
 };
 
+using Lock = std::unique_lock<support::Mutex>;
+
 enum class Sweep : std::uint8_t { everything, quiet_timelines };
 
 /// The mutex is never held across a driver call or a release, so a callback may take it.
 struct Collector {
-  std::mutex mutex;
+  support::Mutex mutex;
   std::unordered_set<Clock*> clocks;
   OwnerList due;
   OwnerList until_idle;
@@ -51,7 +55,7 @@ struct Collector {
   boost::intrusive::list<Releasing> releasing;
   std::uint64_t tickets = 0;
 
-  std::condition_variable wake;
+  std::condition_variable_any wake;
   std::thread thread;
   std::thread::id thread_id;  // A copy, since joining changes the thread's own.
   bool asleep = true;
@@ -136,7 +140,7 @@ struct Collector {
   }
 
   /// Takes one owner at a time, so that a blocked release holds up no other. True if it took any.
-  bool release_due(std::unique_lock<std::mutex>& lock) noexcept {
+  bool release_due(Lock& lock) noexcept {
     const bool any = !due.empty();
     while (Owner* owner = due.pop()) {
       uncharge(*owner);
@@ -156,7 +160,7 @@ struct Collector {
   }
 
   /// True if it released something.
-  bool sweep(std::unique_lock<std::mutex>& lock, Sweep which) {
+  bool sweep(Lock& lock, Sweep which) {
     bool progress = false;
     std::size_t parks = 0;
     do {  // A release can park more: on an owner's next timeline, or what the owner depended on.
@@ -178,7 +182,7 @@ struct Collector {
   }
 
   /// True if there were any to wait for.
-  bool await_other_releases(std::unique_lock<std::mutex>& lock) {
+  bool await_other_releases(Lock& lock) {
     const std::uint64_t last = tickets;
     const auto outstanding = [&] { return !releasing.empty() && releasing.front().ticket <= last; };
     if (!outstanding()) return false;

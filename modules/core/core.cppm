@@ -9,4 +9,5 @@ export import :inspection;
 export import :kind;
 export import :own;
 export import :owner;
+export import :thread;
 export import :timeline;

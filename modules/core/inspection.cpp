@@ -117,6 +117,8 @@ std::vector<LiveOwner> snapshot() {
         entry.owners.push_back(found->second);
         ++edges_to[found->second];
       });
+      std::ranges::sort(entry.owners);
+      entry.owners.erase(std::ranges::unique(entry.owners).begin(), entry.owners.end());
       for (const detail::Point& use : Graph::unfinished(*owner, &detail::Stamp::used)) {
         const auto found = ids.find(use.clock->identity);
         entry.in_use_on.push_back(found == ids.end() ? 0 : found->second);

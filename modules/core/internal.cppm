@@ -11,11 +11,14 @@ module;
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "support/mutex.hpp"
 module tenure.core:internal;
 
 import :handle;
 import :kind;
 import :owner;
+import :thread;
 import :timeline;
 
 namespace tenure::detail {
@@ -103,7 +106,7 @@ struct Clock {
   const std::uint8_t generation;
 
   /// Makes enqueue, stamp and fence one step (4). Held across driver calls, so no drop waits on it.
-  std::mutex mutex;
+  support::Mutex mutex;
   Timeline* timeline;  // Null once closed.
   Stamp* own_stamp = nullptr;
   bool exposed;
@@ -161,24 +164,6 @@ struct Annex {
   std::vector<Handle> edges;
   std::string label;
 };
-
-struct ThreadState {
-  int callbacks = 0;
-  /// While positive, drops pile up in `dropped`. That is also what makes release iterative (3).
-  int deferrals = 0;
-  bool enqueuing = false;
-  Link* dropped = nullptr;
-  std::size_t parks = 0;
-};
-
-ThreadState& this_thread() noexcept;
-void settle_dropped(ThreadState& thread) noexcept;
-
-/// Ends one deferral, and with the last settles what was dropped.
-inline void end_deferral(ThreadState& thread) noexcept {
-  if (thread.dropped != nullptr && thread.deferrals == 1) settle_dropped(thread);
-  --thread.deferrals;
-}
 
 /// Throws if this thread is inside a callback or an enqueue.
 void require_free_thread(const char* operation);

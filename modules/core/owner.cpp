@@ -36,16 +36,6 @@ Handle search(Owner& start, const std::function<bool(Owner&)>& matches) {
   return {};
 }
 
-void search_for_cycle(Owner& dependent, Owner& owner) {
-  if (!search(owner, [&](Owner& found) { return &found == &dependent; })) return;
-  throw UsageError(
-      text("make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
-           dependent.kind().name(), owner.kind().name()));
-}
-
-/// Some owner began to lead to one whose edges change when it already had dependents.
-std::atomic<bool> marks_incomplete{false};
-
 [[noreturn, gnu::cold, gnu::noinline]] void refuse_missing_origin(Kind kind) {
   throw UsageError(
       text("create an owner of kind '{}': it needs an origin that keeps its plugin loaded, such as "
@@ -54,6 +44,8 @@ std::atomic<bool> marks_incomplete{false};
 }
 
 }  // namespace
+
+std::atomic<bool> detail::marks_incomplete{false};
 
 Kind detail::user_kind() {
   static const Kind kind("user");
@@ -92,12 +84,11 @@ void Owner::release_on(Timeline& /*timeline*/) {
       text("release in order: owners of kind '{}' must override release_on", kind_.name()));
 }
 
-void Owner::refuse_cycle(Owner& owner) {
-  // Most owners are known to lead to none whose edges change, and so not to this one.
-  if (owner.leads_to_change_.load(std::memory_order_relaxed) ||
-      marks_incomplete.load(std::memory_order_relaxed)) [[unlikely]] {
-    search_for_cycle(*this, owner);
-  }
+void Owner::search_for_cycle(Owner& owner) {
+  if (!search(owner, [this](Owner& found) { return &found == this; })) return;
+  throw UsageError(
+      text("make a '{}' depend on a '{}': that would close a cycle, and neither could be released",
+           kind().name(), owner.kind().name()));
 }
 
 void Owner::copy_readiness(Owner& owner) {
@@ -151,8 +142,8 @@ void Handle::depend_on(const Handle& other) const {
   const std::scoped_lock serial(*adding);
   // With a single handle, the caller's, no edge leads here. That keeps building a chain linear.
   if (&owner == &dependent || Graph::handles(dependent) > 1) {
-    search_for_cycle(dependent, owner);
-    if (owner.leads_to_change_ && !dependent.leads_to_change_) marks_incomplete = true;
+    dependent.search_for_cycle(owner);
+    if (owner.leads_to_change_ && !dependent.leads_to_change_) detail::marks_incomplete = true;
   }
   dependent.inherit_readiness(owner);
   const Graph::Lock lock(dependent);

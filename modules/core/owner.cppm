@@ -36,6 +36,9 @@ struct Link {
   Link* previous_link = nullptr;
 };
 
+/// Some owner began to lead to one whose edges change when it already had dependents.
+extern std::atomic<bool> marks_incomplete;
+
 }  // namespace detail
 
 /// The memory that an owner keeps from being reused.
@@ -97,7 +100,13 @@ export class Owner : private detail::Link {
   }
 
   /// Before adding an edge: throws `UsageError` if `owner` leads back here.
-  void refuse_cycle(Owner& owner);
+  inline void refuse_cycle(Owner& owner) {
+    // Most owners are known to lead to none whose edges change, and so not to this one.
+    if (owner.leads_to_change_.load(std::memory_order_relaxed) ||
+        detail::marks_incomplete.load(std::memory_order_relaxed)) [[unlikely]] {
+      search_for_cycle(owner);
+    }
+  }
   /// On adding an edge: work that uses this owner will first wait until `owner` is ready.
   inline void inherit_readiness(Owner& owner) {
     if (owner.leads_to_change_.load(std::memory_order_relaxed)) allow_edge_changes();
@@ -124,6 +133,7 @@ export class Owner : private detail::Link {
   }
   void dropped() noexcept;
   void copy_readiness(Owner& owner);
+  void search_for_cycle(Owner& owner);
 
   std::atomic<std::uint64_t> count_{1};
   Kind kind_;

@@ -6,6 +6,7 @@ module;
 #include <mutex>
 #include <new>
 #include <utility>
+#include <vector>
 
 #include "support/text.hpp"
 module tenure.core;
@@ -80,6 +81,12 @@ void settle_dropped(ThreadState& thread) noexcept {
   }
 }
 
+void refuse_in_callback(const char* operation) {
+  throw UsageError(text(
+      "{}: not allowed inside a host call, where no driver may be used; do it on another thread",
+      operation));
+}
+
 void require_free_thread(const char* operation) {
   require_outside_callback(operation);
   if (thread_state.enqueuing) {
@@ -138,22 +145,13 @@ void Owner::dropped() noexcept {
 CallbackScope::CallbackScope() noexcept { ++detail::thread_state.callbacks; }
 CallbackScope::~CallbackScope() { --detail::thread_state.callbacks; }
 
-void require_outside_callback(const char* operation) {
-  if (detail::thread_state.callbacks > 0) {
-    throw UsageError(text(
-        "{}: not allowed inside a host call, where no driver may be used; do it on another thread",
-        operation));
-  }
+void* into_callback_data(std::vector<Handle> handles) {
+  return new std::vector<Handle>(std::move(handles));
 }
-
-void* into_callback_data(Handle handle) { return new Handle(std::move(handle)); }
 
 void drop_in_callback(void* data) noexcept {
   const CallbackScope callback;
-  delete static_cast<Handle*>(data);
+  delete static_cast<std::vector<Handle>*>(data);
 }
-
-DeferralScope::DeferralScope() noexcept { ++detail::thread_state.deferrals; }
-DeferralScope::~DeferralScope() { detail::end_deferral(detail::thread_state); }
 
 }  // namespace tenure

@@ -110,23 +110,28 @@ std::vector<Point> Graph::unfinished(Owner& owner, std::atomic<Tick> Stamp::* wh
 }
 
 void Graph::copy_stamps(Owner& from, Owner& to, std::atomic<Tick> Stamp::* which) {
-  if (from.first_clock_.load(std::memory_order_acquire) == nullptr) return;
-  {
-    const Lock lock(from);
-    bool any = false;
-    for_each_unfinished(from, which, [&](Clock& /*clock*/, Tick /*tick*/) { any = true; });
-    if (!any && which == &Stamp::ready) from.known_ready_.store(true, std::memory_order_release);
-    if (!any) return;
-  }
+  const auto is_set = [which](std::atomic<Clock*>& /*key*/, Stamp& stamp) {
+    return (stamp.*which).load(std::memory_order_acquire) != 0;
+  };
+  if (!any_slot(from, is_set)) return;
   // Both locks are held, so they are taken in address order.
   const Lock first(&from < &to ? from : to);
   const Lock second(&from < &to ? to : from);
-  for_each_unfinished(from, which, [&](Clock& clock, Tick tick) {
+  bool any = false;
+  for_each_stamp(from, [&](Clock& clock, Stamp& stamp) {
+    Tick tick = (stamp.*which).load(relaxed);
+    if (clock.reached(tick)) {
+      // A finished use is forgotten, so that the next call needs no lock.
+      if (which == &Stamp::used && tick != 0) stamp.used.compare_exchange_strong(tick, 0);
+      return;
+    }
+    any = true;
     std::atomic<Tick>& target = claim_stamp(to, clock).*which;
     if (target.load(relaxed) >= tick) return;
     raise(target, tick);
     if (which == &Stamp::ready) advance_epoch(to);
   });
+  if (!any && which == &Stamp::ready) from.known_ready_.store(true, std::memory_order_release);
 }
 
 void Graph::free_stamps(Owner& owner) noexcept {

@@ -6,12 +6,9 @@ export module tenure.core:timeline;
 import :handle;
 import :kind;
 import :owner;
+import :thread;
 
 namespace tenure {
-
-namespace detail {
-struct ThreadState;
-}
 
 /// A timeline's own mark of a place in its queue, such as a CUDA event. Zero is "none".
 export using Fence = std::uintptr_t;

@@ -10,18 +10,13 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/room.hpp"
 #include "support/text.hpp"
 module tenure.device;
 
 namespace tenure {
-namespace {
 
-template <class T>
-void make_room(std::vector<T>& vector, std::size_t more) {
-  if (vector.capacity() - vector.size() < more) vector.reserve(2 * vector.size() + more + 8);
-}
-
-}  // namespace
+using support::make_room;
 
 void detail::refuse_empty_argument() {
   throw UsageError(

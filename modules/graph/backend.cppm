@@ -6,6 +6,7 @@ module;
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 export module tenure.graph:backend;
 
@@ -28,6 +29,9 @@ enum class NodeType : std::uint8_t {
   /// Added by another library.
   other,
 };
+
+/// "kernel", "host call" and so on.
+std::string to_string(NodeType type);
 
 /// A value that decides a conditional node. Pass it to a kernel of the same graph, which takes a
 /// `cudaGraphConditionalHandle` and calls `cudaGraphSetConditional`.
@@ -91,7 +95,7 @@ class Graph : public Owner, public Changeable {
     std::size_t bodies = 0;
   };
 
-  [[nodiscard]] virtual Device& device() const noexcept = 0;
+  [[nodiscard]] inline Device& device() const noexcept { return device_; }
   /// Whether the two are handles to the same graph or body.
   [[nodiscard]] virtual bool same_as(const Graph& other) const noexcept = 0;
 
@@ -116,7 +120,12 @@ class Graph : public Owner, public Changeable {
   virtual Ref<Executable> instantiate() = 0;
 
  protected:
-  using Owner::Owner;
+  /// `origin` must keep `device` alive.
+  inline Graph(Kind kind, Handle&& origin, Device& device)
+      : Owner(kind, std::move(origin)), device_(device) {}
+
+ private:
+  Device& device_;
 };
 
 class Capture : public Recorder {

@@ -109,7 +109,12 @@ export class Node {
   inline Node(Ref<backend::Graph> graph, backend::NodeId id) noexcept
       : graph_(std::move(graph)), id_(id) {}
 
-  [[nodiscard]] backend::Graph& source(const char* operation) const;
+  [[nodiscard]] inline backend::Graph& source(const char* operation) const {
+    if (!graph_) [[unlikely]]
+      refuse_empty(operation);
+    return *graph_;
+  }
+  [[noreturn]] static void refuse_empty(const char* operation);
   [[nodiscard]] backend::NodeId id_in(const backend::Graph& graph, const char* operation) const;
   [[nodiscard]] static std::vector<Node> all(backend::Graph& graph,
                                              const std::vector<backend::NodeId>& ids);

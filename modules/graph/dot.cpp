@@ -1,8 +1,6 @@
 module;
-#include <array>
 #include <cstddef>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "support/dot.hpp"
@@ -12,15 +10,10 @@ module tenure.graph;
 namespace tenure {
 namespace {
 
-/// In the order of `NodeType`.
-constexpr std::array<std::string_view, 12> type_names{
-    "kernel", "copy",        "fill",     "host call", "record",      "wait",
-    "empty",  "child graph", "allocate", "free",      "conditional", "other"};
-
 void write(backend::Graph& graph, const std::string& indent, std::string& out) {
   for (const backend::NodeId id : graph.nodes()) {
     const backend::Graph::NodeInfo node = graph.describe(id);
-    std::string caption(type_names.at(static_cast<std::size_t>(node.type)));
+    std::string caption = to_string(node.type);
     if (node.kernel) caption += " " + node.kernel->description().name;
     if (!node.label.empty()) caption += "\n" + node.label;
     out += text("{}n{} [label={}];\n", indent, id.index, support::dot_string(caption));

@@ -26,7 +26,9 @@ class Executable : public Handle {
 
   // `node` is one of the graph that was instantiated, even after an `update`, and is still in it.
 
-  [[nodiscard]] NodeChange change(const Node& node) const;
+  [[nodiscard]] inline NodeChange change(const Node& node) const {
+    return {get("change a node"), node.source("change a node"), node.id_};
+  }
   /// A disabled kernel, copy or fill node does nothing, but keeps its arguments.
   void set_enabled(const Node& node, bool enabled) const;
 
@@ -34,7 +36,9 @@ class Executable : public Handle {
   friend class Graph;
 
   inline explicit Executable(Handle handle) noexcept : Handle(std::move(handle)) {}
-  [[nodiscard]] backend::Executable& get(const char* operation) const;
+  [[nodiscard]] inline backend::Executable& get(const char* operation) const {
+    return static_cast<backend::Executable&>(checked(operation));
+  }
 
  public:
   /// For `Stream::launch`.

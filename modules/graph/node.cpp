@@ -1,4 +1,5 @@
 module;
+#include <array>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -9,16 +10,21 @@ module tenure.graph;
 
 namespace tenure {
 
+std::string to_string(NodeType type) {
+  constexpr std::array names{"kernel",       "copy",       "fill",        "host call",
+                             "event record", "event wait", "empty",       "child graph",
+                             "allocation",   "free",       "conditional", "foreign"};
+  static_assert(names.size() == static_cast<std::size_t>(NodeType::other) + 1);
+  return names.at(static_cast<std::size_t>(type));
+}
+
 void NodeChange::Sink::submit(const backend::Command& command) {
   change.target_.change(change.source_, change.node_, command);
 }
 
-backend::Graph& Node::source(const char* operation) const {
-  if (!graph_) {
-    throw UsageError(
-        text("{}: the node is empty; it was default-constructed or moved from", operation));
-  }
-  return *graph_;
+void Node::refuse_empty(const char* operation) {
+  throw UsageError(
+      text("{}: the node is empty; it was default-constructed or moved from", operation));
 }
 
 backend::NodeId Node::id_in(const backend::Graph& graph, const char* operation) const {

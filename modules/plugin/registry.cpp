@@ -50,7 +50,7 @@ class Registry {
     if (name_or_path.find('\0') != std::string_view::npos) {
       throw UsageError("load plugin: its name contains a NUL character");
     }
-    const Session session(*this);
+    const Locked locked(*this);
     if (name_or_path.find('/') != std::string_view::npos) return load_file(name_or_path);
     for (const fs::path& folder : plugin_folders()) {
       const fs::path path = folder / text("{}.so", name_or_path);
@@ -62,7 +62,7 @@ class Registry {
   }
 
   void unload(std::string_view name) {
-    const Session session(*this);
+    const Locked locked(*this);
     discover();
     const auto plugin = std::ranges::find(loaded_, name, &Plugin::name);
     if (plugin == loaded_.end()) {
@@ -73,7 +73,7 @@ class Registry {
   }
 
   Ref<Offer> find(std::string_view service) {
-    const Session session(*this);
+    const Locked locked(*this);
     if (Ref<Offer> offer = offered(service)) return offer;
     discover();
     if (Ref<Offer> offer = offered(service)) return offer;
@@ -87,7 +87,7 @@ class Registry {
     std::vector<Plugin> loaded;
     std::vector<PluginInfo> list;
     {
-      const Session session(*this);
+      const Locked locked(*this);
       discover();
       loaded = loaded_;
       list = failures_;
@@ -113,8 +113,8 @@ class Registry {
   };
 
   /// Recursive, because a plugin may look up another's service while it installs.
-  struct Session {
-    explicit Session(Registry& registry) : lock(registry.mutex_) {}
+  struct Locked {
+    explicit Locked(Registry& registry) : lock(registry.mutex_) {}
     DeferralScope deferral;
     std::scoped_lock<std::recursive_mutex> lock;
   };

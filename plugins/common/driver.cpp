@@ -8,6 +8,7 @@ module;
 #include <mutex>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "plugins/common/entry_points.hpp"
 #include "support/paths.hpp"
@@ -15,12 +16,16 @@ module;
 module tenure_cuda.driver;
 
 namespace tenure::cuda {
+
+Driver opened::driver;
+std::atomic<bool> opened::usable{false};
+
 namespace {
+
+using opened::driver;
 
 constexpr int oldest_driver = 13000;
 
-Driver driver;
-std::atomic<bool> usable{false};
 bool forked = false;
 
 /// Stands in for a function that the driver lacks, so that only what needs it fails.
@@ -79,7 +84,9 @@ void open_driver() {
   }
 }
 
-[[gnu::cold]] void make_usable() {
+}  // namespace
+
+[[gnu::cold]] void opened::make_usable() {
   if (forked) {
     throw Unavailable(
         "use CUDA: it was initialised before fork(), so this child cannot use it; start the child "
@@ -94,14 +101,6 @@ void open_driver() {
     usable.store(false, std::memory_order_relaxed);
   });
   usable.store(true, std::memory_order_release);
-}
-
-}  // namespace
-
-const Driver& cu() {
-  if (!usable.load(std::memory_order_acquire)) [[unlikely]]
-    make_usable();
-  return driver;
 }
 
 std::string driver_problem() {
@@ -169,9 +168,9 @@ void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
   }
 }
 
-CUuserObject attach_to_graph(CUgraph graph, Handle handle) {
+CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles) {
   const Driver& api = cu();
-  void* data = into_callback_data(std::move(handle));
+  void* data = into_callback_data(std::move(handles));
   CUuserObject object = nullptr;
   const CUresult created =
       api.cuUserObjectCreate(&object, data, drop_in_callback, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);

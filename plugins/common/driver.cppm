@@ -3,8 +3,10 @@ module;
 #include <cuda.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "plugins/common/entry_points.hpp"
 export module tenure_cuda.driver;
@@ -19,9 +21,19 @@ struct Driver {
 #undef TENURE_MEMBER
 };
 
+namespace opened {
+extern Driver driver;
+extern std::atomic<bool> usable;
+void make_usable();
+}  // namespace opened
+
 /// Opens and initialises the driver at first use. Throws `Unavailable` if that fails, and in a
 /// child that was forked after it.
-const Driver& cu();
+inline const Driver& cu() {
+  if (!opened::usable.load(std::memory_order_acquire)) [[unlikely]]
+    opened::make_usable();
+  return opened::driver;
+}
 
 /// The message of `cu`'s error, or nothing.
 std::string driver_problem();
@@ -151,7 +163,7 @@ class LaunchConfig : public CUlaunchConfig {
   std::array<CUlaunchAttribute, 4> attributes_;
 };
 
-/// Makes a native graph, and its clones and executables, keep `handle` alive.
-CUuserObject attach_to_graph(CUgraph graph, Handle handle);
+/// Makes a native graph, and its clones and executables, keep `handles` alive.
+CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles);
 
 }  // namespace tenure::cuda

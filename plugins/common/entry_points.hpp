@@ -35,6 +35,7 @@
   X(cuGetErrorName)                              \
   X(cuGetErrorString)                            \
   X(cuGraphAddDependencies)                      \
+  X(cuGraphAddKernelNode)                        \
   X(cuGraphAddNode)                              \
   X(cuGraphClone)                                \
   X(cuGraphConditionalHandleCreate)              \
@@ -43,12 +44,12 @@
   X(cuGraphDestroyNode)                          \
   X(cuGraphExecDestroy)                          \
   X(cuGraphExecKernelNodeSetParams)              \
-  X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphExecNodeSetParams)                    \
   X(cuGraphExecUpdate)                           \
   X(cuGraphGetNodes)                             \
   X(cuGraphInstantiate)                          \
   X(cuGraphKernelNodeSetAttribute)               \
+  X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphLaunch)                               \
   X(cuGraphNodeFindInClone)                      \
   X(cuGraphNodeGetDependencies)                  \
@@ -104,14 +105,12 @@
   X(cuOccupancyMaxPotentialBlockSize)            \
   X(cuPointerGetAttribute)                       \
   X(cuStreamBeginCapture)                        \
-  X(cuStreamBeginCaptureToGraph)                 \
   X(cuStreamCreateWithPriority)                  \
   X(cuStreamDestroy)                             \
   X(cuStreamEndCapture)                          \
   X(cuStreamGetCaptureInfo)                      \
   X(cuStreamGetCtx)                              \
   X(cuStreamGetId)                               \
-  X(cuStreamGetPriority)                         \
   X(cuStreamIsCapturing)                         \
   X(cuStreamQuery)                               \
   X(cuStreamSynchronize)                         \

@@ -57,7 +57,7 @@ class Pool final : public Resource {
   void deallocate(void* data, std::size_t /*bytes*/, void* stream) override {
     const CUresult result = RelaxedScope(context_for(stream, context.get()))
                                 ->cuMemFreeAsync(address(data), or_ours(stream));
-    if (!ends_all_work(result)) check(result, "free memory");
+    check_unless_dead(result, "free memory");
   }
 
   void trim(std::size_t keep) override {

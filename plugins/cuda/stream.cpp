@@ -180,7 +180,9 @@ class Stream : public backend::Stream {
 
   void issue(const backend::Command& command) override {
     const auto* launch = std::get_if<backend::Launch>(&command.operation);
-    launch != nullptr&& needed_ == nullptr ? put(*launch) : put(command, false);
+    if (launch != nullptr && needed_ == nullptr) [[likely]]
+      return put(*launch);
+    put(command, false);
   }
 
   void issue_diverted(const backend::Command& command) override {
@@ -205,11 +207,9 @@ class Stream : public backend::Stream {
     }
     // Another library's capture. Its raw replays will wait for nothing, so the host waits here.
     std::vector<Handle> uses;
-    for (Owner* owner : command.uses) uses.push_back(Handle::share(*owner));
-    Group group(std::move(uses));
-    wait_until_ready(group);
+    for (Owner* owner : command.uses) wait_until_ready(uses.emplace_back(Handle::share(*owner)));
     const RelaxedScope api(context_);
-    attach_to_graph(graph, std::move(group));
+    attach_to_graph(graph, std::move(uses));
     put(command, true);
   }
 

@@ -1,4 +1,5 @@
 tenure_builtin_plugin(graph
-  SOURCES capture.cpp content.cpp executable.cpp plugin.cpp scope.cpp store.cpp
+  SOURCES capture.cpp content.cpp executable.cpp params.cpp
+          plugin.cpp scope.cpp store.cpp
   LIBRARIES tenure_cuda_driver)
-target_sources(tenure_plugin_graph PRIVATE FILE_SET CXX_MODULES FILES graph.cppm)
+target_sources(tenure_plugin_graph PRIVATE FILE_SET CXX_MODULES FILES content.cppm graph.cppm)

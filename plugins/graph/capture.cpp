@@ -68,9 +68,11 @@ class Capture final : public backend::Capture {
     if (type == NodeType::record || type == NodeType::wait) return issue();  // These become edges.
 
     // Held from before the driver has the work, so that no failure can leave a node without it.
-    const Ref<Binding> binding = store_->bind(command);
+    Content content = store_->bind(command);
+    const std::span<const Handle> owners = content.owners();
+    std::vector<Handle>& extras = store_->extras;
     const std::scoped_lock serial(issuing_);
-    with_store([&] { store_->extras.push_back(binding); });
+    with_store([&] { extras.insert(extras.end(), owners.begin(), owners.end()); });
     if (type == NodeType::empty || type == NodeType::other) return issue();
 
     const ContextScope api(store_->site.context);
@@ -81,8 +83,9 @@ class Capture final : public backend::Capture {
     with_store([&] {
       for (CUgraphNode earlier : before) store_->note(positions_[earlier] << 32U);
       Store::Record& record = store_->enter(after[0], 0, type);
-      record.binding = binding;
-      store_->extras.pop_back();
+      record.has_priority = content.has_priority();
+      record.content = std::move(content);
+      extras.resize(extras.size() - owners.size());
       positions_[after[0]] = store_->id_of(record).index;
     });
   }

@@ -1,22 +1,18 @@
-/// Commands as nodes: their parameters, and the copy that a node keeps.
+/// The copy of a command that a node keeps.
 module;
 #include <cuda.h>
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <memory>
+#include <new>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <variant>
-#include <vector>
 
-#include "support/overloaded.hpp"
 #include "support/stack_array.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
@@ -24,213 +20,152 @@ module tenure_cuda.graphs;
 namespace tenure::cuda {
 namespace {
 
-struct TypeRow {
-  const char* name;
-  CUgraphNodeType native;
-};
-
-/// In the order of `NodeType`.
-constexpr std::array<TypeRow, 11> type_rows{{{"kernel", CU_GRAPH_NODE_TYPE_KERNEL},
-                                             {"copy", CU_GRAPH_NODE_TYPE_MEMCPY},
-                                             {"fill", CU_GRAPH_NODE_TYPE_MEMSET},
-                                             {"host call", CU_GRAPH_NODE_TYPE_HOST},
-                                             {"event record", CU_GRAPH_NODE_TYPE_EVENT_RECORD},
-                                             {"event wait", CU_GRAPH_NODE_TYPE_WAIT_EVENT},
-                                             {"empty", CU_GRAPH_NODE_TYPE_EMPTY},
-                                             {"child graph", CU_GRAPH_NODE_TYPE_GRAPH},
-                                             {"allocation", CU_GRAPH_NODE_TYPE_MEM_ALLOC},
-                                             {"free", CU_GRAPH_NODE_TYPE_MEM_FREE},
-                                             {"conditional", CU_GRAPH_NODE_TYPE_CONDITIONAL}}};
-
-constexpr std::size_t words_for(std::size_t bytes) { return (bytes + 7) / 8; }
+constexpr std::uint32_t words_for(std::size_t bytes) {
+  return static_cast<std::uint32_t>((bytes + 7) / 8);
+}
 
 std::uint32_t count_owners(const backend::Argument& argument) {
   return static_cast<std::uint32_t>(argument.uses.size()) + (argument.owner != nullptr ? 1 : 0);
 }
 
-}  // namespace
-
-NodeType type_of(const backend::Command& command) noexcept {
-  // In the order of the variant.
-  constexpr std::array types{NodeType::empty, NodeType::kernel, NodeType::copy, NodeType::fill,
-                             NodeType::call,  NodeType::record, NodeType::wait, NodeType::other};
-  static_assert(types.size() == std::variant_size_v<decltype(command.operation)>);
-  return types[command.operation.index()];
+void hold(Handle& handle, Owner& owner) noexcept {
+  if (handle.owner() != &owner) handle = Handle::share(owner);
 }
 
-NodeType type_of(CUgraphNode node) {
-  CUgraphNodeType native{};
-  check(cu().cuGraphNodeGetType(node, &native), "get a node's type");
-  return static_cast<NodeType>(std::ranges::find(type_rows, native, &TypeRow::native) -
-                               type_rows.begin());
-}
-
-const char* name_of(NodeType type) noexcept {
-  return type == NodeType::other ? "foreign" : type_rows[static_cast<std::size_t>(type)].name;
-}
-
-CUgraphNodeParams params_of(const backend::Command& command, CUcontext context) {
-  CUgraphNodeParams params;
-  std::memset(&params, 0, sizeof params);
-  const support::Overloaded visitor{
-      [](backend::Nothing) {},
-      [](backend::Foreign) { throw UsageError("add a node: foreign work can only be captured"); },
-      [&](const backend::Launch& launch) {
-        const LaunchOptions& options = *launch.options;
-        auto& kernel = params.kernel;
-        kernel.func = static_cast<CUfunction>(launch.kernel->description().function);
-        kernel.gridDimX = static_cast<unsigned>(options.grid.x);
-        kernel.gridDimY = static_cast<unsigned>(options.grid.y);
-        kernel.gridDimZ = static_cast<unsigned>(options.grid.z);
-        kernel.blockDimX = static_cast<unsigned>(options.block.x);
-        kernel.blockDimY = static_cast<unsigned>(options.block.y);
-        kernel.blockDimZ = static_cast<unsigned>(options.block.z);
-        kernel.sharedMemBytes = static_cast<unsigned>(options.shared_bytes);
-        kernel.kernelParams = launch.values;
-      },
-      [&](backend::Copy copy) {
-        CUDA_MEMCPY3D& bytes = params.memcpy.copyParams;
-        params.memcpy.copyCtx = context;
-        bytes.srcMemoryType = bytes.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
-        bytes.srcDevice = address(copy.from);
-        bytes.dstDevice = address(copy.to);
-        bytes.WidthInBytes = copy.bytes;
-        bytes.Height = bytes.Depth = 1;
-      },
-      [&](backend::Fill fill) {
-        params.memset = {.dst = address(fill.to),
-                         .pitch = 0,
-                         .value = fill.pattern,
-                         .elementSize = static_cast<unsigned>(fill.width),
-                         .width = fill.count,
-                         .height = 1,
-                         .ctx = context};
-      },
-      [&](backend::Call call) { params.host = {backend::HostCall::run, call.call}; },
-      [&](backend::Record mark) {
-        params.eventRecord.event = static_cast<CUevent>(mark.event->native_for_graph());
-      },
-      [&](backend::Wait wait) {
-        params.eventWait.event = static_cast<CUevent>(wait.event->native_for_graph());
-      }};
-  std::visit(visitor, command.operation);
-  params.type = type_rows[static_cast<std::size_t>(type_of(command))].native;
-  return params;
-}
-
-void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner) {
-  if (owner.kind().name() != site.kinds.memory.name() ||
-      static_cast<NodeMemory&>(owner).graph != identity) {
-    throw UsageError("add to a graph: the memory is that of another graph's allocation node");
+/// Whole words are written, so that equal values are equal bytes.
+void save(std::uint64_t* words, const backend::Argument& argument) noexcept {
+  // The usual sizes apart, so that they are plain moves.
+  if (argument.size == 8) {
+    std::memcpy(words, argument.bytes(), 8);
+  } else if (argument.size == 4) {
+    *words = 0;
+    std::memcpy(words, argument.bytes(), 4);
+  } else {
+    words[words_for(argument.size) - 1] = 0;
+    std::memcpy(words, argument.bytes(), argument.size);
   }
 }
 
-Content::Content(const Content& launch, std::size_t index, const backend::Argument& argument)
-    : kernel_(launch.kernel_), attributes_(launch.attributes_) {
-  const auto copy = [](auto& to, const auto& from) {
-    to.reserve(from.size());
-    to.resize(from.size());
-    for (std::size_t i = 0; i < from.size(); ++i) to[i] = from[i];
-  };
-  std::ranges::copy(launch.shape_, shape_);
-  copy(arguments_, launch.arguments_);
-  copy(words_, launch.words_);
-  set_value(index, argument);
-
-  const Handle* before = launch.owners.begin() + first_owner(index);
-  const Handle* after = before + arguments_[index].owners;
-  arguments_[index].owners = count_owners(argument);
-  const std::size_t size = launch.owners.size() - (after - before) + arguments_[index].owners;
-  owners.reserve(size);
-  owners.resize(size);
-  Handle* next = std::copy(launch.owners.begin(), before, &owners[0]);
-  for_each_use(argument, [&](Owner& owner) { *next++ = Handle::share(owner); });
-  std::copy(after, launch.owners.end(), next);
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_type(NodeType from, NodeType to) {
+  throw UsageError(text("change a node: its type, {}, cannot become {}; remove it and add another",
+                        to_string(from), to_string(to)));
 }
 
-void Content::reserve(const backend::Command& command) {
-  owners.reserve(command.uses.size());
+}  // namespace
+
+std::size_t Content::bytes_of(const Header& header) noexcept {
+  static_assert(sizeof(Header) == 64 && sizeof(Handle) == 8 && sizeof(Saved) == 8);
+  return sizeof header + 8 * (header.words + header.owners + header.arguments);
+}
+
+Content::Content(const Header& header)
+    : block_(new (operator new(bytes_of(header))) Header(header)) {
+  std::uninitialized_default_construct_n(handles(), header.owners);
+}
+
+void Content::destroy() noexcept {
+  std::destroy_n(handles(), block_->owners);
+  operator delete(block_);
+}
+
+Content::Header Content::header_of(const backend::Command& command) noexcept {
+  Header header{.owners = static_cast<std::uint32_t>(command.uses.size())};
+  if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
+    header.arguments = static_cast<std::uint32_t>(launch->arguments.size());
+    for (const backend::Argument& argument : launch->arguments) {
+      header.words += words_for(argument.size);
+    }
+  }
+  return header;
+}
+
+Content::Content(const backend::Command& command) : Content(header_of(command)) { assign(command); }
+
+Content::Content(const Content& other) {
+  if (other.block_ == nullptr) return;
+  *this = Content(*other.block_);
+  std::ranges::copy(other.owners(), handles());
+  std::copy_n(other.saved(), block_->arguments, saved());
+  std::copy_n(other.words(), block_->words, words());
+}
+
+Content::Content(const Content& launch, std::size_t index, const backend::Argument& argument) {
+  const std::span<const Handle> all = launch.owners();
+  const std::span<const Handle> replaced = launch.owners(index);
+  // May wrap round, and so may the sums.
+  const std::uint32_t growth = count_owners(argument) - static_cast<std::uint32_t>(replaced.size());
+  Header header = *launch.block_;
+  header.owners += growth;
+  *this = Content(header);
+  Handle* gap = std::copy(all.data(), replaced.data(), handles());
+  std::copy(replaced.data() + replaced.size(), all.data() + all.size(),
+            gap + count_owners(argument));
+  std::copy_n(launch.saved(), header.arguments, saved());
+  std::copy_n(launch.words(), header.words, words());
+  for (std::size_t i = index; i < header.arguments; ++i) saved()[i].owners_end += growth;
+  assign(index, argument);
+}
+
+bool Content::same_as(const Content& other) const noexcept {
+  if (block_ == nullptr || other.block_ == nullptr) return block_ == other.block_;
+  return bytes_of(*block_) == bytes_of(*other.block_) &&
+         std::memcmp(block_, other.block_, bytes_of(*block_)) == 0;
+}
+
+bool Content::has_room_for(const backend::Command& command) const noexcept {
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch == nullptr || launch->kernel == kernel_) return;
-  std::size_t words = 0;
-  for (const backend::Argument& argument : launch->arguments) words += words_for(argument.size);
-  arguments_.reserve(launch->arguments.size());
-  words_.reserve(words);
+  return block_ != nullptr && block_->owners == command.uses.size() &&
+         kernel() == (launch != nullptr ? launch->kernel : nullptr);
 }
 
 void Content::assign(const backend::Command& command) noexcept {
-  owners.resize(command.uses.size());
-  for (Handle* held = &owners[0]; Owner* owner : command.uses) {
-    if (held->owner() != owner) *held = Handle::share(*owner);
-    ++held;
-  }
+  for (Handle* held = handles(); Owner* owner : command.uses) hold(*held++, *owner);
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
   if (launch == nullptr) return;
   const LaunchOptions& options = *launch->options;
-  kernel_ = launch->kernel;
-  attributes_ = attributes_of(options);
-  unsigned* size = shape_;
+  block_->attributes = attributes_of(options);
+  unsigned* size = block_->shape;
   for (const std::int64_t value :
        {options.grid.x, options.grid.y, options.grid.z, options.block.x, options.block.y,
         options.block.z, static_cast<std::int64_t>(options.shared_bytes)}) {
     *size++ = static_cast<unsigned>(value);
   }
-  arguments_.resize(launch->arguments.size());
-  std::size_t word = 0;
-  for (std::size_t i = 0; const backend::Argument& argument : launch->arguments) {
-    arguments_[i].word = static_cast<std::uint16_t>(word);
-    arguments_[i].owners = count_owners(argument);
-    set_value(i++, argument);
-    word += words_for(argument.size);
-  }
-  words_.resize(word);
-}
-
-void Content::set_value(std::size_t index, const backend::Argument& argument) noexcept {
-  // The usual sizes apart, so that they are plain moves.
-  std::uint64_t* to = &words_[arguments_[index].word];
-  if (argument.size == 8) {
-    std::memcpy(to, argument.bytes(), 8);
-  } else if (argument.size == 4) {
-    std::memcpy(to, argument.bytes(), 4);
-  } else {
-    std::memcpy(to, argument.bytes(), argument.size);
+  Saved* entry = saved();
+  std::uint64_t* values = words();
+  for (Saved next{.first_word = 0, .owners_end = 1};
+       const backend::Argument& argument : launch->arguments) {
+    next.owners_end += count_owners(argument);
+    *entry++ = next;
+    save(values + next.first_word, argument);
+    next.first_word += words_for(argument.size);
   }
 }
 
-std::size_t Content::first_owner(std::size_t index) const noexcept {
-  std::size_t first = 1;
-  for (std::size_t i = 0; i < index; ++i) first += arguments_[i].owners;
-  return first;
+std::span<const Handle> Content::owners(std::size_t index) const noexcept {
+  return {handles() + (index == 0 ? 1 : saved()[index - 1].owners_end),
+          handles() + saved()[index].owners_end};
 }
 
-Handle* Content::sole_owner(std::size_t index) noexcept {
-  return arguments_[index].owners == 1 ? &owners[first_owner(index)] : nullptr;
+bool Content::has_room_for(std::size_t index, const backend::Argument& argument) const noexcept {
+  return owners(index).size() == count_owners(argument);
+}
+
+void Content::assign(std::size_t index, const backend::Argument& argument) noexcept {
+  Handle* held = handles() + saved()[index].owners_end - count_owners(argument);
+  for_each_use(argument, [&](Owner& owner) { hold(*held++, owner); });
+  save(words() + saved()[index].first_word, argument);
 }
 
 void Content::apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
-                    const void* replacement) const {
-  support::StackArray<void*, 64> scratch(arguments_.size());
+                    const backend::Argument& argument) const {
+  support::StackArray<void*, 64> scratch(block_->arguments);
   void** values = scratch.data();
-  for (std::size_t i = 0; i < arguments_.size(); ++i) {
-    values[i] = const_cast<std::uint64_t*>(&words_[arguments_[i].word]);
-  }
-  if (replacement != nullptr) values[index] = const_cast<void*>(replacement);
-  const CUDA_KERNEL_NODE_PARAMS params{static_cast<CUfunction>(kernel_->description().function),
-                                       shape_[0],
-                                       shape_[1],
-                                       shape_[2],
-                                       shape_[3],
-                                       shape_[4],
-                                       shape_[5],
-                                       shape_[6],
-                                       values,
-                                       nullptr,
-                                       nullptr,
-                                       nullptr};
-  check(executable != nullptr ? cu().cuGraphExecKernelNodeSetParams(executable, node, &params)
-                              : cu().cuGraphKernelNodeSetParams(node, &params),
-        "change a node");
+  for (std::size_t i = 0; i < block_->arguments; ++i) values[i] = words() + saved()[i].first_word;
+  values[index] = const_cast<void*>(argument.bytes());
+  const unsigned* shape = block_->shape;
+  set_node(executable, node,
+           {static_cast<CUfunction>(kernel()->description().function), shape[0], shape[1], shape[2],
+            shape[3], shape[4], shape[5], shape[6], values, nullptr, nullptr, nullptr});
 }
 
 Content::Attributes Content::attributes_of(const LaunchOptions& options) noexcept {
@@ -238,67 +173,31 @@ Content::Attributes Content::attributes_of(const LaunchOptions& options) noexcep
   return {.cluster = {static_cast<std::uint32_t>(cluster.x), static_cast<std::uint32_t>(cluster.y),
                       static_cast<std::uint32_t>(cluster.z)},
           .priority = options.priority.value_or(0),
+          .launch = true,
           .has_priority = options.priority.has_value(),
           .cooperative = options.cooperative,
           .programmatic = options.programmatic};
 }
 
-void Content::require_same_attributes(const backend::Command& command) const {
+void Content::check_change(NodeType type, const backend::Command& command) const {
+  if (type != type_of(command)) refuse_type(type, type_of(command));
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch == nullptr || kernel_ == nullptr || attributes_of(*launch->options) == attributes_) {
+  if (launch == nullptr || kernel() == nullptr ||
+      attributes_of(*launch->options) == block_->attributes) {
     return;
   }
   throw UsageError(
       "change a node: its cluster, cooperative, programmatic and priority options must stay as "
-      "they "
-      "are; remove it and add another");
+      "they are; remove it and add another");
 }
 
-const Content& require_launch(const Content* content) {
-  if (content != nullptr && content->kernel() != nullptr) return *content;
-  throw UsageError(
-      "change an argument: the node is not a launch whose other arguments Tenure knows; give the "
-      "whole launch");
-}
-
-void require_same_type(NodeType type, const backend::Command& command) {
-  if (type == type_of(command)) return;
-  throw UsageError(
-      text("change a node: a {} node cannot become a {} node; remove it and add another",
-           name_of(type), name_of(type_of(command))));
-}
-
-Binding::Binding(const Site& site, const backend::Command& command)
-    : Owner(site.kinds.binding, Handle(site.origin)) {
-  content_.reserve(command);
-  content_.assign(command);
-  take_on_owners();
-}
-
-Binding::Binding(const Site& site, const Content& launch, std::size_t index,
-                 const backend::Argument& argument)
-    : Owner(site.kinds.binding, Handle(site.origin)), content_(launch, index, argument) {
-  take_on_owners();
-}
-
-Binding::Binding(const Site& site, std::span<const Handle> owners, Types inside)
-    : Owner(site.kinds.binding, Handle(site.origin)), types_inside(inside) {
-  content_.owners.reserve(owners.size());
-  content_.owners.resize(owners.size());
-  std::ranges::copy(owners, &content_.owners[0]);
-  take_on_owners();
-  has_priority = std::ranges::any_of(owners, [](const Handle& inner) {
-    return static_cast<const Binding*>(inner.owner())->has_priority;
-  });
-}
-
-void Binding::take_on_owners() {
-  for (const Handle& owner : content_.owners) inherit_readiness(*owner.owner());
-  has_priority = content_.has_priority();
-}
-
-void Binding::for_each_owner(const Visitor& visit) const {
-  for (const Handle& owner : content_.owners) visit(*owner.owner());
+void Content::check_change(std::size_t index, const backend::Argument& argument) const {
+  if (kernel() == nullptr) {
+    throw UsageError(
+        "change an argument: the node is not a launch whose other arguments Tenure knows; give the "
+        "whole launch");
+  }
+  backend::check_argument(*kernel(), index, argument);
 }
 
 }  // namespace tenure::cuda

@@ -16,6 +16,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/mutex.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
 
@@ -76,8 +77,8 @@ class Executable final : public backend::Executable {
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       const Store::Record& record = store.records[i];
       slots_[i].serial = record.serial;
-      slots_[i].shared = record.binding;
-      priorities |= record.binding && record.binding->has_priority;
+      slots_[i].content = record.content;
+      priorities |= record.has_priority;
     }
     extras_ = store.extras;
     visit_held([this](Owner& owner) { inherit_readiness(owner); });
@@ -129,7 +130,7 @@ class Executable final : public backend::Executable {
       throw UsageError(
           text("enable a node: it is a {} node; only kernel, copy and fill nodes can "
                "be disabled",
-               name_of(record.type)));
+               to_string(record.type)));
     }
     check(ContextScope(site_.context)->cuGraphNodeSetEnabled(executable_, record.node, enabled),
           "enable a node");
@@ -140,7 +141,9 @@ class Executable final : public backend::Executable {
     for (Owner* owner : command.uses) admit(*owner);
     {
       const Locks locks(store_of(source), *this);
-      replace(find(store_of(source), id, "change a node"), slots_[id.index], command);
+      const Store::Record& record = find(store_of(source), id, "change a node");
+      const ContextScope current(site_.context);
+      replace(record, slots_[id.index].content, command);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
@@ -153,7 +156,7 @@ class Executable final : public backend::Executable {
       const Locks locks(store_of(source), *this);
       CUgraphNode node = find(store_of(source), id, "change an argument").node;
       const ContextScope current(site_.context);
-      replace_argument(node, slots_[id.index], index, argument);
+      replace_argument(node, slots_[id.index].content, index, argument);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
@@ -162,28 +165,20 @@ class Executable final : public backend::Executable {
   /// What the node with the same index in the source graph does here.
   struct Slot {
     std::uint32_t serial = 0;
-    Ref<Binding> shared;
-    /// From its first change on, which makes later ones cost no allocation.
-    std::unique_ptr<Content> own;
-
-    [[nodiscard]] const Content* content() const noexcept {
-      return own ? own.get() : shared ? &shared->content() : nullptr;
-    }
+    Content content;
   };
 
   struct Locks {
     Locks(Store& store, Executable& executable) : first(store.mutex), second(executable.mutex_) {}
     DeferralScope deferral;
-    std::scoped_lock<Mutex> first;
-    std::scoped_lock<Mutex> second;
+    std::scoped_lock<support::Mutex> first;
+    std::scoped_lock<support::Mutex> second;
   };
 
   template <class Visit>
   void visit_held(const Visit& visit) const {
     for (const Slot& slot : slots_) {
-      if (slot.shared) visit(*slot.shared);
-      if (!slot.own) continue;
-      for (const Handle& owner : slot.own->owners) visit(*owner.owner());
+      for (const Handle& owner : slot.content.owners()) visit(*owner.owner());
     }
     for (const Handle& extra : extras_) visit(*extra.owner());
   }
@@ -247,52 +242,47 @@ class Executable final : public backend::Executable {
     if (exposed_) superseded_.push_back(Handle::share(owner));
   }
 
-  void replace(const Store::Record& record, Slot& slot, const backend::Command& command) {
-    require_same_type(record.type, command);
-    if (const Content* before = slot.content()) before->require_same_attributes(command);
-    CUgraphNodeParams params = params_of(command, site_.context);
-    std::unique_ptr<Content> fresh = slot.own ? nullptr : std::make_unique<Content>();
-    Content& content = slot.own ? *slot.own : *fresh;
-    content.reserve(command);
-    for (std::size_t i = 0; i < std::max(content.owners.size(), command.uses.size()); ++i) {
-      Owner* before = i < content.owners.size() ? content.owners[i].owner() : nullptr;
-      Owner* after = i < command.uses.size() ? command.uses[i] : nullptr;
-      if (before == after) continue;
-      if (before != nullptr) let_go(*before);
-      if (after != nullptr) take_on(*after);
-    }
-    if (slot.shared) let_go(*slot.shared);
-    if (record.type != NodeType::empty) {
-      check(
-          ContextScope(site_.context)->cuGraphExecNodeSetParams(executable_, record.node, &params),
-          "change a node");
-    }
-    content.assign(command);
-    if (fresh) slot.own = std::move(fresh);
-    slot.shared = {};
+  void hand_over(std::span<const Handle> before, std::span<const Handle> after) {
+    for (const Handle& owner : before) let_go(*owner.owner());
+    for (const Handle& owner : after) take_on(*owner.owner());
   }
 
-  void replace_argument(CUgraphNode node, Slot& slot, std::size_t index,
-                        const backend::Argument& argument) {
-    const Content& launch = require_launch(slot.content());
-    backend::check_argument(*launch.kernel(), index, argument);
-    for_each_use(argument, [this](Owner& owner) { take_on(owner); });
+  void hand_over(const Handle& before, Owner& after) {
+    if (before.owner() == &after) return;
+    let_go(*before.owner());
+    take_on(after);
+  }
 
-    // In place, when a value replaces a value or one buffer replaces another.
-    Handle* held = slot.own && argument.owner != nullptr ? slot.own->sole_owner(index) : nullptr;
-    if (slot.own && argument.uses.empty() &&
-        (argument.owner != nullptr ? held != nullptr : !launch.has_owners(index))) {
-      if (held != nullptr) let_go(*held->owner());
-      launch.apply(executable_, node, index, argument.bytes());
-      slot.own->set_value(index, argument);
-      if (held != nullptr) *held = Handle::share(*argument.owner);
+  void replace(const Store::Record& record, Content& content, const backend::Command& command) {
+    content.check_change(record.type, command);
+    if (content.has_room_for(command)) [[likely]] {
+      for (const Handle* held = content.owners().data(); Owner* owner : command.uses) {
+        hand_over(*held++, *owner);
+      }
+      set_node(executable_, record.node, command, site_.context);
+      content.assign(command);
       return;
     }
-    auto fresh = std::make_unique<Content>(launch, index, argument);
-    for (const Handle& owner : launch.owners) let_go(*owner.owner());
-    fresh->apply(executable_, node);
-    slot.own = std::move(fresh);
-    slot.shared = {};
+    Content fresh(command);
+    hand_over(content.owners(), fresh.owners());
+    set_node(executable_, record.node, command, site_.context);
+    content = std::move(fresh);
+  }
+
+  void replace_argument(CUgraphNode node, Content& content, std::size_t index,
+                        const backend::Argument& argument) {
+    content.check_change(index, argument);
+    if (content.has_room_for(index, argument)) [[likely]] {
+      const Handle* held = content.owners(index).data();
+      for_each_use(argument, [&](Owner& owner) { hand_over(*held++, owner); });
+      content.apply(executable_, node, index, argument);
+      content.assign(index, argument);
+      return;
+    }
+    Content fresh(content, index, argument);
+    hand_over(content.owners(index), fresh.owners(index));
+    content.apply(executable_, node, index, argument);
+    content = std::move(fresh);
   }
 
   void take_all_from(Store& store) {
@@ -300,21 +290,24 @@ class Executable final : public backend::Executable {
     // The driver does not say which node it pairs with which, unless both were built alike.
     const bool alike = store.history == history_ && store.records.size() == slots_.size() &&
                        (store.identity == source_ || !(store.exposed || source_was_exposed_));
-    std::vector<Handle> held = store.held();
-    visit_held([this](Owner& owner) { let_go(owner); });
-    for (const Handle& owner : held) take_on(*owner.owner());
-    if (alike) held = store.extras;
+    std::vector<Handle> extras = alike ? store.extras : store.held();
+    hand_over(extras_, extras);
+    std::vector<std::pair<Content*, Content>> changes;
+    const Content unknown;
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      const Content& next = alike ? store.records[i].content : unknown;
+      if (slots_[i].content.same_as(next)) continue;
+      hand_over(slots_[i].content.owners(), next.owners());
+      changes.emplace_back(&slots_[i].content, next);
+    }
 
     CUgraphExecUpdateResultInfo info{};
     const CUresult result =
         RelaxedScope(site_.context)->cuGraphExecUpdate(executable_, store.scopes[0].graph, &info);
     if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(store, info);
     check(result, "update an executable");
-    for (std::size_t i = 0; i < slots_.size(); ++i) {
-      slots_[i].own = nullptr;
-      slots_[i].shared = alike ? store.records[i].binding : Ref<Binding>();
-    }
-    extras_ = std::move(held);
+    for (auto& [content, next] : changes) *content = std::move(next);
+    extras_ = std::move(extras);
   }
 
   [[noreturn]] static void refuse_update(const Store& store,
@@ -322,7 +315,7 @@ class Executable final : public backend::Executable {
     std::string where;
     const auto node = std::ranges::find(store.records, info.errorNode, &Store::Record::node);
     if (info.errorNode != nullptr && node != store.records.end()) {
-      where = text(", at {} node {}", name_of(node->type), node - store.records.begin());
+      where = text(", at {} node {}", to_string(node->type), node - store.records.begin());
       const auto label = store.labels.find(store.id_of(*node).index);
       if (label != store.labels.end()) where += text(" ('{}')", label->second);
     }
@@ -353,7 +346,7 @@ class Executable final : public backend::Executable {
   CUgraphExec executable_ = nullptr;
   std::atomic<bool> exposed_{false};
 
-  mutable Mutex mutex_;
+  mutable support::Mutex mutex_;
   std::atomic<std::uint64_t> version_{0};
   std::vector<Slot> slots_;
   std::vector<Handle> extras_;

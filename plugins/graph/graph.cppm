@@ -16,10 +16,13 @@ module;
 #include <string>
 #include <unordered_map>
 #include <vector>
+
+#include "support/mutex.hpp"
 export module tenure_cuda.graphs;
 
 export import tenure.graph;
 export import tenure_cuda.driver;
+export import :content;
 
 export namespace tenure::cuda {
 
@@ -28,7 +31,6 @@ using backend::NodeId;
 struct GraphKinds {
   Kind graph;
   Kind store;
-  Kind binding;
   Kind executable;
   Kind capture;
   Kind memory;
@@ -47,149 +49,6 @@ using Types = std::uint32_t;
 constexpr Types bit(NodeType type) noexcept { return Types{1} << static_cast<unsigned>(type); }
 inline constexpr Types memory_nodes = bit(NodeType::allocate) | bit(NodeType::free);
 
-NodeType type_of(const backend::Command& command) noexcept;
-NodeType type_of(CUgraphNode node);
-const char* name_of(NodeType type) noexcept;
-
-/// A command, in the driver's terms. It points into the command.
-CUgraphNodeParams params_of(const backend::Command& command, CUcontext context);
-
-/// A lock that costs one atomic operation, since a node update takes two of them.
-class Mutex {
- public:
-  inline void lock() noexcept {
-    if (taken_.exchange(true, std::memory_order_acquire)) [[unlikely]]
-      wait();
-  }
-  inline void unlock() noexcept { taken_.store(false, std::memory_order_release); }
-
- private:
-  void wait() noexcept;
-  std::atomic<bool> taken_{false};
-};
-
-/// An array that needs no allocation at the sizes of most nodes.
-template <class T>
-class SmallArray {
- public:
-  /// Keeps the values, and is the only call that can fail.
-  void reserve(std::size_t size) {
-    if (size <= capacity_) return;
-    auto larger = std::make_unique<T[]>(size);
-    for (std::size_t i = 0; i < size_; ++i) larger[i] = std::move((*this)[i]);
-    heap_ = std::move(larger);
-    capacity_ = static_cast<std::uint32_t>(size);
-  }
-  void resize(std::size_t size) noexcept {
-    while (size_ > size) (*this)[--size_] = T{};
-    size_ = static_cast<std::uint32_t>(size);
-  }
-
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  [[nodiscard]] const T* begin() const noexcept { return heap_ ? heap_.get() : local_; }
-  [[nodiscard]] const T* end() const noexcept { return begin() + size_; }
-  const T& operator[](std::size_t i) const noexcept { return begin()[i]; }
-  T& operator[](std::size_t i) noexcept { return (heap_ ? heap_.get() : local_)[i]; }
-
- private:
-  static constexpr std::uint32_t usual = 6;
-  T local_[usual]{};
-  std::unique_ptr<T[]> heap_;
-  std::uint32_t size_ = 0;
-  std::uint32_t capacity_ = usual;
-};
-
-/// What a node uses and, for a launch, a copy in which one argument can be replaced.
-class Content {
- public:
-  Content() = default;
-  /// A launch with one argument, which has been checked, replaced.
-  Content(const Content& launch, std::size_t index, const backend::Argument& argument);
-
-  /// So that `assign` cannot fail.
-  void reserve(const backend::Command& command);
-  /// Touches only the handles that differ.
-  void assign(const backend::Command& command) noexcept;
-  /// Throws unless the command can take this content's place in a node.
-  void require_same_attributes(const backend::Command& command) const;
-
-  /// The handle of an argument that has exactly one, or null.
-  [[nodiscard]] Handle* sole_owner(std::size_t index) noexcept;
-  [[nodiscard]] inline bool has_owners(std::size_t index) const noexcept {
-    return arguments_[index].owners != 0;
-  }
-  void set_value(std::size_t index, const backend::Argument& argument) noexcept;
-
-  /// Gives the launch to a node, of `executable` unless that is null. If `replacement` is not null,
-  /// it is the value of argument `index`.
-  void apply(CUgraphExec executable, CUgraphNode node, std::size_t index = 0,
-             const void* replacement = nullptr) const;
-
-  /// Null unless it is a launch.
-  [[nodiscard]] inline backend::Kernel* kernel() const noexcept { return kernel_; }
-  [[nodiscard]] inline bool has_priority() const noexcept { return attributes_.has_priority; }
-
-  /// In the order of the command's uses: the kernel, each argument's, and what else is retained.
-  SmallArray<Handle> owners;
-
- private:
-  struct Saved {
-    std::uint16_t word = 0;  // Parameters are at most 32 KiB in all.
-    std::uint32_t owners = 0;
-  };
-  struct Attributes {
-    std::uint32_t cluster[3]{};
-    int priority = 0;
-    bool has_priority = false;
-    bool cooperative = false;
-    bool programmatic = false;
-
-    bool operator==(const Attributes&) const = default;
-  };
-
-  static Attributes attributes_of(const LaunchOptions& options) noexcept;
-  [[nodiscard]] std::size_t first_owner(std::size_t index) const noexcept;
-
-  backend::Kernel* kernel_ = nullptr;
-  unsigned shape_[7]{};  // Grid, block and shared bytes.
-  Attributes attributes_;
-  SmallArray<Saved> arguments_;
-  SmallArray<std::uint64_t> words_;
-};
-
-/// Calls `visit` with each owner of an argument.
-template <class Visit>
-void for_each_use(const backend::Argument& argument, const Visit& visit) {
-  if (argument.owner != nullptr) visit(*argument.owner);
-  for (const backend::Use& use : argument.uses) visit(*use.handle.owner());
-}
-
-/// Throws unless `content` is that of a launch.
-const Content& require_launch(const Content* content);
-void require_same_type(NodeType type, const backend::Command& command);
-
-/// One version of a node. It never changes, so graphs, clones and executables share it.
-class Binding final : public Owner {
- public:
-  Binding(const Site& site, const backend::Command& command);
-  Binding(const Site& site, const Content& launch, std::size_t index,
-          const backend::Argument& argument);
-  /// For a child graph: the bindings of its nodes, which are of the types `inside`.
-  Binding(const Site& site, std::span<const Handle> owners, Types inside);
-
-  [[nodiscard]] inline const Content& content() const noexcept { return content_; }
-  const Types types_inside = 0;
-  /// The driver heeds priorities only in an executable that was made to.
-  bool has_priority = false;
-
- private:
-  void for_each_owner(const Visitor& visit) const override;
-
-  void take_on_owners();
-
-  Content content_;
-};
-
 /// A native graph, with its conditionals' bodies, and what its nodes hold.
 class Store final : public Owner {
  public:
@@ -200,10 +59,14 @@ class Store final : public Owner {
     std::uint32_t scope = 0;
     NodeType type = NodeType::other;
     bool leaf = false;
+    /// The driver heeds priorities only in an executable that was made to.
+    bool has_priority = false;
+    /// Of a child graph.
+    Types inside = 0;
     /// Of a conditional: its bodies are that many scopes in a row.
     std::uint32_t first_body = 0;
     std::uint32_t bodies = 0;
-    Ref<Binding> binding{};
+    Content content{};
     CUuserObject object = nullptr;
   };
 
@@ -222,10 +85,10 @@ class Store final : public Owner {
 
   // Without the mutex.
 
-  /// Throws if the graph must not hold `owner`.
+  /// Throws if the graph must not hold `owner`. If it is exposed, waits until `owner` is ready.
   void admit(Owner& owner);
-  /// Checks the command, and takes hold of what it uses.
-  Ref<Binding> bind(const backend::Command& command);
+  /// Admits what the command uses, and takes hold of it.
+  Content bind(const backend::Command& command);
 
   // With the mutex held.
 
@@ -238,7 +101,9 @@ class Store final : public Owner {
 
   /// Adds a node to the native graph, or changes nothing.
   NodeId add(std::uint32_t scope, backend::After after, NodeType type, CUgraphNodeParams& params,
-             Ref<Binding> binding, const LaunchOptions* options = nullptr);
+             Content content = {}, Types inside = 0);
+  NodeId add(std::uint32_t scope, backend::After after, const backend::Command& command,
+             Content content);
   /// Notes a node that the driver already has.
   Record& enter(CUgraphNode node, std::uint32_t scope, NodeType type);
   void forget(Record& record) noexcept;
@@ -250,15 +115,15 @@ class Store final : public Owner {
   /// Adds to the history from which two graphs are known to have been built alike.
   void note(std::uint64_t event) noexcept;
 
-  /// Lets raw clones and executables hold `handle`, if the graph is exposed.
-  [[nodiscard]] CUuserObject attach(const Handle& handle);
+  /// Lets raw clones and executables hold the content's owners. Null if it has none.
+  [[nodiscard]] CUuserObject attach(const Content& content);
   void detach(CUuserObject object) noexcept;
 
   const Site site;
   const std::uint64_t identity;
   std::uint64_t cloned_from = 0;
 
-  mutable Mutex mutex;
+  mutable support::Mutex mutex;
   /// By a node's index.
   std::unordered_map<std::uint32_t, std::string> labels;
   std::vector<Record> records;
@@ -279,6 +144,13 @@ class Store final : public Owner {
   void for_each_owner(const Visitor& visit) const override;
   void make_room();
   void list_dependencies(std::uint32_t scope, backend::After after);
+  /// `create(graph)` makes the native node, after `dependencies_`.
+  template <class Create>
+  NodeId add_with(std::uint32_t scope, backend::After after, NodeType type, Content&& content,
+                  const Create& create);
+  [[nodiscard]] const CUgraphNode* dependencies() const noexcept;
+  CUgraphNode add_native(CUgraph graph, CUgraphNodeParams& params, const CUgraphEdgeData* edges);
+  CUgraphNode add_programmatic(CUgraph graph, const backend::Command& command);
 
   std::vector<std::uint32_t> free_;
   /// Built at first need, since building a graph never looks a native node up.

@@ -16,7 +16,6 @@ class Graphs final : public backend::Graphs {
         // The driver lets a running executable be destroyed, so none of these needs to wait.
         kinds_{.graph = registrar.kind("graph", Release::at_drop),
                .store = registrar.kind("graph.nodes", Release::at_drop),
-               .binding = registrar.kind("graph.node", Release::at_drop),
                .executable = registrar.kind("graph.executable", Release::at_drop),
                .capture = registrar.kind("graph.capture"),
                .memory = Kind("graph.memory", {.needs_origin = true, .recorded_only = true})} {}

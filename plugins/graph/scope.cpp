@@ -3,6 +3,7 @@ module;
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -19,6 +20,7 @@ module;
 #include <variant>
 #include <vector>
 
+#include "support/mutex.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
 
@@ -33,7 +35,7 @@ struct Locked {
   explicit Locked(const Store& store)
       : lock((require_outside_callback("use a graph"), store.mutex)) {}
   DeferralScope deferral;
-  std::scoped_lock<Mutex> lock;
+  std::scoped_lock<support::Mutex> lock;
 };
 
 CUgraphNodeParams blank_params(CUgraphNodeType type) {
@@ -65,9 +67,9 @@ bool leads_to(CUgraphNode from, CUgraphNode to) {
 class Scope final : public backend::Graph {
  public:
   Scope(const Ref<Store>& whole, std::uint32_t scope)
-      : Graph(whole->site.kinds.graph, Handle(whole)), store(*whole), index(scope) {}
-
-  [[nodiscard]] backend::Device& device() const noexcept override { return *store.site.device; }
+      : Graph(whole->site.kinds.graph, Handle(whole), *whole->site.device),
+        store(*whole),
+        index(scope) {}
 
   [[nodiscard]] bool same_as(const Graph& other) const noexcept override {
     return &store_of(other) == &store && static_cast<const Scope&>(other).index == index;
@@ -93,12 +95,9 @@ class Scope final : public backend::Graph {
   }
 
   NodeId add(After after, const backend::Command& command) override {
-    CUgraphNodeParams params = params_of(command, store.site.context);
-    const auto* launch = std::get_if<backend::Launch>(&command.operation);
-    Ref<Binding> binding = command.uses.empty() ? Ref<Binding>() : store.bind(command);
+    Content content = store.bind(command);
     const Locked locked(store);
-    return store.add(index, after, type_of(command), params, std::move(binding),
-                     launch != nullptr ? launch->options : nullptr);
+    return store.add(index, after, command, std::move(content));
   }
 
   NodeId embed(After after, Graph& child) override {
@@ -108,13 +107,16 @@ class Scope final : public backend::Graph {
     // Through a private copy, so that the two graphs are never locked at once.
     const Ref<Store> copy = copy_of(whole_store_of(child, "embed a graph"), "embed a graph");
     const Types inside = copy->types();
-    Ref<Binding> binding = make_owner<Binding>(store.site, copy->held(), inside);
-    store.admit(*binding);
-    if (store.exposed) wait_until_ready(binding);
+    const Group owners(copy->held());
+    const std::array uses{owners.owner()};
+    Content content = store.bind({.operation = backend::Nothing{}, .uses = uses});
     CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_GRAPH);
     params.graph.graph = copy->scopes[0].graph;
     const Locked locked(store);
-    return store.add(index, after, NodeType::child, params, std::move(binding));
+    const NodeId id = store.add(index, after, NodeType::child, params, std::move(content), inside);
+    store.records[id.index].has_priority =
+        std::ranges::any_of(copy->records, &Record::has_priority);
+    return id;
   }
 
   NodeId allocate(After after, std::size_t bytes, Buffer& memory) override {
@@ -126,7 +128,7 @@ class Scope final : public backend::Graph {
     const Handle owner = make_owner<NodeMemory>(store);
     const RelaxedScope api(store.site.context);
     const Locked locked(store);
-    const NodeId id = store.add(index, after, NodeType::allocate, params, {});
+    const NodeId id = store.add(index, after, NodeType::allocate, params);
     memory = Buffer(owner, pointer(params.alloc.dptr), bytes, {.place = device().place()});
     store.allocations[memory.data()] = false;
     return id;
@@ -141,7 +143,7 @@ class Scope final : public backend::Graph {
     if (allocation == store.allocations.end() || allocation->second) {
       throw UsageError("add a free node: the memory is already freed, or is not this graph's");
     }
-    const NodeId id = store.add(index, after, NodeType::free, params, {});
+    const NodeId id = store.add(index, after, NodeType::free, params);
     allocation->second = true;
     return id;
   }
@@ -174,7 +176,7 @@ class Scope final : public backend::Graph {
           "add a conditional node: its condition is another graph's, or already decides a node");
     }
     store.scopes.reserve(store.scopes.size() + bodies);
-    const NodeId id = store.add(index, after, NodeType::conditional, params, {});
+    const NodeId id = store.add(index, after, NodeType::conditional, params);
     known->second = true;
     Record& record = store.records[id.index];
     record.first_body = static_cast<std::uint32_t>(store.scopes.size());
@@ -200,7 +202,7 @@ class Scope final : public backend::Graph {
   NodeInfo describe(NodeId id) override {
     const Locked locked(store);
     const Record& record = store.at(id, "inspect a node");
-    backend::Kernel* kernel = record.binding ? record.binding->content().kernel() : nullptr;
+    backend::Kernel* kernel = record.content.kernel();
     return {
         .type = record.type,
         .native = record.node,
@@ -214,7 +216,7 @@ class Scope final : public backend::Graph {
     const Record& record = store.at(id, "get a body");
     if (which >= record.bodies) {
       throw UsageError(
-          text("get body {}: this {} node has {}", which, name_of(record.type), record.bodies));
+          text("get body {}: this {} node has {}", which, to_string(record.type), record.bodies));
     }
     const auto scope = static_cast<std::uint32_t>(record.first_body + which);
     lock.unlock();
@@ -268,36 +270,22 @@ class Scope final : public backend::Graph {
   }
 
   void change(Graph& /*source*/, NodeId id, const backend::Command& command) override {
-    CUgraphNodeParams params = params_of(command, store.site.context);
-    Ref<Binding> binding = store.bind(command);
+    Content content = store.bind(command);
     const Locked locked(store);
     Record& record = store.at(id, "change a node");
-    require_same_type(record.type, command);
-    if (record.binding) record.binding->content().require_same_attributes(command);
-    rebind(record, std::move(binding), [&] {
-      if (record.type == NodeType::empty) return;
-      check(cu().cuGraphNodeSetParams(record.node, &params), "change a node");
-    });
+    record.content.check_change(record.type, command);
+    rebind(record, std::move(content),
+           [&] { set_node(nullptr, record.node, command, store.site.context); });
   }
 
   void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
                        const backend::Argument& argument) override {
     for_each_use(argument, [&](Owner& owner) { store.admit(owner); });
-    for (;;) {
-      const Ref<Binding> before = [&] {
-        const Locked locked(store);
-        return store.at(id, "change an argument").binding;
-      }();
-      const Content& launch = require_launch(before ? &before->content() : nullptr);
-      backend::check_argument(*launch.kernel(), which, argument);
-      const Ref<Binding> after = make_owner<Binding>(store.site, launch, which, argument);
-      if (store.exposed) wait_until_ready(after);
-      const Locked locked(store);
-      Record& record = store.at(id, "change an argument");
-      // If another thread changed the node meanwhile, neither change may be lost.
-      if (record.binding.get() != before.get()) continue;
-      return rebind(record, after, [&] { after->content().apply(nullptr, record.node); });
-    }
+    const Locked locked(store);
+    Record& record = store.at(id, "change an argument");
+    record.content.check_change(which, argument);
+    rebind(record, Content(record.content, which, argument),
+           [&] { record.content.apply(nullptr, record.node, which, argument); });
   }
 
   Ref<Graph> clone() override {
@@ -316,11 +304,9 @@ class Scope final : public backend::Graph {
   void expose() {
     const RelaxedScope api(store.site.context);
     for (Record& record : store.records) {
-      if (record.binding && record.object == nullptr) {
-        record.object = attach_to_graph(store.scopes[0].graph, record.binding);
-      }
+      if (record.object == nullptr) record.object = store.attach(record.content);
     }
-    for (const Handle& extra : store.extras) attach_to_graph(store.scopes[0].graph, extra);
+    if (!store.extras.empty()) attach_to_graph(store.scopes[0].graph, store.extras);
     store.exposed = true;
   }
 
@@ -331,13 +317,14 @@ class Scope final : public backend::Graph {
   }
 
   template <class TellDriver>
-  void rebind(Record& record, Ref<Binding> binding, const TellDriver& tell_driver) {
+  void rebind(Record& record, Content content, const TellDriver& tell_driver) {
     const ContextScope api(store.site.context);
-    CUuserObject object = store.attach(binding);
+    CUuserObject object = store.exposed ? store.attach(content) : nullptr;
     const Undo release_object([&] { store.detach(object); });
     tell_driver();
     std::swap(record.object, object);
-    record.binding = std::move(binding);
+    record.has_priority = content.has_priority();
+    record.content = std::move(content);
   }
 
   static Ref<Store> copy_of(Store& source, const char* operation) {

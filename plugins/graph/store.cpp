@@ -1,7 +1,6 @@
 /// The table of a graph's nodes.
 module;
 #include <cuda.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,12 +11,13 @@ module;
 #include <optional>
 #include <span>
 #include <string>
-#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
+#include <variant>
 #include <vector>
 
+#include "support/room.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
 
@@ -25,11 +25,6 @@ namespace tenure::cuda {
 namespace {
 
 std::atomic<std::uint64_t> last_identity{0};
-
-template <class T>
-void reserve_one_more(std::vector<T>& vector) {
-  if (vector.size() == vector.capacity()) vector.reserve(2 * vector.size() + 8);
-}
 
 void set_attributes(CUgraphNode node, const LaunchOptions& options) {
   const LaunchConfig config(options, nullptr);
@@ -43,10 +38,10 @@ void set_attributes(CUgraphNode node, const LaunchOptions& options) {
 
 }  // namespace
 
-void Mutex::wait() noexcept {
-  for (int round = 0; taken_.exchange(true, std::memory_order_acquire);
-       round = std::min(round + 1, 200)) {
-    round < 100 ? std::this_thread::yield() : (void)usleep(round - 99);
+void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner) {
+  if (owner.kind().name() != site.kinds.memory.name() ||
+      static_cast<NodeMemory&>(owner).graph != identity) {
+    throw UsageError("add to a graph: the memory is that of another graph's allocation node");
   }
 }
 
@@ -94,7 +89,7 @@ void Store::for_each_owner(const Visitor& visit) const {
   visit(*site.origin.owner());
   const std::scoped_lock lock(mutex);
   for (const Record& record : records) {
-    if (record.binding) visit(*record.binding);
+    for (const Handle& owner : record.content.owners()) visit(*owner.owner());
   }
   for (const Handle& extra : extras) visit(*extra.owner());
 }
@@ -102,14 +97,14 @@ void Store::for_each_owner(const Visitor& visit) const {
 void Store::admit(Owner& owner) {
   require_own_memory(site, identity, owner);
   refuse_cycle(owner);
+  if (exposed) [[unlikely]]
+    wait_until_ready(Handle::share(owner));  // Raw launches will wait for nothing.
 }
 
-Ref<Binding> Store::bind(const backend::Command& command) {
+Content Store::bind(const backend::Command& command) {
   require_outside_callback("add to a graph");
   for (Owner* owner : command.uses) admit(*owner);
-  Ref<Binding> binding = make_owner<Binding>(site, command);
-  if (exposed) wait_until_ready(binding);  // Raw launches will wait for nothing.
-  return binding;
+  return command.uses.empty() ? Content() : Content(command);
 }
 
 Store::Record& Store::at(NodeId id, const char* operation) {
@@ -146,19 +141,15 @@ NodeId Store::id_of(CUgraphNode node, std::uint32_t scope) {
 }
 
 void Store::make_room() {
-  if (!free_.empty()) return;
-  reserve_one_more(records);
+  if (!free_.empty() || records.size() < records.capacity()) return;
+  support::make_room(records);
   free_.reserve(records.capacity());
 }
 
 Store::Record& Store::enter(CUgraphNode node, std::uint32_t scope, NodeType type) {
   make_room();
-  if (free_.empty()) {
-    free_.push_back(static_cast<std::uint32_t>(records.size()));
-    records.emplace_back();
-  }
-  Record& record = records[free_.back()];
-  free_.pop_back();
+  Record& record = free_.empty() ? records.emplace_back() : records[free_.back()];
+  if (!free_.empty()) free_.pop_back();
   record.node = node;
   record.serial = ++last_serial;
   record.scope = scope;
@@ -205,7 +196,7 @@ void Store::refresh(std::uint32_t index) {
 }
 
 void Store::list_dependencies(std::uint32_t index, backend::After after) {
-  if (!after) refresh(index);
+  if (!after && scopes[index].stale) refresh(index);
   make_room();  // Before pointers to records are taken.
   earlier_.clear();
   if (after) {
@@ -223,50 +214,18 @@ void Store::list_dependencies(std::uint32_t index, backend::After after) {
   for (const Record* record : earlier_) dependencies_.push_back(record->node);
 }
 
-NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
-                  CUgraphNodeParams& params, Ref<Binding> binding, const LaunchOptions* options) {
-  constexpr Types not_in_a_body =
-      bit(NodeType::call) | bit(NodeType::record) | bit(NodeType::wait) | memory_nodes;
+template <class Create>
+NodeId Store::add_with(std::uint32_t index, backend::After after, NodeType type, Content&& content,
+                       const Create& create) {
   CUgraph graph = scope(index, "add a node").graph;
-  if (index != 0 && ((bit(type) | (binding ? binding->types_inside : 0)) & not_in_a_body) != 0) {
-    throw UsageError(text(
-        "add a {} node: a conditional's body cannot have host calls, events or memory nodes; put "
-        "them before or after the conditional",
-        name_of(type)));
-  }
   list_dependencies(index, after);
   std::vector<NodeId>& leaves = scopes[index].leaves;
-  reserve_one_more(leaves);
+  support::make_room(leaves);
 
-  std::vector<CUgraphEdgeData> edges;
-  if (options != nullptr && options->programmatic) {
-    for (const Record* record : earlier_) {
-      CUgraphEdgeData& edge = edges.emplace_back();
-      if (record->type != NodeType::kernel) continue;
-      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
-      edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-    }
-  }
-
-  const ContextScope api(site.context);
-  CUuserObject object = attach(binding);
+  const ContextScope current(site.context);
+  CUuserObject object = exposed ? attach(content) : nullptr;
   Undo release_object([&] { detach(object); });
-  CUgraphNode node = nullptr;
-  check(api->cuGraphAddNode(&node, graph, dependencies_.empty() ? nullptr : dependencies_.data(),
-                            edges.empty() ? nullptr : edges.data(), dependencies_.size(), &params),
-        "add a node");
-  if (options != nullptr && (options->cluster || options->cooperative || options->priority)) {
-    const ContextScope current(site.context);
-    Undo remove_node([&] {
-      if (api->cuGraphDestroyNode(node) == CUDA_SUCCESS) return;
-      // Beside memory nodes it cannot be removed, so it must keep what it uses.
-      release_object.dismiss();
-      enter(node, index, type).binding = binding;
-      scopes[index].stale = true;
-    });
-    set_attributes(node, *options);
-    remove_node.dismiss();
-  }
+  CUgraphNode node = create(graph);
   release_object.dismiss();
 
   for (Record* record : earlier_) {
@@ -274,12 +233,83 @@ NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
     note(std::uint64_t{id_of(*record).index} << 32U);
   }
   Record& record = enter(node, index, type);
-  record.binding = std::move(binding);
+  record.has_priority = content.has_priority();
+  record.content = std::move(content);
   record.object = object;
   record.leaf = true;
   if (!after) leaves.clear();
-  leaves.push_back(id_of(record));
-  return id_of(record);
+  return leaves.emplace_back(id_of(record));
+}
+
+NodeId Store::add(std::uint32_t index, backend::After after, NodeType type,
+                  CUgraphNodeParams& params, Content content, Types inside) {
+  constexpr Types not_in_a_body =
+      bit(NodeType::call) | bit(NodeType::record) | bit(NodeType::wait) | memory_nodes;
+  if (index != 0 && ((bit(type) | inside) & not_in_a_body) != 0) {
+    throw UsageError(text(
+        "add a node ({}): a conditional's body cannot have host calls, events or memory nodes; put "
+        "them before or after the conditional",
+        to_string(type)));
+  }
+  const NodeId id = add_with(index, after, type, std::move(content),
+                             [&](CUgraph graph) { return add_native(graph, params, nullptr); });
+  records[id.index].inside = inside;
+  return id;
+}
+
+NodeId Store::add(std::uint32_t index, backend::After after, const backend::Command& command,
+                  Content content) {
+  const auto* launch = std::get_if<backend::Launch>(&command.operation);
+  if (launch == nullptr) {
+    CUgraphNodeParams params = params_of(command, site.context);
+    return add(index, after, type_of(command), params, std::move(content));
+  }
+  const LaunchOptions& options = *launch->options;
+  const NodeId id =
+      add_with(index, after, NodeType::kernel, std::move(content), [&](CUgraph graph) {
+        if (options.programmatic) return add_programmatic(graph, command);
+        const CUDA_KERNEL_NODE_PARAMS params = params_of(*launch);
+        CUgraphNode node = nullptr;
+        check(
+            cu().cuGraphAddKernelNode(&node, graph, dependencies(), dependencies_.size(), &params),
+            "add a node");
+        return node;
+      });
+  if (options.cluster || options.cooperative || options.priority) [[unlikely]] {
+    Record& record = records[id.index];
+    const ContextScope api(site.context);
+    Undo remove_node([&] {
+      // Beside memory nodes it cannot be removed, and then keeps what it uses.
+      if (api->cuGraphDestroyNode(record.node) == CUDA_SUCCESS) forget(record);
+    });
+    set_attributes(record.node, options);
+    remove_node.dismiss();
+  }
+  return id;
+}
+
+const CUgraphNode* Store::dependencies() const noexcept {
+  return dependencies_.empty() ? nullptr : dependencies_.data();
+}
+
+CUgraphNode Store::add_native(CUgraph graph, CUgraphNodeParams& params,
+                              const CUgraphEdgeData* edges) {
+  CUgraphNode node = nullptr;
+  check(cu().cuGraphAddNode(&node, graph, dependencies(), edges, dependencies_.size(), &params),
+        "add a node");
+  return node;
+}
+
+CUgraphNode Store::add_programmatic(CUgraph graph, const backend::Command& command) {
+  std::vector<CUgraphEdgeData> edges;
+  for (const Record* record : earlier_) {
+    CUgraphEdgeData& edge = edges.emplace_back();
+    if (record->type != NodeType::kernel) continue;
+    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+  }
+  CUgraphNodeParams params = params_of(command, site.context);
+  return add_native(graph, params, edges.empty() ? nullptr : edges.data());
 }
 
 Types Store::types() {
@@ -288,7 +318,7 @@ Types Store::types() {
   Types all = 0;
   for (const Record& record : records) {
     if (record.node != nullptr) all |= bit(record.type);
-    if (record.binding) all |= record.binding->types_inside;
+    all |= record.inside;
   }
   return all;
 }
@@ -296,7 +326,7 @@ Types Store::types() {
 std::vector<Handle> Store::held() const {
   std::vector<Handle> all = extras;
   for (const Record& record : records) {
-    if (record.binding) all.push_back(record.binding);
+    all.insert(all.end(), record.content.owners().begin(), record.content.owners().end());
   }
   return all;
 }
@@ -307,8 +337,10 @@ void Store::note(std::uint64_t event) noexcept {
   history ^= history >> 29U;
 }
 
-CUuserObject Store::attach(const Handle& handle) {
-  return exposed && handle ? attach_to_graph(scopes[0].graph, handle) : nullptr;
+CUuserObject Store::attach(const Content& content) {
+  const std::span<const Handle> owners = content.owners();
+  if (owners.empty()) return nullptr;
+  return attach_to_graph(scopes[0].graph, {owners.begin(), owners.end()});
 }
 
 void Store::detach(CUuserObject object) noexcept {

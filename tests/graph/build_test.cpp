@@ -214,7 +214,7 @@ TEST_F(Graphs, WrongArgumentsAreRefusedOnCreationAndOnChange) {
     EXPECT_TRUE(refuses([&] { change.set_argument(1, 1.0); },
                         {"'assign'", "argument 1", "8 bytes", "4 bytes"}));
     EXPECT_TRUE(refuses([&] { change.set_argument(3, 1); }, {"'assign'", "takes 3"}));
-    EXPECT_TRUE(refuses([&] { change.fill(to, 1); }, {"kernel node", "fill node"}));
+    EXPECT_TRUE(refuses([&] { change.fill(to, 1); }, {"kernel", "cannot become fill"}));
     EXPECT_TRUE(
         refuses([&] { change.launch(assign, {.cooperative = true}, to, 1, 1); }, {"must stay"}));
   };

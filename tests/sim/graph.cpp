@@ -283,6 +283,16 @@ CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* af
   });
 }
 
+CUresult cuGraphAddKernelNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
+                              std::size_t count, const CUDA_KERNEL_NODE_PARAMS* params) {
+  SIM_CALL(context, {
+    *added = add_node({.graph = graph,
+                       .type = CU_GRAPH_NODE_TYPE_KERNEL,
+                       .after = {after, after + count},
+                       .work = kernel_work(*params)});
+  });
+}
+
 CUresult cuGraphNodeSetParams(CUgraphNode node, CUgraphNodeParams* params) {
   SIM_CALL(context, {
     if (all().nodes[node]->type != params->type) forbid("a change of a node's type");

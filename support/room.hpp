@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace tenure::support {
+
+/// So that adding `more` values cannot fail. Unlike `reserve`, it grows geometrically.
+template <class T>
+void make_room(std::vector<T>& vector, std::size_t more = 1) {
+  if (vector.capacity() - vector.size() < more) [[unlikely]]
+    vector.reserve(2 * vector.size() + more + 8);
+}
+
+}  // namespace tenure::support
