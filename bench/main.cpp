@@ -81,7 +81,9 @@ void register_sides(const bench::Row& row) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  setenv("TENURE_CACHE", "0", 1);  // The user's cache is left alone.
+  // The user's cache is left alone, and the rows that need one set up their own.
+  unsetenv("TENURE_CACHE");
+  tenure::set_cache_options({.enabled = false});
   benchmark::Initialize(&argc, argv, [] {
     std::puts("--paired [--filter=TEXT] [--json=FILE], or Google Benchmark's options:");
     benchmark::PrintDefaultHelp();

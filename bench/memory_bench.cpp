@@ -83,7 +83,7 @@ struct Pace {
 };
 
 double peak_of(const MemoryResource& pool) {
-  return static_cast<double>(pool.statistics().peak_reserved) / static_cast<double>(gibibyte);
+  return static_cast<double>(pool.statistics().peak_reserved_bytes) / static_cast<double>(gibibyte);
 }
 
 double our_peak(const Loop& loop, Pace pace) {

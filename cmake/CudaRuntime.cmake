@@ -7,7 +7,7 @@ if(TENURE_CUDART)
                         Threads::Threads ${CMAKE_DL_LIBS} rt)
 endif()
 
-tenure_find_nvcc()
+_tenure_find_nvcc()
 if(TENURE_NVCC AND TENURE_CUDART AND NOT DEFINED TENURE_NVCC_WORKS)
   # It needs a host compiler that it knows, which need not be this build's.
   execute_process(COMMAND ${TENURE_NVCC} -E -x cu /dev/null RESULT_VARIABLE failed

@@ -1,5 +1,5 @@
 # Sets TENURE_NVCC, unless it is set already or there is no nvcc.
-function(tenure_find_nvcc)
+function(_tenure_find_nvcc)
   find_program(TENURE_NVCC nvcc HINTS ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH}
                PATHS /usr/local/cuda PATH_SUFFIXES bin)
 endfunction()
@@ -18,7 +18,7 @@ function(tenure_embed_kernels target name source)
   if(NOT name MATCHES "^[A-Za-z_][A-Za-z0-9_]*$")
     message(FATAL_ERROR "tenure_embed_kernels: '${name}' names a function, so it must be an identifier")
   endif()
-  tenure_find_nvcc()
+  _tenure_find_nvcc()
   if(NOT TENURE_NVCC)
     message(FATAL_ERROR "tenure_embed_kernels: no nvcc; install the CUDA toolkit, or set TENURE_NVCC")
   endif()

@@ -4,7 +4,7 @@ add_custom_target(tenure_plugins)
 function(tenure_builtin_plugin name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   set(target tenure_plugin_${name})
-  tenure_add_plugin(${target} ${name} ${arg_SOURCES})
+  tenure_add_plugin(${target} NAME ${name} SOURCES ${arg_SOURCES})
   target_link_libraries(${target} PRIVATE tenure_support ${arg_LIBRARIES})
   set_target_properties(${target} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tenure INSTALL_RPATH "$ORIGIN/..")

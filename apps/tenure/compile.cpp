@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "apps/tenure/commands.hpp"
+#include "support/target.hpp"
 #include "support/text.hpp"
 
 import tenure;
@@ -41,6 +42,10 @@ Compiles .cu, .ll, .bc and .ptx files. Several files are linked, and then may al
   --maxrregcount N         use at most N registers a thread
   --flag FLAG              pass FLAG to the compiler of each source file
   --no-cache               neither read nor write the cache
+
+nvcc's other spellings work too: -arch, --gpu-architecture, --output-file, --include-path,
+--define-macro, -std, --device-c, -rdc=true, --device-debug, --generate-line-info,
+-use_fast_math and -maxrregcount.
 )";
 
 struct Job {
@@ -105,6 +110,9 @@ class Parser {
     } else if (has_value({"-o", "--output-file"})) {
       job.output = value_;
     } else if (has_value({"-arch", "--arch", "--gpu-architecture"})) {
+      if (!tenure::support::is_architecture(value_)) {
+        throw BadUsage(text("--arch takes a name such as sm_90 or sm_90a, not '{}'", value_));
+      }
       options.target = value_;
     } else if (has_value({"-std", "--std"})) {
       options.standard = value_;
@@ -120,8 +128,10 @@ class Parser {
     } else if (has_value({"-maxrregcount", "--maxrregcount"})) {
       const auto [end, error] =
           std::from_chars(value_.begin(), value_.end(), options.max_registers);
-      if (error != std::errc() || end != value_.end()) {
-        throw BadUsage(text("--maxrregcount takes a number, not '{}'", value_));
+      if (error != std::errc() || end != value_.end() ||
+          !tenure::support::is_register_limit(options.max_registers)) {
+        throw BadUsage(
+            text("--maxrregcount takes a number from 16 to 255, or 0, not '{}'", value_));
       }
     } else {
       throw BadUsage(text("compile has no option {} (--flag passes one to the compiler)", word_));
@@ -186,7 +196,7 @@ Code link_files(const Job& job) {
   bool used_flags = false;
   for (const std::string& file : job.files) {
     if (is_compiled(file)) {
-      parts.push_back(Code::load(file));
+      parts.push_back(Code::from_file(file));
       continue;
     }
     const tenure::Source source = tenure::Source::file(file);

@@ -45,6 +45,12 @@ int run(cli::Words words) {
   }
   const auto* command = std::ranges::find(commands, words[0], &Command::name);
   if (command == commands.end()) throw cli::BadUsage(text("unknown command '{}'", words[0]));
+  // `compile` has a page of its own.
+  if (command->run != cli::compile && words.size() == 2 &&
+      (words[1] == "--help" || words[1] == "-h")) {
+    std::puts(text("tenure {}: {}", command->name, command->help).c_str());
+    return 0;
+  }
   return command->run(words.subspan(1));
 }
 

@@ -158,6 +158,8 @@ class Cache {
 
   void configure(CacheOptions options) {
     if (options.folder.empty()) options.folder = default_folder();
+    const std::string setting = support::environment("TENURE_CACHE");
+    if (setting == "0" || setting == "off") options.enabled = false;
     const std::scoped_lock lock(mutex_);
     options_ = std::move(options);
     shrink_to(0);
@@ -195,10 +197,7 @@ class Cache {
  private:
   using List = std::list<std::pair<std::string, Entry>>;
 
-  Cache() {
-    const std::string setting = support::environment("TENURE_CACHE");
-    configure({.enabled = setting != "0" && setting != "off"});
-  }
+  Cache() { configure({}); }
 
   void erase(List::iterator item) {
     bytes_ -= item->second->size();

@@ -9,7 +9,7 @@ export module tenure.compile:cache;
 export namespace tenure {
 
 struct CacheOptions {
-  /// Off at the start if TENURE_CACHE is 0 or off.
+  /// Whatever this says, the cache is off if TENURE_CACHE is 0 or off.
   bool enabled = true;
   /// If empty, TENURE_CACHE_DIR, or `tenure` in XDG_CACHE_HOME or ~/.cache.
   std::string folder{};

@@ -75,7 +75,7 @@ Library CodeOwner::library(const Device& chosen) {
   }
   const Library loaded = on.load(bytes_of(output.bytes));
   loaded.set_label(name);
-  if (sources) loaded.depend_on(sources);
+  if (sources) loaded.keep_alive(sources);
   // If another thread was first, its library is the one that everybody gets.
   const std::scoped_lock lock(mutex_);
   return libraries_.try_emplace(on.owner(), loaded).first->second;
@@ -92,7 +92,7 @@ Code Code::from_bytes(std::span<const std::byte> bytes, const Device& device) {
   return adopt({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "code", device);
 }
 
-Code Code::load(const std::string& path, const Device& device) {
+Code Code::from_file(const std::string& path, const Device& device) {
   return adopt(read_file(path), path, device);
 }
 

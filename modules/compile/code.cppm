@@ -30,7 +30,7 @@ export class Code : public Handle {
   /// Copies code of any `Format`. Throws `UsageError` if it is truncated or of none.
   static Code from_bytes(std::span<const std::byte> bytes, const Device& device = {});
   /// The same for a file, from `save` or from nvcc.
-  static Code load(const std::string& path, const Device& device = {});
+  static Code from_file(const std::string& path, const Device& device = {});
   /// Writes `bytes()` and nothing else. If that fails, a file that was there is unchanged.
   void save(const std::string& path) const;
 

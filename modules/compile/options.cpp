@@ -9,6 +9,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/target.hpp"
 #include "support/text.hpp"
 module tenure.compile;
 
@@ -16,12 +17,6 @@ import :internal;
 
 namespace tenure {
 namespace {
-
-bool is_architecture(std::string_view name) {
-  if (name.ends_with('a') || name.ends_with('f')) name.remove_suffix(1);
-  return name.starts_with("sm_") && (name.size() == 5 || name.size() == 6) &&
-         name.find_first_not_of("0123456789", 3) == std::string_view::npos;
-}
 
 void check_values(const CompileOptions& options, std::string_view operation) {
   const auto refuse = [&](const std::string& why) {
@@ -35,7 +30,7 @@ void check_values(const CompileOptions& options, std::string_view operation) {
   const std::string& architecture = options.target.architecture;
   if (architecture.empty()) refuse("there is no target; give a device, or a name such as sm_90");
   check_text(architecture, "target");
-  if (!is_architecture(architecture)) {
+  if (!support::is_architecture(architecture)) {
     refuse(text("target '{}' is not an architecture; write one like sm_90 or sm_90a, also for PTX",
                 architecture));
   }
@@ -43,7 +38,7 @@ void check_values(const CompileOptions& options, std::string_view operation) {
       options.format != Format::ltoir) {
     refuse("option format must be cubin, ptx or ltoir");
   }
-  if (options.max_registers != 0 && (options.max_registers < 16 || options.max_registers > 255)) {
+  if (!support::is_register_limit(options.max_registers)) {
     refuse(text("option max_registers is {}; give 16 to 255, or 0", options.max_registers));
   }
   if (!options.standard.empty()) check_text(options.standard, "standard");

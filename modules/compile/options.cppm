@@ -87,7 +87,8 @@ export struct CompileOptions {
   bool line_info = false;
   /// If not given, on unless `debug` is.
   std::optional<bool> optimize{};
-  /// Flushes denormals to zero, and approximates division and square roots.
+  /// Flushes denormals to zero, and approximates division and square roots. In CUDA C++ it also
+  /// turns `sinf` and its like into their intrinsics.
   bool fast_math = false;
   /// Lets a multiply and an add become one operation.
   bool fma = true;

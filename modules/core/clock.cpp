@@ -56,7 +56,7 @@ void Clock::seal() {
   last_mark_moves = false;
 }
 
-void Clock::fence_latest() {
+void Clock::fence_latest() try {
   if (last_mark_moves && !marks.empty()) {
     // Nothing waits for the last fence, so it moves up: a busy stream needs one event and no query.
     marks.back().fence = timeline->record(marks.back().fence);
@@ -65,6 +65,11 @@ void Clock::fence_latest() {
     add_mark();
     last_mark_moves = true;
   }
+} catch (...) {
+  // There will be no later chance to touch this queue.
+  timeline->finish();
+  advance(submitted.load(std::memory_order_relaxed));
+  throw;
 }
 
 void Clock::poll_in_passing() {
@@ -116,7 +121,13 @@ void Clock::await(Tick tick) {
     if (marks.empty() || marks.back().tick < tick) {
       throw Error("wait for work: it could not be fenced; synchronize its stream instead");
     }
+    // Or another thread's enqueues could keep it moving for ever.
+    if (marks.size() == 1 || marks[marks.size() - 2].tick < tick) last_mark_moves = false;
   }
+}
+
+void Clock::require_success(Tick tick) const {
+  if (tick > failed_after.load(std::memory_order_acquire) && failure) throw DeviceError(*failure);
 }
 
 void Clock::order_after(Clock& producer, Tick tick) {

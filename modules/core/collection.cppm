@@ -8,8 +8,10 @@ import :handle;
 export namespace tenure {
 
 /// Waits for the work enqueued so far on every timeline, then releases all that waited for it.
-/// A failure of that work is reported by the stream's own `synchronize`.
+/// Then throws `DeviceError` if some timeline's work has been found to fail since the last call.
 void synchronize();
+
+// The next two throw `DeviceError` if the work failed.
 
 /// Waits for the work enqueued so far that named `handle` itself, rather than a group or graph.
 void wait_until_unused(const Handle& handle);

@@ -13,6 +13,7 @@ module;
 #include <cstdlib>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <span>
 #include <thread>
 #include <unordered_set>
@@ -54,6 +55,7 @@ struct Collector {
   Ledger ledger;
   boost::intrusive::list<Releasing> releasing;
   std::uint64_t tickets = 0;
+  std::optional<DeviceError> failure;
 
   std::condition_variable_any wake;
   std::thread thread;
@@ -97,10 +99,10 @@ struct Collector {
   }
 
   void charge(Owner& owner) noexcept {
-    const Extent extent = owner.extent();
-    if (Graph::charged(owner) || extent.bytes == 0) return;
+    const MemoryRange memory = owner.memory_range();
+    if (Graph::charged(owner) || memory.bytes == 0) return;
     try {
-      ledger.add(extent);
+      ledger.add(memory);
     } catch (const std::bad_alloc&) {
       return;  // The budget is a brake, not a safety rule.
     }
@@ -110,7 +112,7 @@ struct Collector {
 
   void uncharge(Owner& owner) noexcept {
     if (!std::exchange(Graph::charged(owner), false)) return;
-    ledger.remove(owner.extent());
+    ledger.remove(owner.memory_range());
     review_budget();
   }
 
@@ -231,6 +233,10 @@ Collector& collector() { return *instance(); }
 
 void await_all(Owner& owner, std::atomic<Tick> Stamp::* which) {
   for (const Point& point : Graph::unfinished(owner, which)) point.clock->await(point.tick);
+  const Graph::Lock lock(owner);
+  Graph::for_each_stamp(owner, [&](const Clock& clock, Stamp& stamp) {
+    clock.require_success((stamp.*which).load(std::memory_order_relaxed));
+  });
 }
 
 }  // namespace
@@ -278,6 +284,11 @@ void hand_to_collector(Owner& owner) noexcept {
   const std::scoped_lock lock(collector().mutex);
   collector().due.push(owner);
   collector().rouse();
+}
+
+void note_failure(const DeviceError& error) noexcept {
+  const std::scoped_lock lock(collector().mutex);
+  collector().failure = error;
 }
 
 void uncharge(Owner& owner) noexcept {
@@ -342,6 +353,8 @@ void synchronize() {
     for (const detail::Point& end : ends) end.clock->await(end.tick);
     collect();
   }
+  const std::scoped_lock lock(collector().mutex);
+  if (const auto failure = std::exchange(collector().failure, {})) throw DeviceError(*failure);
 }
 
 void wait_until_unused(const Handle& handle) {

@@ -10,10 +10,15 @@ export module tenure.core:handle;
 import :kind;
 import :owner;
 
+namespace tenure::detail {
+export [[noreturn]] void refuse_empty(const char* operation);
+}
+
 export namespace tenure {
 
-/// Keeps an owner alive. Every Tenure object is one. Copies of a handle may be made and dropped on
-/// any thread; dropping never throws and never waits for a device.
+/// Keeps an owner alive. Devices, streams, memory, kernels and graphs are all handles. Copies of a
+/// handle may be made and dropped on any thread; dropping never throws and never waits for a
+/// device.
 ///
 /// An empty handle, default-constructed or moved from, throws `UsageError` when used.
 class Handle {
@@ -47,7 +52,7 @@ class Handle {
   [[nodiscard]] inline Owner* owner() const noexcept { return owner_; }
 
   /// Keeps `other` alive until this owner has been released. Throws `UsageError` on a cycle.
-  void depend_on(const Handle& other) const;
+  void keep_alive(const Handle& other) const;
 
   /// Names the owner in snapshots and leak reports.
   void set_label(std::string_view label) const;
@@ -70,20 +75,12 @@ class Handle {
   /// The owner, or a `UsageError` that names `operation`.
   [[nodiscard]] inline Owner& checked(const char* operation) const {
     if (owner_ == nullptr) [[unlikely]]
-      refuse_empty(operation);
+      detail::refuse_empty(operation);
     return *owner_;
   }
 
   /// The first handle of a newly constructed owner.
   static Handle publish(Owner* owner) noexcept;
-
- private:
-  friend class Owner;
-
-  inline explicit Handle(Owner* owner) noexcept : owner_(owner) {}
-
-  [[noreturn]] static void refuse_empty(const char* operation);
-  [[nodiscard]] Handle nearest(std::string_view kind) const;
 
   template <class T>
   static T from_native(void* native) {
@@ -93,6 +90,13 @@ class Handle {
       return static_cast<T>(native);
     }
   }
+
+ private:
+  friend class Owner;
+
+  inline explicit Handle(Owner* owner) noexcept : owner_(owner) {}
+
+  [[nodiscard]] Handle nearest(std::string_view kind) const;
 
   Owner* owner_ = nullptr;
 };

@@ -56,7 +56,7 @@ void find_paths(std::vector<LiveOwner>& owners, const std::vector<bool>& has_dep
     }
     for (std::size_t next = 0; next < queue.size(); ++next) {
       const LiveOwner& dependent = *queue[next];
-      for (const std::uint64_t id : dependent.owners) {
+      for (const std::uint64_t id : dependent.keeps_alive) {
         LiveOwner& owner = by_id(owners, id);
         if (owner.root != 0) continue;
         owner.hold = hold;
@@ -109,16 +109,17 @@ std::vector<LiveOwner> snapshot() {
       LiveOwner entry{.id = id,
                       .kind = owner->kind().name(),
                       .label = Graph::label(*owner),
-                      .bytes = owner->extent().bytes,
+                      .bytes = owner->memory_range().bytes,
                       .handles = Graph::handles(*owner)};
       Graph::for_each_edge(*owner, [&](Owner& edge) {
         const auto found = ids.find(&edge);
         if (found == ids.end()) return;
-        entry.owners.push_back(found->second);
+        entry.keeps_alive.push_back(found->second);
         ++edges_to[found->second];
       });
-      std::ranges::sort(entry.owners);
-      entry.owners.erase(std::ranges::unique(entry.owners).begin(), entry.owners.end());
+      std::ranges::sort(entry.keeps_alive);
+      entry.keeps_alive.erase(std::ranges::unique(entry.keeps_alive).begin(),
+                              entry.keeps_alive.end());
       for (const detail::Point& use : Graph::unfinished(*owner, &detail::Stamp::used)) {
         const auto found = ids.find(use.clock->identity);
         entry.in_use_on.push_back(found == ids.end() ? 0 : found->second);

@@ -30,7 +30,7 @@ struct LiveOwner {
   /// Handles other than the edges of tracked dependents: those that the program holds.
   std::size_t handles = 0;
   /// The ids of what it depends on.
-  std::vector<std::uint64_t> owners{};
+  std::vector<std::uint64_t> keeps_alive{};
   /// The ids of the timelines on which work that uses it is not known to have finished.
   std::vector<std::uint64_t> in_use_on{};
   /// The path that holds it goes through this dependent, or zero if it is the root itself.

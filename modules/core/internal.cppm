@@ -4,8 +4,10 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <thread>
@@ -15,6 +17,7 @@ module;
 #include "support/mutex.hpp"
 module tenure.core:internal;
 
+import :error;
 import :handle;
 import :kind;
 import :owner;
@@ -70,7 +73,14 @@ struct Clock {
   void add_mark();
   /// Makes sure that a fence which will not move covers the work so far.
   void seal();
-  /// Fences the work just committed to an exposed timeline.
+  /// Counts what has just been queued.
+  inline Tick next_tick() noexcept {
+    const Tick tick = submitted.load(std::memory_order_relaxed) + 1;
+    own_stamp->used.store(tick, std::memory_order_relaxed);
+    submitted.store(tick, std::memory_order_release);
+    return tick;
+  }
+  /// Fences that work on an exposed timeline. If it throws, it has waited for the work instead.
   void fence_latest();
   /// One query, of a fence old enough to be cheap to ask about.
   void poll_in_passing();
@@ -85,6 +95,8 @@ struct Clock {
   void await(Tick tick);
   /// Makes later work on this clock wait until `producer` has passed `tick`.
   void order_after(Clock& producer, Tick tick);
+  /// Throws if `tick` did not finish, but was ended by a failure.
+  void require_success(Tick tick) const;
   void close() noexcept;
   /// Throws in a forked child, in a callback and inside an enqueue.
   void require_usable(const char* operation) const;
@@ -101,6 +113,8 @@ struct Clock {
   std::atomic<bool> poll_wanted{false};
   /// Enqueues have polled since the background thread last looked.
   std::atomic<bool> polled{false};
+  /// The last tick that is known to have succeeded, once `failure` is set.
+  std::atomic<Tick> failed_after{std::numeric_limits<Tick>::max()};
   Owner* const identity;  // The timeline, only to be compared.
   const void* const domain;
   const std::uint8_t generation;
@@ -115,6 +129,7 @@ struct Clock {
   std::size_t poll_at;
   std::vector<Mark> marks;
   std::vector<Fence> spares;
+  std::optional<DeviceError> failure;
 
   // Guarded by the collector's mutex.
   OwnerList waiting;
@@ -274,6 +289,8 @@ bool park(Owner& owner, Clock& clock, Tick tick, bool in_order) noexcept;
 /// False if the owner's domain is idle now.
 bool park_until_idle(Owner& owner) noexcept;
 void hand_to_collector(Owner& owner) noexcept;
+/// For the next `synchronize` to throw.
+void note_failure(const DeviceError& error) noexcept;
 void uncharge(Owner& owner) noexcept;
 void take_queued(Clock& clock, OwnerList& to) noexcept;
 /// Releases what waited for ticks that `clock` is known to have passed.
@@ -286,20 +303,20 @@ void wait_for_budget(std::span<Owner* const> uses);
 /// The memory that parked owners hold, with overlaps counted once.
 class Ledger {
  public:
-  void add(Extent extent);
-  void remove(Extent extent) noexcept;
+  void add(MemoryRange memory);
+  void remove(MemoryRange memory) noexcept;
   [[nodiscard]] inline std::size_t upper_bound() const noexcept { return sum_; }
 
   struct Total {
     std::size_t bytes = 0;
     std::size_t pieces = 0;
   };
-  /// Leaves out the extents of `except`.
+  /// Leaves out the memory of `except`.
   [[nodiscard]] Total total(std::span<Owner* const> except = {}) const noexcept;
 
  private:
   using Range = std::pair<std::uintptr_t, std::size_t>;
-  static Range range(Extent extent) noexcept;
+  static Range range(MemoryRange memory) noexcept;
 
   std::map<Range, std::size_t> counts_;
   std::size_t sum_ = 0;

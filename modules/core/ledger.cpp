@@ -11,18 +11,18 @@ import :internal;
 
 namespace tenure::detail {
 
-Ledger::Range Ledger::range(Extent extent) noexcept {
-  return {reinterpret_cast<std::uintptr_t>(extent.address), extent.bytes};
+Ledger::Range Ledger::range(MemoryRange memory) noexcept {
+  return {reinterpret_cast<std::uintptr_t>(memory.address), memory.bytes};
 }
 
-void Ledger::add(Extent extent) {
-  if (counts_[range(extent)]++ == 0 || extent.address == nullptr) sum_ += extent.bytes;
+void Ledger::add(MemoryRange memory) {
+  if (counts_[range(memory)]++ == 0 || memory.address == nullptr) sum_ += memory.bytes;
 }
 
-void Ledger::remove(Extent extent) noexcept {
-  const auto entry = counts_.find(range(extent));
+void Ledger::remove(MemoryRange memory) noexcept {
+  const auto entry = counts_.find(range(memory));
   const bool last = --entry->second == 0;
-  if (last || extent.address == nullptr) sum_ -= extent.bytes;
+  if (last || memory.address == nullptr) sum_ -= memory.bytes;
   if (last) counts_.erase(entry);
 }
 
@@ -35,7 +35,7 @@ Ledger::Total Ledger::total(std::span<Owner* const> except) const noexcept {
       total.bytes += bytes * count;
       total.pieces += count;
     } else if (begin + bytes > covered && std::ranges::none_of(except, [&](const Owner* owner) {
-                 return range(owner->extent()) == entry;
+                 return range(owner->memory_range()) == entry;
                })) {
       if (begin >= covered) ++total.pieces;
       total.bytes += begin + bytes - std::max(begin, covered);

@@ -16,9 +16,9 @@ export struct OwnOptions {
   /// The kind `"user"` if not given.
   std::optional<Kind> kind{};
   /// Released after this one.
-  Handle depends_on{};
+  Handle keeps_alive{};
   /// The memory it holds, for the pending budget and for snapshots.
-  Extent extent{};
+  MemoryRange memory{};
 };
 
 namespace detail {
@@ -29,10 +29,10 @@ template <class T, class Action>
 class Value final : public Owner {
  public:
   Value(T& value, Action& action, OwnOptions& options)
-      : Owner(options.kind ? *options.kind : user_kind(), std::move(options.depends_on)),
+      : Owner(options.kind ? *options.kind : user_kind(), std::move(options.keeps_alive)),
         value_(std::move(value)),
         action_(std::move(action)),
-        extent_(options.extent) {}
+        memory_(options.memory) {}
 
   ~Value() override {
     try {
@@ -43,12 +43,12 @@ class Value final : public Owner {
   }
 
   T& value() noexcept { return value_; }
-  [[nodiscard]] Extent extent() const noexcept override { return extent_; }
+  [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
 
  private:
   T value_;
   [[no_unique_address]] Action action_;
-  Extent extent_;
+  MemoryRange memory_;
 };
 
 struct NoAction {

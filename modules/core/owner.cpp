@@ -74,7 +74,7 @@ void* Owner::native() {
                         kind_.name()));
 }
 
-Extent Owner::extent() const noexcept { return {}; }
+MemoryRange Owner::memory_range() const noexcept { return {}; }
 void Owner::for_each_owner(const Visitor& /*visit*/) const {}
 const void* Owner::domain() const noexcept { return nullptr; }
 void Owner::destroy() noexcept { delete this; }
@@ -133,7 +133,7 @@ Handle Handle::try_share(Owner& owner) noexcept {
   return {};
 }
 
-void Handle::depend_on(const Handle& other) const {
+void Handle::keep_alive(const Handle& other) const {
   Owner& dependent = checked("add a dependency");
   Owner& owner = other.checked("add a dependency");
   // Check and insertion are one step, or two threads could close a cycle between them.
@@ -174,7 +174,7 @@ Handle Handle::nearest(std::string_view kind) const {
                         start.kind().name(), kind));
 }
 
-void Handle::refuse_empty(const char* operation) {
+void detail::refuse_empty(const char* operation) {
   throw UsageError(
       text("{}: the handle is empty; it was default-constructed or moved from", operation));
 }

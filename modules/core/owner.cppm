@@ -42,7 +42,7 @@ extern std::atomic<bool> marks_incomplete;
 }  // namespace detail
 
 /// The memory that an owner keeps from being reused.
-export struct Extent {
+export struct MemoryRange {
   const void* address = nullptr;
   std::size_t bytes = 0;
 };
@@ -63,7 +63,7 @@ export class Owner : private detail::Link {
 
   /// Counted against the pending budget while the owner waits for work. Fixed once no handle is
   /// left.
-  [[nodiscard]] virtual Extent extent() const noexcept;
+  [[nodiscard]] virtual MemoryRange memory_range() const noexcept;
 
  protected:
   using Visitor = std::function<void(Owner&)>;
@@ -80,8 +80,8 @@ export class Owner : private detail::Link {
   virtual void for_each_owner(const Visitor& visit) const;
 
   /// `Release::in_order`: queues the release on `timeline`, which is locked. The destructor follows
-  /// at once if this returns, and after the last use if it throws. What `depend_on` named waits for
-  /// the work; the origin and member edges do not.
+  /// at once if this returns, and after the last use if it throws. The origin, and what
+  /// `keep_alive` named, wait for the work; member edges do not.
   virtual void release_on(Timeline& timeline);
 
   /// `Release::when_idle`: the `TimelineOptions::domain` that must be idle. Null means all.

@@ -39,9 +39,10 @@ Unfinished find_unfinished(Owner& owner) noexcept {
 }
 
 /// Nobody else can destroy or divert a private queue, so a drop may enqueue on it.
-bool try_release_in_order(Owner& owner, Clock& clock) noexcept {
+bool try_release_in_order(Owner& owner, Clock& clock, Tick use) noexcept {
   const std::unique_lock lock(clock.mutex, std::try_to_lock);
-  return lock && clock.timeline != nullptr && !clock.exposed && !clock.maybe_diverted &&
+  // While the use is unfinished, so is the timeline's own, and it cannot be on its way out.
+  return lock && !clock.reached(use) && !clock.exposed && !clock.maybe_diverted &&
          Graph::release_in_order(owner, clock);
 }
 
@@ -62,7 +63,7 @@ bool try_pass_stamps_down(Owner& owner) noexcept {
        use = find_unfinished(owner)) {
     if (rule == Release::at_drop && try_pass_stamps_down(owner)) return false;
     const bool in_order = rule == Release::in_order && use.only_on_producer;
-    if (in_order && try_release_in_order(owner, *use.clock)) return false;
+    if (in_order && try_release_in_order(owner, *use.clock, use.tick)) return false;
     if (park(owner, *use.clock, use.tick, in_order)) return true;
   }
   return false;
@@ -103,16 +104,30 @@ void Graph::settle(Owner& owner) noexcept {
 }
 
 bool Graph::release_in_order(Owner& owner, Clock& clock) noexcept {
+  Stamp* origin_stamp = nullptr;
   try {
     // Work may reach these through the owner, and they do not share its place in the queue (9).
     if (const Annex* annex = owner.annex_.load(std::memory_order_relaxed)) {
       for (const Handle& edge : annex->edges) copy_stamps(owner, *edge.owner(), &Stamp::used);
     }
+    // The origin must outlast the release itself. One that waits for idleness pays nothing for
+    // that.
+    if (Owner* origin = owner.origin_;
+        origin != nullptr && origin->kind_.options().release != Release::when_idle) {
+      const Lock lock(*origin);
+      origin_stamp = &claim_stamp(*origin, clock);
+    }
     owner.release_on(*clock.timeline);
-    return true;
   } catch (...) {
     return false;  // It is tried again, without the queue, after the last use.
   }
+  if (origin_stamp == nullptr) return true;
+  origin_stamp->used.store(clock.next_tick(), std::memory_order_relaxed);
+  try {
+    if (clock.exposed) clock.fence_latest();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the enqueue that this is part of will fail too.
+  }
+  return true;
 }
 
 void Graph::release(Owner& owner) noexcept {

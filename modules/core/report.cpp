@@ -181,9 +181,9 @@ std::string to_json(Owners owners) {
   for (const LiveOwner& owner : owners) {
     objects +=
         text(R"({}{}  {{"id": {}, "kind": "{}", "label": "{}", "bytes": {}, "handles": {}, )"
-             R"("owners": {}, "in_use_on": {}, "held_by": {}, "root": {}, "hold": "{}"}})",
+             R"("keeps_alive": {}, "in_use_on": {}, "held_by": {}, "root": {}, "hold": "{}"}})",
              objects.empty() ? "" : ",", '\n', owner.id, escaped(owner.kind), escaped(owner.label),
-             owner.bytes, owner.handles, json_list(owner.owners), json_list(owner.in_use_on),
+             owner.bytes, owner.handles, json_list(owner.keeps_alive), json_list(owner.in_use_on),
              owner.held_by, owner.root, holds.at(static_cast<std::size_t>(owner.hold)));
   }
   return "[" + objects + "\n]\n";
@@ -197,7 +197,7 @@ std::string to_dot(Owners owners) {
     if (owner.held_by == 0) label += "\nheld by " + reason(owners, owner);
     dot += text("  {} [label={}{}];\n", owner.id, support::dot_string(label),
                 owner.hold == Hold::plugin ? ", color=gray, fontcolor=gray" : "");
-    for (const std::uint64_t id : owner.owners) {
+    for (const std::uint64_t id : owner.keeps_alive) {
       const LiveOwner* held = find(owners, id);
       if (held == nullptr) continue;
       dot +=

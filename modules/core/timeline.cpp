@@ -41,6 +41,13 @@ void Timeline::discard(Fence /*fence*/) noexcept {}
 bool Timeline::diverted() { return false; }
 bool Timeline::wait_for(Timeline& /*producer*/, Fence /*fence*/) { return false; }
 
+void Timeline::report_failure(const DeviceError& error) noexcept {
+  if (clock_->failure) return;
+  clock_->failure = error;
+  clock_->failed_after.store(clock_->completed.load(relaxed), std::memory_order_release);
+  detail::note_failure(error);
+}
+
 void Timeline::synchronize() {
   clock_->require_usable("synchronize");
   const detail::Tick tick = clock_->submitted.load(std::memory_order_acquire);
@@ -192,23 +199,13 @@ void Work::divert() {
 
 void Work::commit() {
   if (diverted_) return;
-  const detail::Tick tick = clock_.submitted.load(relaxed) + 1;
-  clock_.submitted.store(tick, std::memory_order_release);
-  clock_.own_stamp->used.store(tick, relaxed);
+  const detail::Tick tick = clock_.next_tick();
   for (Owner* owner : uses_) Graph::find_stamp(*owner, clock_)->used.store(tick, relaxed);
   if (product_ != nullptr) {
     Graph::mark_produced(*product_, clock_, tick);
     clock_.seal_wanted.store(true, relaxed);
   }
-  if (!clock_.exposed) return;
-  try {
-    clock_.fence_latest();
-  } catch (...) {
-    // There will be no later chance to touch this queue, so the work is seen out here.
-    clock_.timeline->finish();
-    clock_.advance(tick);
-    throw;
-  }
+  if (clock_.exposed) clock_.fence_latest();
 }
 
 }  // namespace tenure

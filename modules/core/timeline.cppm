@@ -3,6 +3,7 @@ module;
 #include <span>
 export module tenure.core:timeline;
 
+import :error;
 import :handle;
 import :kind;
 import :owner;
@@ -53,6 +54,9 @@ export class Timeline : public Owner {
   /// an exposed timeline and after `Work::divert`.
   virtual bool diverted();
 
+  /// Call it from `record` or `passed` on finding that the work has failed, so that waits throw.
+  void report_failure(const DeviceError& error) noexcept;
+
   /// Makes later work wait for a fence of `producer`, which is locked. If that cannot be done,
   /// returns false, and the enqueuing thread waits instead.
   virtual bool wait_for(Timeline& producer, Fence fence);
@@ -88,7 +92,8 @@ export class Work {
   /// If so, nothing is locked or will be stamped: what records the work must retain `uses`.
   [[nodiscard]] inline bool diverted() const noexcept { return diverted_; }
 
-  /// Call instead of `commit`, before queueing what may divert the queue. Fences what is pending.
+  /// Call before queueing what may divert the queue, and commit only if it did not. Fences what is
+  /// pending.
   void divert();
 
   /// Stamps `uses`. It can throw only after that, on an exposed timeline that cannot be fenced.

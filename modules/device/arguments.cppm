@@ -64,6 +64,14 @@ struct AddressOf {
 struct StridedOf {
   Tensor tensor;
 };
+
+/// Holds what an `Argument` points at. That is made in place: copying one just written would stall.
+export template <class T>
+struct Bound;
+
+[[noreturn]] void refuse_empty_argument();
+[[noreturn]] void refuse_strided_argument(const Tensor& tensor);
+
 }  // namespace detail
 
 /// Passes a tensor as the address of its first element, even if it is not contiguous.
@@ -88,19 +96,33 @@ export class Binder {
     return static_cast<T*>(buffer.data());
   }
 
+  /// A tensor that is not contiguous is passed on purpose, as `address_of(tensor)`.
   template <class T = void>
   T* address(const Tensor& tensor) {
-    if (dtype_of<T>.bits != 0) tensor.expect({.dtype = dtype_of<T>, .name = "bind an address"});
-    add(tensor, {.place = tensor.place(), .read_only = tensor.is_read_only()}, !std::is_const_v<T>);
-    return static_cast<T*>(tensor.data());
+    if (!tensor.is_contiguous()) detail::refuse_strided_argument(tensor);
+    return first_element<T>(tensor);
+  }
+
+  template <class T = void>
+  T* address(const detail::AddressOf& of) {
+    return first_element<T>(of.tensor);
   }
 
   /// Retains anything else that the kernel needs.
   void retain(const Handle& handle);
 
-  [[nodiscard]] std::span<const backend::Use> uses() const noexcept;
-
  private:
+  template <class T>
+  friend struct detail::Bound;
+
+  template <class T>
+  T* first_element(const Tensor& tensor) {
+    if (dtype_of<T>.bits != 0) tensor.expect({.dtype = dtype_of<T>, .name = "bind an address"});
+    add(tensor, {.place = tensor.place(), .read_only = tensor.is_read_only()}, !std::is_const_v<T>);
+    return static_cast<T*>(tensor.data());
+  }
+
+  [[nodiscard]] std::span<const backend::Use> uses() const noexcept;
   void add(const Handle& handle, MemoryOptions memory, bool writes);
   void add(backend::Use use);
 
@@ -120,10 +142,6 @@ template <class T>
 concept Structured = requires(const T& value, Binder& binder) {
   { to_kernel_argument(value, binder) } -> PlainValue;
 };
-
-/// Holds what an `Argument` points at. That is made in place: copying one just written would stall.
-export template <class T>
-struct Bound;
 
 template <class T>
   requires(PlainValue<T> && !Structured<T>)
@@ -167,9 +185,6 @@ struct Bound<std::nullptr_t> {
   std::nullptr_t null;
   [[nodiscard]] static inline backend::Argument argument() noexcept { return {}; }
 };
-
-[[noreturn]] void refuse_empty_argument();
-[[noreturn]] void refuse_strided_argument(const Tensor& tensor);
 
 template <class Memory>
 backend::Argument address_argument(const Memory& memory, DType dtype) {
@@ -224,6 +239,9 @@ struct Bound<StridedOf> {
 export template <class T>
 concept KernelArgument = requires(const T& value) { detail::Bound<T>{value}.argument(); };
 
+export template <class Target>
+class Vocabulary;
+
 /// An argument list that is known only at run time. It copies values and holds handles.
 export class Arguments {
  public:
@@ -245,11 +263,12 @@ export class Arguments {
   Arguments& operator=(Arguments other) noexcept;
   ~Arguments() = default;
 
-  // For back ends.
+ private:
+  template <class Target>
+  friend class Vocabulary;
+
   Arguments& append(const backend::Argument& argument);
   [[nodiscard]] inline std::span<const backend::Argument> bound() const noexcept { return bound_; }
-
- private:
   void repoint() noexcept;
 
   std::vector<backend::Argument> bound_;

@@ -23,7 +23,7 @@ Buffer Buffer::subbuffer(std::size_t offset, std::size_t bytes) const {
   return {*this, static_cast<std::byte*>(data_) + offset, bytes, options_};
 }
 
-Tensor Buffer::view(Dims shape, DType dtype) const { return view(Layout(dtype, std::move(shape))); }
+Tensor Buffer::view(Dims shape, DType dtype) const { return view(Layout(std::move(shape), dtype)); }
 
 Tensor Buffer::view(Layout layout, std::size_t offset) const {
   (void)checked("view a buffer");

@@ -14,17 +14,24 @@ class Buffer : public Handle {
  public:
   inline Buffer() noexcept = default;
 
-  /// Adopts memory that `owner` keeps alive: `Buffer(own(p, cudaFree), p, n, {.place = device})`.
-  inline Buffer(Handle owner, void* data, std::size_t bytes, MemoryOptions options = {})
+  /// Adopts memory that `owner` keeps alive: `Buffer(owner, p, n, {.place = device})`.
+  inline Buffer(Handle owner, void* data, std::size_t bytes, MemoryOptions options)
       : Handle(std::move(owner)), data_(data), size_(bytes), options_(options) {
     if (!*this || (data == nullptr && bytes != 0)) [[unlikely]]
       refuse_memory();
   }
 
   /// The address, which keeps nothing alive.
-  [[nodiscard]] inline void* data() const noexcept { return data_; }
+  [[nodiscard]] inline void* data() const noexcept { return *this ? data_ : nullptr; }
+  /// The same as `data`: `buffer.native<CUdeviceptr>()`.
+  template <class T = void*>
+  [[nodiscard]] T native() const {
+    (void)checked("get a native handle");
+    return from_native<T>(data_);
+  }
+  using Handle::native;
   /// In bytes.
-  [[nodiscard]] inline std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] inline std::size_t size() const noexcept { return *this ? size_ : 0; }
   [[nodiscard]] inline Place place() const noexcept { return options_.place; }
   [[nodiscard]] inline bool is_read_only() const noexcept { return options_.read_only; }
 

@@ -32,7 +32,7 @@ struct EventOptions {
 
 struct PoolOptions {
   /// Unused memory is given back, at the next synchronization, while the pool holds more than this.
-  std::size_t release_threshold = unlimited;
+  std::size_t release_threshold_bytes = unlimited;
   /// Past this, which the driver rounds up, allocations fail.
   std::size_t max_bytes = unlimited;
 };
@@ -51,7 +51,7 @@ struct DeviceProperties {
   std::size_t shared_bytes_per_multiprocessor = 0;
   std::size_t l2_bytes = 0;
   int warp_size = 0;
-  int threads_per_block = 0;
+  int max_block_threads = 0;
   int threads_per_multiprocessor = 0;
   int registers_per_multiprocessor = 0;
   /// Priorities run from this, which is negative or zero, to zero.

@@ -90,7 +90,7 @@ class Kernel : public Handle {
   [[nodiscard]] Kernel typed(Signature signature) const;
   template <class Function>
   [[nodiscard]] Kernel typed() const {
-    return typed(signature_of<Function>());
+    return typed(Signature::of<Function>());
   }
 
   [[nodiscard]] const std::string& name() const;

@@ -23,10 +23,7 @@ Buffer managed_bytes(backend::Region region, const char* operation) {
              tensor.layout().span_bytes(),
              {.place = tensor.place()}};
   }
-  if (!bytes) {
-    throw UsageError(
-        text("{}: the handle is empty; it was default-constructed or moved from", operation));
-  }
+  if (!bytes) detail::refuse_empty(operation);
   if (bytes.place().space != Space::managed) {
     throw UsageError(text("{}: the memory is on {}; allocate it from Device::managed_memory",
                           operation, to_string(bytes.place())));

@@ -36,8 +36,8 @@ Kind kind_for(Release release) {
 
 class Allocation final : public Owner {
  public:
-  Allocation(Allocator& from, std::size_t bytes)
-      : Owner(from.buffer_kind(), Handle::share(from)), bytes_(bytes) {}
+  Allocation(Kind kind, Allocator& from, std::size_t bytes)
+      : Owner(kind, Handle::share(from)), bytes_(bytes) {}
 
   ~Allocation() override {
     try {
@@ -70,7 +70,7 @@ class Allocation final : public Owner {
 
   [[nodiscard]] Allocator& allocator() const { return *static_cast<Allocator*>(origin()); }
   void* native() override { return data_; }
-  [[nodiscard]] Extent extent() const noexcept override {
+  [[nodiscard]] MemoryRange memory_range() const noexcept override {
     return {.address = data_, .bytes = bytes_};
   }
 
@@ -96,7 +96,7 @@ class Allocation final : public Owner {
 }  // namespace
 
 Allocator::Allocator(AllocatorOptions options)
-    : Owner(own_kind(options.stalls_when_destroyed), std::move(options.depends_on)),
+    : Owner(own_kind(options.stalls_when_destroyed), std::move(options.keeps_alive)),
       place_(options.place),
       buffer_kind_(kind_for(options.release)) {}
 Allocator::~Allocator() = default;
@@ -133,8 +133,8 @@ void MemoryResource::retry(Allocator& source, std::size_t bytes, const Attempt& 
       "allocate {} bytes on {}: out of memory, with {} bytes free and {} held by this resource "
       "({} in use); drop some buffers, ask for less, or raise the resource's limit",
       bytes, to_string(source.place()),
-      free == unlimited ? std::string("an unknown number of") : std::to_string(free), held.reserved,
-      held.used));
+      free == unlimited ? std::string("an unknown number of") : std::to_string(free),
+      held.reserved_bytes, held.used_bytes));
 }
 
 Allocator& MemoryResource::allocator(const char* operation) const {
@@ -144,12 +144,12 @@ Allocator& MemoryResource::allocator(const char* operation) const {
 Buffer MemoryResource::allocate_on(Timeline* stream, std::size_t bytes) const {
   Allocator& source = allocator("allocate");
   check_request(source, bytes);
-  auto* ordered = source.buffer_kind().options().release == Release::in_order
+  auto* ordered = source.buffer_kind_.options().release == Release::in_order
                       ? static_cast<backend::Stream*>(stream)
                       : nullptr;
   if (ordered != nullptr && ordered->device().place().space == Space::host) ordered = nullptr;
 
-  Ref<Allocation> allocation = make_owner<Allocation>(source, bytes);
+  Ref<Allocation> allocation = make_owner<Allocation>(source.buffer_kind_, source, bytes);
   if (bytes != 0 && !allocation->obtain(ordered)) [[unlikely]] {
     retry(source, bytes, [&] { return allocation->obtain(ordered); });
   }
@@ -160,7 +160,7 @@ Buffer MemoryResource::allocate_on(Timeline* stream, std::size_t bytes) const {
 Buffer MemoryResource::allocate(std::size_t bytes) const { return allocate_on(nullptr, bytes); }
 
 Tensor MemoryResource::empty(Dims shape, DType dtype) const {
-  Layout layout(dtype, std::move(shape));
+  Layout layout(std::move(shape), dtype);
   const std::size_t bytes = layout.span_bytes();
   return allocate(bytes).view(std::move(layout));
 }

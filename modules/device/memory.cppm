@@ -11,10 +11,10 @@ export namespace tenure {
 
 struct MemoryStatistics {
   /// Given out and not yet returned.
-  std::size_t used = 0;
+  std::size_t used_bytes = 0;
   /// Held from the system, in use or not.
-  std::size_t reserved = 0;
-  std::size_t peak_reserved = 0;
+  std::size_t reserved_bytes = 0;
+  std::size_t peak_reserved_bytes = 0;
 };
 
 struct AllocatorOptions {
@@ -23,7 +23,7 @@ struct AllocatorOptions {
   /// device.
   Release release = Release::after_use;
   /// Released after the allocator: its device, or the resource that it draws on.
-  Handle depends_on{};
+  Handle keeps_alive{};
   /// Its destructor stalls the device, so it too waits until that is idle.
   bool stalls_when_destroyed = false;
 };
@@ -47,8 +47,7 @@ class Allocator : public Owner {
   [[nodiscard]] virtual MemoryStatistics statistics();
 
   [[nodiscard]] inline Place place() const noexcept { return place_; }
-  [[nodiscard]] inline Kind buffer_kind() const noexcept { return buffer_kind_; }
-  /// What `when_idle` waits for: the device that `depends_on` is or draws on, or else all devices.
+  /// What `when_idle` waits for: the device that `keeps_alive` is or draws on, or else all devices.
   [[nodiscard]] const void* domain() const noexcept override;
 
  protected:

@@ -37,6 +37,8 @@ constexpr auto spellings = std::to_array<std::pair<string_view, DType>>({
     {"half", dtype::float16},
     {"__half", dtype::float16},
     {"__nv_bfloat16", dtype::bfloat16},
+    {"__nv_fp8_e4m3", {.code = DType::Code::float8_e4m3fn, .bits = 8}},
+    {"__nv_fp8_e5m2", {.code = DType::Code::float8_e5m2, .bits = 8}},
     {"float", dtype::float32},
     {"double", dtype::float64},
 });
@@ -98,9 +100,12 @@ Parameter parse_parameter(string_view words) {
 
 }  // namespace
 
-Signature parse_signature(string_view parameters) {
-  Signature signature;
-  if (trimmed(parameters).empty()) return signature;
+Signature::Signature(std::vector<Parameter> parameters) noexcept
+    : parameters_(std::move(parameters)) {}
+
+Signature Signature::parse(string_view parameters) {
+  std::vector<Parameter> signature;
+  if (trimmed(parameters).empty()) return Signature(std::move(signature));
   int depth = 0;
   for (std::size_t begin = 0, end = 0; end <= parameters.size(); ++end) {
     if (end < parameters.size()) {
@@ -117,7 +122,7 @@ Signature parse_signature(string_view parameters) {
     }
     begin = end + 1;
   }
-  return signature;
+  return Signature(std::move(signature));
 }
 
 }  // namespace tenure

@@ -27,8 +27,6 @@ export struct Parameter {
   bool writes = false;
 };
 
-export using Signature = std::vector<Parameter>;
-
 namespace detail {
 
 template <class T>
@@ -49,21 +47,35 @@ constexpr Parameter parameter_of() {
 }
 
 template <class... T>
-Signature signature_of(void (* /*kernel*/)(T...)) {
+std::vector<Parameter> parameters_of(void (* /*kernel*/)(T...)) {
   return {parameter_of<T>()...};
 }
 
 }  // namespace detail
 
-/// `signature_of<void(float, const float*, float*, int)>()`.
-export template <class Function>
-  requires std::is_function_v<Function>
-Signature signature_of() {
-  return detail::signature_of(static_cast<Function*>(nullptr));
-}
+/// The parameters of a kernel, for `Kernel::typed`.
+export class Signature {
+ public:
+  explicit Signature(std::vector<Parameter> parameters) noexcept;
 
-/// The same from text: "float, const float*, Strided<bfloat16, 2>, int64". A type is a dtype or an
-/// arithmetic type of CUDA C++; `byte[24]` is any struct of that size. Throws `UsageError`.
-export Signature parse_signature(std::string_view parameters);
+  /// `Signature::of<void(float, const float*, float*, int)>()`.
+  template <class Function>
+    requires std::is_function_v<Function>
+  [[nodiscard]] static Signature of() {
+    return Signature(detail::parameters_of(static_cast<Function*>(nullptr)));
+  }
+
+  /// The same from text: "float, const float*, Strided<bfloat16, 2>, int64". A type is a dtype or
+  /// an arithmetic type of CUDA C++; `byte[24]` is any struct of that size. Throws `UsageError`.
+  [[nodiscard]] static Signature parse(std::string_view parameters);
+
+  [[nodiscard]] inline std::size_t size() const noexcept { return parameters_.size(); }
+  inline const Parameter& operator[](std::size_t index) const noexcept {
+    return parameters_[index];
+  }
+
+ private:
+  std::vector<Parameter> parameters_;
+};
 
 }  // namespace tenure

@@ -36,7 +36,7 @@ Buffer Stream::allocate(std::size_t bytes, const MemoryResource& from) const {
 }
 
 Tensor Stream::empty(Dims shape, DType dtype) const {
-  Layout layout(dtype, std::move(shape));
+  Layout layout(std::move(shape), dtype);
   const std::size_t bytes = layout.span_bytes();
   return allocate(bytes).view(std::move(layout));
 }
@@ -62,6 +62,17 @@ void Stream::enqueue_foreign(std::span<const Handle> uses, backend::Foreign work
     if (handle) owners.push_back(handle.owner());
   }
   sink().submit({.operation = work, .uses = {owners.data(), owners.size()}});
+}
+
+void Stream::mark_ready(const Handle& handle) const {
+  if (!handle) detail::refuse_empty("mark as ready");
+  Work work(Access::get(*this, "mark as ready"), *handle.owner());
+  work.commit();
+}
+
+bool Stream::is_capturing() const {
+  require_outside_callback("query a stream");
+  return Access::get(*this, "query a stream").is_capturing();
 }
 
 bool Stream::done() const { return Access::get(*this, "query a stream").done(); }

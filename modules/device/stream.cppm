@@ -42,7 +42,8 @@ class Stream : public Handle, public Vocabulary<Stream> {
   /// Uses a `cudaStream_t` that stays its owner's; the default streams too. Tenure touches it only
   /// during your calls, so its owner may destroy it after the last, even with work in flight.
   static Stream borrow(const Device& device, void* native);
-  /// Takes a stream over, to be destroyed after its last work.
+  /// Takes a stream of a GPU over, also if this throws. It is destroyed after its last work. Others
+  /// can still see it, so it costs as much as a borrowed one.
   static Stream adopt(const Device& device, void* native);
 
   [[nodiscard]] Device device() const;
@@ -63,9 +64,9 @@ class Stream : public Handle, public Vocabulary<Stream> {
 
   /// Replays an `Executable`.
   template <class Replayable>
-    requires requires(const Replayable& work) { work.launchable(); }
+    requires requires(const Replayable& work) { to_launchable(work); }
   void launch(const Replayable& work) const {
-    work.launchable().launch_on(*this);
+    to_launchable(work).launch_on(*this);
   }
 
   /// A new event, recorded here.
@@ -84,6 +85,13 @@ class Stream : public Handle, public Vocabulary<Stream> {
                      .context = std::addressof(work)});
   }
 
+  /// Says that what this stream has been given so far, by anyone, produces `handle`. Its first use
+  /// on any other stream will wait for that. In a capture it does nothing: the graph orders the
+  /// work.
+  void mark_ready(const Handle& handle) const;
+
+  /// Whether its work goes into a graph now, through Tenure's capture or another library's.
+  [[nodiscard]] bool is_capturing() const;
   /// Whether all its work has finished. Does not wait.
   [[nodiscard]] bool done() const;
   /// Waits for its work, then releases whatever has finished. Throws `DeviceError` if work failed.

@@ -100,7 +100,7 @@ TensorMap::TensorMap(const Device& device, const Tensor& tensor, const TensorMap
 }
 
 TensorMap::Descriptor to_kernel_argument(const TensorMap& map, Binder& bind) {
-  bind.address<const void>(map.tensor_);
+  bind.address<const void>(address_of(map.tensor_));
   return {map.bytes_};
 }
 

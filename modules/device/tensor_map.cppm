@@ -41,6 +41,9 @@ class TensorMap : public Handle {
   TensorMap(const Device& device, const Tensor& tensor, const TensorMapOptions& options);
 
   [[nodiscard]] inline const Tensor& tensor() const noexcept { return tensor_; }
+  /// It has no handle of the driver's: `to_kernel_argument` gives the descriptor.
+  template <class T = void*>
+  T native() const = delete;
 
  private:
   friend Descriptor to_kernel_argument(const TensorMap& map, Binder& bind);

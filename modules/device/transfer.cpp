@@ -37,10 +37,7 @@ struct Bytes {
 
 template <class Memory>
 Bytes bytes_of(const Memory& memory, std::size_t size, bool plain, const char* operation) {
-  if (!memory) {
-    throw UsageError(
-        text("{}: the handle is empty; it was default-constructed or moved from", operation));
-  }
+  if (!memory) detail::refuse_empty(operation);
   return {.handle = memory,
           .data = static_cast<std::byte*>(memory.data()),
           .size = size,
@@ -182,9 +179,11 @@ void copy_strided(Sink& sink, const Tensor& to, const Tensor& from, const Handle
     walk_on_device(sink, walk, {}, {to, from, retain});
   } else if (to.place().host_can_reach() && from.place().host_can_reach()) {
     walk_on_host(sink, std::move(walk), {}, {to, from, retain});
-    // The driver may read pageable memory as a copy is enqueued, so its own copies to such memory
-    // finish before they return. So must this one.
-    if (!is_host(sink) && to.place().space == Space::host) wait_until_unused(to);
+    // The driver's own copies are done with pageable memory when they return, and later ones rely
+    // on that. So must this one be.
+    if (!is_host(sink) && (to.place().space == Space::host || from.place().space == Space::host)) {
+      wait_until_unused(to);
+    }
   } else {
     copy_in_stages(sink, to, from, retain);
   }

@@ -14,7 +14,7 @@ import :kernel;
 
 export namespace tenure {
 
-struct WorkOptions {
+struct EnqueueOptions {
   /// More to keep alive than the arguments show. Use a `Group` for several.
   Handle retain{};
 };
@@ -39,21 +39,26 @@ class Vocabulary {
 
   /// Each side is a `Buffer` or a `Tensor`. Two tensors must have the same dtype and shape;
   /// otherwise the sizes must be equal.
-  auto copy(backend::Region to, backend::Region from, const WorkOptions& options = {}) const {
+  auto copy(backend::Region to, backend::Region from, const EnqueueOptions& options = {}) const {
     return submit([&](backend::Sink& sink) { backend::copy(sink, to, from, options.retain); });
   }
 
   /// Repeats `value` over a `Buffer`, or over a `Tensor` of its type.
   template <detail::PlainValue T>
-  auto fill(backend::Region to, const T& value, const WorkOptions& options = {}) const {
-    return submit([&](backend::Sink& sink) {
-      backend::fill(sink, to, std::as_bytes(std::span(&value, 1)), dtype_of<T>, options.retain);
-    });
+  auto fill(backend::Region to, const T& value, const EnqueueOptions& options = {}) const {
+    return fill_bytes(to, std::as_bytes(std::span(&value, 1)), dtype_of<T>, options);
+  }
+
+  /// The same for a value given as its bytes. If `dtype` is known, it must be a tensor's own.
+  auto fill_bytes(backend::Region to, std::span<const std::byte> value, DType dtype = {},
+                  const EnqueueOptions& options = {}) const {
+    return submit(
+        [&](backend::Sink& sink) { backend::fill(sink, to, value, dtype, options.retain); });
   }
 
   /// Runs `function` on the back end's thread. It may drop handles, but not use a device. What it
   /// throws goes to the error handler.
-  auto call(std::function<void()> function, const WorkOptions& options = {}) const {
+  auto call(std::function<void()> function, const EnqueueOptions& options = {}) const {
     return submit(
         [&](backend::Sink& sink) { backend::call(sink, std::move(function), options.retain); });
   }

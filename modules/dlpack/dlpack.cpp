@@ -34,12 +34,6 @@ struct CallDeleter {
   }
 };
 
-void mark_ready_on(const Stream& stream, const Tensor& tensor) {
-  backend::Stream& queue = backend::Access::get(stream, "import a tensor");
-  Work work(queue, *tensor.owner());
-  work.commit();  // In a capture the producer's work is captured too, and the graph orders it.
-}
-
 template <class Managed>
 Tensor import_tensor(Managed* managed, const ImportOptions& options) {
   if (managed == nullptr) throw UsageError("import a DLPack tensor: the pointer is null");
@@ -50,7 +44,7 @@ Tensor import_tensor(Managed* managed, const ImportOptions& options) {
   auto service = dlpack_service.get<backend::DLPack>();
   Tensor tensor = service->import_tensor(*managed, owner, service.pin);
   if (owner == nullptr) (void)guard.release();
-  if (options.ready_on) mark_ready_on(options.ready_on, tensor);
+  if (options.ready_on) options.ready_on.mark_ready(tensor);
   return tensor;
 }
 

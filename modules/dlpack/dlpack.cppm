@@ -14,7 +14,7 @@ export namespace tenure {
 
 struct ImportOptions {
   /// Where the producer's work on the tensor is queued. Any other stream's first use waits for it.
-  /// Without it, the data is taken to be ready.
+  /// Without it, the data is taken to be ready. See `Stream::mark_ready`.
   Stream ready_on{};
 };
 

@@ -39,53 +39,53 @@ Graph Graph::adopt(const Device& device, void* native) {
   return Graph(service(gpu, "adopt a graph")->create(gpu, native));
 }
 
-backend::Graph& Graph::get(const char* operation) const {
+backend::Graph& GraphPosition::get(const char* operation) const {
   return static_cast<backend::Graph&>(checked(operation));
 }
 
-backend::After Graph::position() const noexcept {
+backend::After GraphPosition::position() const noexcept {
   return after_ ? backend::After(*after_) : std::nullopt;
 }
 
-Node Graph::node(backend::NodeId id) const noexcept {
+Node GraphPosition::node(backend::NodeId id) const noexcept {
   return {Ref<backend::Graph>::share(*static_cast<backend::Graph*>(owner())), id};
 }
 
-Graph::Sink::Sink(const Graph& owner)
+GraphPosition::Sink::Sink(const GraphPosition& owner)
     : backend::Sink(owner.get("add a node").device()),
       graph(owner.get("add a node")),
       after(owner.position()) {}
 
-void Graph::Sink::submit(const backend::Command& command) {
+void GraphPosition::Sink::submit(const backend::Command& command) {
   added = graph.add(after, command);
   after.emplace(&added, 1);  // An operation of several commands becomes a chain.
 }
 
 Device Graph::device() const { return Access::handle(get("get a graph's device").device()); }
 
-Graph Graph::after(std::span<const Node> nodes) const {
+GraphPosition Graph::after(std::span<const Node> nodes) const {
   backend::Graph& graph = get("add a node");
-  Graph positioned(Ref<backend::Graph>::share(graph));
+  GraphPosition positioned(Ref<backend::Graph>::share(graph));
   std::vector<backend::NodeId>& ids = positioned.after_.emplace();
   ids.reserve(nodes.size());
   for (const Node& earlier : nodes) ids.push_back(earlier.id_in(graph, "add a node"));
   return positioned;
 }
 
-Node Graph::join() const { return retain({}); }
+Node GraphPosition::join() const { return retain({}); }
 
-Node Graph::embed(const Graph& child) const {
+Node GraphPosition::embed(const Graph& child) const {
   return node(get("embed a graph").embed(position(), child.get("embed a graph")));
 }
 
-GraphMemory Graph::allocate(std::size_t bytes) const {
+GraphMemory GraphPosition::allocate(std::size_t bytes) const {
   if (bytes == 0) throw UsageError("add an allocation node: the size is zero");
   GraphMemory memory;
   memory.node = node(get("add an allocation node").allocate(position(), bytes, memory.buffer));
   return memory;
 }
 
-Node Graph::free(const GraphMemory& memory) const {
+Node GraphPosition::free(const GraphMemory& memory) const {
   return node(get("add a free node").free(position(), memory.buffer));
 }
 
@@ -93,23 +93,23 @@ Condition Graph::create_condition(unsigned initial) const {
   return get("create a condition").create_condition(initial);
 }
 
-Node Graph::branch(Condition condition, backend::Branching how, std::size_t bodies) const {
+Node GraphPosition::branch(Condition condition, backend::Branching how, std::size_t bodies) const {
   return node(get("add a conditional node").branch(position(), condition, how, bodies));
 }
 
-Node Graph::run_if(Condition condition) const {
+Node GraphPosition::run_if(Condition condition) const {
   return branch(condition, backend::Branching::if_else, 1);
 }
 
-Node Graph::run_if_else(Condition condition) const {
+Node GraphPosition::run_if_else(Condition condition) const {
   return branch(condition, backend::Branching::if_else, 2);
 }
 
-Node Graph::run_while(Condition condition) const {
+Node GraphPosition::run_while(Condition condition) const {
   return branch(condition, backend::Branching::loop, 1);
 }
 
-Node Graph::run_switch(Condition condition, std::size_t bodies) const {
+Node GraphPosition::run_switch(Condition condition, std::size_t bodies) const {
   constexpr std::size_t most = 65536;
   if (bodies == 0 || bodies > most) {
     throw UsageError(text("add a switch node: it has {} bodies, but needs 1 to {}", bodies, most));

@@ -13,54 +13,12 @@ export module tenure.graph:builder;
 
 import tenure.device;
 import :backend;
+import :change;
 
 namespace tenure {
 
 export class Capture;
-export class Executable;
 export class Graph;
-export class Node;
-
-/// Changes what one node does: through the vocabulary, to another operation of the same type, or
-/// one argument at a time. What the node used before is let go. A kernel node keeps its cluster,
-/// cooperative, programmatic and priority options. Use it within the expression that made it.
-export class NodeChange : public Vocabulary<NodeChange> {
- public:
-  NodeChange(const NodeChange&) = delete;
-  NodeChange& operator=(const NodeChange&) = delete;
-
-  /// Of a kernel node. The other arguments stay.
-  template <KernelArgument T>
-  void set_argument(std::size_t index, const T& value) const {
-    target_.change_argument(source_, node_, index, detail::Bound<T>{value}.argument());
-  }
-
- private:
-  friend Vocabulary;
-  friend class Executable;
-  friend class Node;
-
-  struct Sink final : backend::Sink {
-    inline explicit Sink(const NodeChange& owner) noexcept
-        : backend::Sink(owner.source_.device()), change(owner) {}
-    void submit(const backend::Command& command) override;
-    const NodeChange& change;
-  };
-
-  inline NodeChange(backend::Changeable& target, backend::Graph& source,
-                    backend::NodeId node) noexcept
-      : target_(target), source_(source), node_(node) {}
-
-  template <class Action>
-  void with_sink(const Action& action) const {
-    Sink sink(*this);
-    action(sink);
-  }
-
-  backend::Changeable& target_;
-  backend::Graph& source_;
-  backend::NodeId node_;
-};
 
 /// A node of a graph, which it keeps alive. Once it is removed, its use throws `UsageError`.
 export class Node {
@@ -105,6 +63,7 @@ export class Node {
  private:
   friend class Executable;
   friend class Graph;
+  friend class GraphPosition;
 
   inline Node(Ref<backend::Graph> graph, backend::NodeId id) noexcept
       : graph_(std::move(graph)), id_(id) {}
@@ -130,27 +89,10 @@ export struct GraphMemory {
   Buffer buffer;
 };
 
-/// Work that is described once and replayed. See `Vocabulary` for what it can be given. A new node
-/// runs after all the nodes so far, as on a stream, unless it is added through `after`.
-///
-/// The native handle is a `CUgraph`. Asking for it waits until the nodes' memory has been
-/// allocated, and from then on raw clones and raw executables keep that memory alive too.
-/// Executables made afterwards pay for that at each replay.
-export class Graph : public Handle, public Vocabulary<Graph> {
+/// Where new nodes go: the end of a `Graph`, or what `Graph::after` gives. See also `Vocabulary`.
+export class GraphPosition : public Handle, public Vocabulary<GraphPosition> {
  public:
-  Graph() noexcept = default;
-  explicit Graph(const Device& device);
-
-  /// Takes a `CUgraph` over. What its existing nodes use is up to you, or to its user objects.
-  static Graph adopt(const Device& device, void* native);
-
-  [[nodiscard]] Device device() const;
-
-  /// The same graph, but what is added through the result follows exactly these nodes.
-  [[nodiscard]] Graph after(std::span<const Node> nodes) const;
-  [[nodiscard]] inline Graph after(std::initializer_list<Node> nodes) const {
-    return after(std::span(nodes));
-  }
+  GraphPosition() noexcept = default;
 
   /// A node that only orders others.
   Node join() const;
@@ -164,8 +106,6 @@ export class Graph : public Handle, public Vocabulary<Graph> {
   [[nodiscard]] GraphMemory allocate(std::size_t bytes) const;
   Node free(const GraphMemory& memory) const;
 
-  /// Each replay starts with `initial`. It must decide exactly one conditional node.
-  [[nodiscard]] Condition create_condition(unsigned initial = 0) const;
   // Fill these in through `Node::body`. A body has no host calls, events or memory nodes.
   /// Runs its body if the condition is not zero.
   Node run_if(Condition condition) const;
@@ -176,24 +116,13 @@ export class Graph : public Handle, public Vocabulary<Graph> {
   /// Runs the body that it numbers, if there is one.
   Node run_switch(Condition condition, std::size_t bodies) const;
 
-  [[nodiscard]] std::vector<Node> nodes() const;
-  [[nodiscard]] Graph clone() const;
-  /// In a clone, the copy of a node of the original.
-  [[nodiscard]] Node find(const Node& original) const;
-  /// For Graphviz, with kernel names and labels.
-  [[nodiscard]] std::string to_dot() const;
-
-  /// Later changes to the graph do not affect the result.
-  [[nodiscard]] Executable instantiate() const;
-
  private:
   friend Vocabulary;
-  friend class Capture;
   friend class Executable;
-  friend class Node;
+  friend class Graph;
 
   struct Sink final : backend::Sink {
-    explicit Sink(const Graph& owner);
+    explicit Sink(const GraphPosition& owner);
     inline ~Sink() {}  // NOLINT(modernize-use-equals-default): GCC 15 deletes a defaulted one.
     void submit(const backend::Command& command) override;
     backend::Graph& graph;
@@ -201,9 +130,8 @@ export class Graph : public Handle, public Vocabulary<Graph> {
     backend::NodeId added;
   };
 
-  inline explicit Graph(Ref<backend::Graph> graph) noexcept : Handle(std::move(graph)) {}
+  inline explicit GraphPosition(Ref<backend::Graph> graph) noexcept : Handle(std::move(graph)) {}
 
-  static backend::Lease<backend::Graphs> service(backend::Device& device, const char* operation);
   [[nodiscard]] backend::Graph& get(const char* operation) const;
   [[nodiscard]] backend::After position() const noexcept;
   [[nodiscard]] Node node(backend::NodeId id) const noexcept;
@@ -217,6 +145,51 @@ export class Graph : public Handle, public Vocabulary<Graph> {
   }
 
   std::optional<std::vector<backend::NodeId>> after_;
+};
+
+/// Work that is described once and replayed. A new node runs after all the nodes so far, as on a
+/// stream, unless it is added through `after`.
+///
+/// The native handle is a `CUgraph`. Asking for it waits until the nodes' memory has been
+/// allocated, and from then on raw clones and raw executables keep that memory alive too.
+/// Executables made afterwards pay for that at each replay.
+export class Graph : public GraphPosition {
+ public:
+  Graph() noexcept = default;
+  explicit Graph(const Device& device);
+
+  /// Takes a `CUgraph` over, also if this throws. What its existing nodes use is up to you, or to
+  /// its user objects.
+  static Graph adopt(const Device& device, void* native);
+
+  [[nodiscard]] Device device() const;
+
+  /// Each node that is added through the result follows exactly these nodes.
+  [[nodiscard]] GraphPosition after(std::span<const Node> nodes) const;
+  [[nodiscard]] inline GraphPosition after(std::initializer_list<Node> nodes) const {
+    return after(std::span(nodes));
+  }
+
+  /// Each replay starts with `initial`. It must decide exactly one conditional node.
+  [[nodiscard]] Condition create_condition(unsigned initial = 0) const;
+
+  [[nodiscard]] std::vector<Node> nodes() const;
+  [[nodiscard]] Graph clone() const;
+  /// In a clone, the copy of a node of the original.
+  [[nodiscard]] Node find(const Node& original) const;
+  /// For Graphviz, with kernel names and labels.
+  [[nodiscard]] std::string to_dot() const;
+
+  /// Later changes to the graph do not affect the result.
+  [[nodiscard]] Executable instantiate() const;
+
+ private:
+  friend class Capture;
+  friend class Node;
+
+  inline explicit Graph(Ref<backend::Graph> graph) noexcept : GraphPosition(std::move(graph)) {}
+
+  static backend::Lease<backend::Graphs> service(backend::Device& device, const char* operation);
 };
 
 }  // namespace tenure

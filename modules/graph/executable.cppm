@@ -5,6 +5,7 @@ export module tenure.graph:executable;
 import tenure.device;
 import :backend;
 import :builder;
+import :change;
 
 export namespace tenure {
 
@@ -39,10 +40,10 @@ class Executable : public Handle {
   [[nodiscard]] inline backend::Executable& get(const char* operation) const {
     return static_cast<backend::Executable&>(checked(operation));
   }
-
- public:
   /// For `Stream::launch`.
-  [[nodiscard]] inline backend::Launchable& launchable() const { return get("replay a graph"); }
+  friend inline backend::Launchable& to_launchable(const Executable& executable) {
+    return executable.get("replay a graph");
+  }
 };
 
 }  // namespace tenure

@@ -5,4 +5,5 @@ export import tenure.device;
 export import :backend;
 export import :builder;
 export import :capture;
+export import :change;
 export import :executable;

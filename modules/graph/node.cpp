@@ -18,10 +18,6 @@ std::string to_string(NodeType type) {
   return names.at(static_cast<std::size_t>(type));
 }
 
-void NodeChange::Sink::submit(const backend::Command& command) {
-  change.target_.change(change.source_, change.node_, command);
-}
-
 void Node::refuse_empty(const char* operation) {
   throw UsageError(
       text("{}: the node is empty; it was default-constructed or moved from", operation));

@@ -70,8 +70,9 @@ Library::~Library() {
   dlclose(mapping_);
 }
 
-Kind Library::add_kind(std::string_view name, Release release) {
-  return kinds_.emplace_back(name, KindOptions{.release = release, .needs_origin = true});
+Kind Library::add_kind(std::string_view name, KindOptions options) {
+  options.needs_origin = true;
+  return kinds_.emplace_back(name, options);
 }
 
 }  // namespace detail
@@ -84,8 +85,8 @@ std::string backend::Service::problem() { return {}; }
 
 Handle backend::Registrar::plugin() const noexcept { return Handle::share(library_); }
 
-Kind backend::Registrar::kind(std::string_view name, Release release) {
-  return library_.add_kind(name, release);
+Kind backend::Registrar::kind(std::string_view name, KindOptions options) {
+  return library_.add_kind(name, options);
 }
 
 }  // namespace tenure

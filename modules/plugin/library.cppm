@@ -18,7 +18,7 @@ class Library final : public Owner {
   ~Library() override;
 
   [[nodiscard]] const backend::Manifest& manifest() const noexcept { return *manifest_; }
-  Kind add_kind(std::string_view name, Release release);
+  Kind add_kind(std::string_view name, KindOptions options);
   void* native() override { return mapping_; }
 
  private:

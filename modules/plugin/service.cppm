@@ -51,8 +51,8 @@ class Registrar {
   Registrar(const Registrar&) = delete;
   Registrar& operator=(const Registrar&) = delete;
 
-  /// A kind whose owners run the plugin's code, and so need an origin.
-  Kind kind(std::string_view name, Release release = Release::after_use);
+  /// A kind whose owners run the plugin's code, and so always need an origin.
+  Kind kind(std::string_view name, KindOptions options = {});
 
   /// The plugin itself: the origin for what a service keeps, which must not depend on the service.
   [[nodiscard]] Handle plugin() const noexcept;

@@ -6,6 +6,15 @@ module;
 #include <type_traits>
 export module tenure.tensor:dtype;
 
+// NOLINTBEGIN(*-reserved-identifier, readability-identifier-naming): CUDA's own names.
+extern "C++" {
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+}
+// NOLINTEND(*-reserved-identifier, readability-identifier-naming)
+
 export namespace tenure {
 
 /// The type of an element. The default, with no bits, is "unknown".
@@ -74,8 +83,8 @@ inline constexpr DType complex64{.code = DType::Code::complex, .bits = 64};
 inline constexpr DType complex128{.code = DType::Code::complex, .bits = 128};
 }  // namespace dtype
 
-/// The dtype of a C++ type. Specialise it for others:
-/// `template <> struct tenure::DTypeOf<__half> { static constexpr DType value = dtype::float16; };`
+/// The dtype of a C++ type: arithmetic, complex, or one of CUDA's 16-bit and 8-bit floats.
+/// Specialise it for types of your own.
 template <class T>
 struct DTypeOf {
   static constexpr DType value = [] {
@@ -89,6 +98,14 @@ struct DTypeOf {
       return of(std::is_signed_v<T> ? Code::signed_integer : Code::unsigned_integer);
     } else if constexpr (std::same_as<T, float> || std::same_as<T, double>) {
       return of(Code::floating);
+    } else if constexpr (std::same_as<T, __half>) {
+      return dtype::float16;
+    } else if constexpr (std::same_as<T, __nv_bfloat16>) {
+      return dtype::bfloat16;
+    } else if constexpr (std::same_as<T, __nv_fp8_e4m3>) {
+      return DType{.code = Code::float8_e4m3fn, .bits = 8};
+    } else if constexpr (std::same_as<T, __nv_fp8_e5m2>) {
+      return DType{.code = Code::float8_e5m2, .bits = 8};
     } else if constexpr (requires(const T& z) {
                            requires std::floating_point<decltype(z.imag())>;
                            requires sizeof(T) == 2 * sizeof(z.real()) && sizeof(T) <= 16;

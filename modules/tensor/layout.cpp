@@ -45,7 +45,7 @@ bool is_valid(DType dtype) noexcept {
 
 Layout::Layout() noexcept : shape_(0), strides_(1) {}
 
-Layout::Layout(DType dtype, Dims shape)
+Layout::Layout(Dims shape, DType dtype)
     : shape_(std::move(shape)), strides_(Dims::zeros(shape_.size())), dtype_(dtype) {
   std::int64_t stride = 1;
   for (std::size_t axis = shape_.size(); axis-- > 0;) {

@@ -16,11 +16,11 @@ class Layout {
   /// One axis with no elements.
   Layout() noexcept;
   /// Row-major.
-  Layout(DType dtype, Dims shape);
+  Layout(Dims shape, DType dtype);
   /// Strides may be negative or zero. Each of `shape` and `strides` is anything that makes a
   /// `Dims`.
   template <class Shape = Dims, class Strides = Dims>
-  Layout(DType dtype, Shape&& shape, Strides&& strides)
+  Layout(Shape&& shape, Strides&& strides, DType dtype)
       : shape_(std::forward<Shape>(shape)),
         strides_(std::forward<Strides>(strides)),
         dtype_(dtype) {

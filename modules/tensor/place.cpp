@@ -1,5 +1,8 @@
 module;
+#include <charconv>
+#include <initializer_list>
 #include <string>
+#include <string_view>
 
 #include "support/text.hpp"
 module tenure.tensor;
@@ -16,4 +19,16 @@ std::string tenure::to_string(Place place) {
       break;
   }
   return "host";
+}
+
+tenure::Place tenure::Place::parse(std::string_view name) {
+  const std::string_view digits = name.substr(name.find(':') + 1);
+  for (const Space each : {Space::host, Space::pinned, Space::cuda, Space::managed}) {
+    Place place{.space = each};
+    if (each == Space::cuda || each == Space::managed) {
+      std::from_chars(digits.begin(), digits.end(), place.ordinal);
+    }
+    if (place.ordinal >= 0 && to_string(place) == name) return place;
+  }
+  throw UsageError(text("'{}' is not a place; write host, pinned, cuda:0 or managed:0", name));
 }

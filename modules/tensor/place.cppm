@@ -1,6 +1,7 @@
 module;
 #include <cstdint>
 #include <string>
+#include <string_view>
 export module tenure.tensor:place;
 
 export namespace tenure {
@@ -21,6 +22,9 @@ struct Place {
   Space space = Space::host;
   /// The CUDA device, for `cuda` and `managed`. Otherwise zero.
   int ordinal = 0;
+
+  /// The reverse of `to_string`. Throws `UsageError`.
+  static Place parse(std::string_view name);
 
   [[nodiscard]] constexpr bool host_can_reach() const noexcept { return space != Space::cuda; }
   friend constexpr bool operator==(Place a, Place b) noexcept {

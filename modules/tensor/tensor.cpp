@@ -17,7 +17,7 @@ void Tensor::refuse_memory() const {
       text("make a tensor: data is null, but shape {} has elements", to_string(shape())));
 }
 
-const Tensor& Tensor::expect(const Expectation& expected) const {
+const Tensor& Tensor::expect(const Expectation& expected) const& {
   (void)checked("check a tensor");
   std::string faults;
   const auto fault = [&](const std::string& wanted, const std::string& found) {

@@ -115,7 +115,7 @@ Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64
   // With no element, or one, nothing bounds these products, and nothing needs them.
   const bool has_elements = any && size() != 0;
   if (has_elements && new_shape[at] > 1) new_strides[at] *= step;
-  return derive("slice", Layout(dtype(), std::move(new_shape), std::move(new_strides)),
+  return derive("slice", Layout(std::move(new_shape), std::move(new_strides), dtype()),
                 has_elements ? first * strides()[at] : 0);
 }
 
@@ -127,7 +127,7 @@ Tensor Tensor::select(int axis, int64_t index) const {
     throw UsageError(
         text("select: index {} is outside axis {} of shape {}", index, at, to_string(shape())));
   }
-  return derive("select", Layout(dtype(), without(shape(), at), without(strides(), at)),
+  return derive("select", Layout(without(shape(), at), without(strides(), at), dtype()),
                 size() == 0 ? 0 : (index < 0 ? index + extent : index) * strides()[at]);
 }
 
@@ -145,20 +145,20 @@ Tensor Tensor::permute(const Dims& axes) const {
   if (axes.size() != rank() || seen.count() != rank()) {
     throw UsageError(text("permute: {} must name each of {} axes once", to_string(axes), rank()));
   }
-  return derive("permute", Layout(dtype(), std::move(new_shape), std::move(new_strides)));
+  return derive("permute", Layout(std::move(new_shape), std::move(new_strides), dtype()));
 }
 
 Tensor Tensor::reshape(const Dims& shape) const {
   (void)checked("reshape");
   Dims new_shape = resolve(shape, layout_);
-  if (is_contiguous()) return derive("reshape", Layout(dtype(), std::move(new_shape)));
+  if (is_contiguous()) return derive("reshape", Layout(std::move(new_shape), dtype()));
   std::optional<Dims> new_strides = strides_for(new_shape, layout_);
   if (!new_strides) {
     throw UsageError(text(
         "reshape: shape {} with strides {} cannot be viewed as {}; copy it with Stream::contiguous",
         to_string(this->shape()), to_string(strides()), to_string(new_shape)));
   }
-  return derive("reshape", Layout(dtype(), std::move(new_shape), std::move(*new_strides)));
+  return derive("reshape", Layout(std::move(new_shape), std::move(*new_strides), dtype()));
 }
 
 Tensor Tensor::broadcast(const Dims& shape) const {
@@ -174,7 +174,7 @@ Tensor Tensor::broadcast(const Dims& shape) const {
     throw UsageError(text("broadcast: shape {} does not stretch to {}", to_string(this->shape()),
                           to_string(shape)));
   }
-  Tensor result = derive("broadcast", Layout(dtype(), shape, std::move(new_strides)));
+  Tensor result = derive("broadcast", Layout(shape, std::move(new_strides), dtype()));
   result.options_.read_only |= result.size() > size();
   return result;
 }
@@ -200,14 +200,14 @@ Tensor Tensor::unsqueeze(int axis) const {
   const size_t at = axis_in("unsqueeze", axis, rank() + 1);
   int64_t stride = 1;
   if (at < rank() && __builtin_mul_overflow(shape()[at], strides()[at], &stride)) stride = 1;
-  return derive("unsqueeze", Layout(dtype(), with(shape(), at, 1), with(strides(), at, stride)));
+  return derive("unsqueeze", Layout(with(shape(), at, 1), with(strides(), at, stride), dtype()));
 }
 
 Tensor Tensor::reinterpret(DType dtype) const {
   (void)checked("reinterpret");
   const int64_t from = this->dtype().storage_bits();
   const int64_t to = dtype.storage_bits();
-  if (from == to || to == 0) return derive("reinterpret", Layout(dtype, shape(), strides()));
+  if (from == to || to == 0) return derive("reinterpret", Layout(shape(), strides(), dtype));
 
   const auto refuse = [&](const char* cause) {
     throw UsageError(text("reinterpret: {} with shape {} and strides {} cannot be viewed as {}: {}",
@@ -229,7 +229,7 @@ Tensor Tensor::reinterpret(DType dtype) const {
     if (size() == 0 || shape()[axis] == 1) continue;
     rescale(new_strides[axis], "a stride is not a whole number of new elements");
   }
-  return derive("reinterpret", Layout(dtype, std::move(new_shape), std::move(new_strides)));
+  return derive("reinterpret", Layout(std::move(new_shape), std::move(new_strides), dtype));
 }
 
 Tensor Tensor::as_read_only() const {

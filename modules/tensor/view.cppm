@@ -4,6 +4,7 @@ module;
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 export module tenure.tensor:view;
@@ -30,7 +31,7 @@ struct Expectation {
   bool contiguous = false;
   bool writable = false;
   /// What the message calls the tensor.
-  const char* name = "tensor";
+  std::string_view name = "tensor";
 };
 
 /// A strided view of memory, which it keeps alive. Views of a tensor share its one owner, and up to
@@ -42,12 +43,12 @@ class Tensor : public Handle {
 
   /// Over memory that `owner` keeps alive. `data` is the address of the first element.
   template <std::convertible_to<Layout> AnyLayout = Layout>
-  Tensor(Handle owner, void* data, AnyLayout&& layout, MemoryOptions options = {})
+  Tensor(Handle owner, void* data, AnyLayout&& layout, MemoryOptions options)
       : Handle(std::move(owner)),
         data_(data),
         layout_(std::forward<AnyLayout>(layout)),
         options_(options) {
-    if (!*this || (data == nullptr && size() != 0)) [[unlikely]]
+    if (!*this || (data == nullptr && layout_.size() != 0)) [[unlikely]]
       refuse_memory();
   }
 
@@ -58,15 +59,26 @@ class Tensor : public Handle {
   [[nodiscard]] inline const Dims& strides() const noexcept { return layout_.strides(); }
   [[nodiscard]] inline std::size_t rank() const noexcept { return shape().size(); }
   /// The number of elements.
-  [[nodiscard]] inline std::int64_t size() const noexcept { return layout_.size(); }
+  [[nodiscard]] inline std::int64_t size() const noexcept { return *this ? layout_.size() : 0; }
   [[nodiscard]] inline bool is_contiguous() const noexcept { return layout_.is_contiguous(); }
   [[nodiscard]] inline Place place() const noexcept { return options_.place; }
   [[nodiscard]] inline bool is_read_only() const noexcept { return options_.read_only; }
   /// The address of the first element. It keeps nothing alive.
-  [[nodiscard]] inline void* data() const noexcept { return data_; }
+  [[nodiscard]] inline void* data() const noexcept { return *this ? data_ : nullptr; }
+  /// The same as `data`: `tensor.native<CUdeviceptr>()`.
+  template <class T = void*>
+  [[nodiscard]] T native() const {
+    (void)checked("get a native handle");
+    return from_native<T>(data_);
+  }
+  using Handle::native;
 
   /// Returns this tensor, or throws `UsageError` with what was expected and what was found.
-  const Tensor& expect(const Expectation& expected) const;
+  const Tensor& expect(const Expectation& expected) const&;
+  inline Tensor expect(const Expectation& expected) && {
+    std::as_const(*this).expect(expected);
+    return std::move(*this);
+  }
 
   /// As Python's `[begin:end:step]` on one axis: bounds are clamped, and may be left out.
   [[nodiscard]] Tensor slice(int axis, std::optional<std::int64_t> begin,

@@ -85,8 +85,8 @@ class Device final : public backend::Device {
   MemoryResource create_virtual_memory(std::size_t capacity) override;
   MemoryResource plain_memory() override { return plain_; }
   MemoryResource managed_memory() override { return managed_; }
-  void prefetch(void* queue, Extent memory, Place to) override;
-  void advise(Extent memory, Advice advice, Place place) override;
+  void prefetch(void* queue, MemoryRange memory, Place to) override;
+  void advise(MemoryRange memory, Advice advice, Place place) override;
   TensorMap::Descriptor encode(const Tensor& tensor, const TensorMapOptions& options) override;
 
   // stream.cpp

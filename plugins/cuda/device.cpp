@@ -43,7 +43,7 @@ DeviceProperties properties_of(const Context& context) {
           size(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
       .l2_bytes = size(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
       .warp_size = number(CU_DEVICE_ATTRIBUTE_WARP_SIZE),
-      .threads_per_block = number(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      .max_block_threads = number(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
       .threads_per_multiprocessor = number(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
       .registers_per_multiprocessor = number(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR),
       .integrated = number(CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0,
@@ -65,7 +65,7 @@ Kinds::Kinds(backend::Registrar& registrar)
       device(registrar.kind("cuda.device")),
       stream(registrar.kind("cuda.stream")),
       event(registrar.kind("cuda.event")),
-      library(registrar.kind("cuda.library", Release::when_idle)),
+      library(registrar.kind("cuda.library", {.release = Release::when_idle})),
       kernel(registrar.kind("cuda.kernel")) {}
 
 Device::Device(const Kinds& all_kinds, const Ref<Context>& primary)

@@ -59,7 +59,7 @@ MemoryResource make_direct(Device& device, Space space) {
   return MemoryResource(make_owner<Direct>(device, space));
 }
 
-void Device::prefetch(void* queue, Extent memory, Place to) {
+void Device::prefetch(void* queue, MemoryRange memory, Place to) {
   const RelaxedScope api(context.get());
   auto* stream = static_cast<CUstream>(queue);
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -72,7 +72,7 @@ void Device::prefetch(void* queue, Extent memory, Place to) {
         "prefetch");
 }
 
-void Device::advise(Extent memory, Advice advice, Place place) {
+void Device::advise(MemoryRange memory, Advice advice, Place place) {
   constexpr std::array native{
       CU_MEM_ADVISE_SET_READ_MOSTLY,        CU_MEM_ADVISE_UNSET_READ_MOSTLY,
       CU_MEM_ADVISE_SET_PREFERRED_LOCATION, CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,

@@ -41,17 +41,18 @@ class PinnedPool final : public Resource {
       if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
       check(result, "allocate pinned memory");
       lock.lock();
-      statistics_.reserved += size;
-      statistics_.peak_reserved = std::max(statistics_.peak_reserved, statistics_.reserved);
+      statistics_.reserved_bytes += size;
+      statistics_.peak_reserved_bytes =
+          std::max(statistics_.peak_reserved_bytes, statistics_.reserved_bytes);
     }
-    statistics_.used += size;
+    statistics_.used_bytes += size;
     return data;
   }
 
   void deallocate(void* data, std::size_t bytes, void* /*stream*/) override {
     const std::scoped_lock lock(mutex_);
     spare_.emplace(block_size(bytes), data);
-    statistics_.used -= block_size(bytes);
+    statistics_.used_bytes -= block_size(bytes);
   }
 
   void trim(std::size_t keep) override { free_blocks(keep); }
@@ -65,10 +66,10 @@ class PinnedPool final : public Resource {
   std::size_t free_bytes() override { return unlimited; }
 
   void free_blocks(std::size_t keep) {
-    for (std::unique_lock lock(mutex_); statistics_.reserved > keep && !spare_.empty();
+    for (std::unique_lock lock(mutex_); statistics_.reserved_bytes > keep && !spare_.empty();
          lock.lock()) {
       const auto block = spare_.extract(std::prev(spare_.end()));
-      statistics_.reserved -= block.key();
+      statistics_.reserved_bytes -= block.key();
       lock.unlock();
       check(RelaxedScope(context.get())->cuMemFreeHost(block.mapped()), "free pinned memory");
     }

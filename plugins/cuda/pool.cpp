@@ -23,7 +23,7 @@ class Pool final : public Resource {
     (void)context.housekeeping();  // Now, so that a release needs nothing that can fail.
     check(api->cuMemPoolCreate(&pool_, &properties), "create a memory pool");
     Undo destroy([&] { api->cuMemPoolDestroy(pool_); });
-    cuuint64_t threshold = options.release_threshold;
+    cuuint64_t threshold = options.release_threshold_bytes;
     check(api->cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
           "set a pool's release threshold");
     list();
@@ -74,9 +74,9 @@ class Pool final : public Resource {
       check(api->cuMemPoolGetAttribute(pool_, which, &value), "get a pool's statistics");
       return value;
     };
-    return {.used = read(CU_MEMPOOL_ATTR_USED_MEM_CURRENT),
-            .reserved = read(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT),
-            .peak_reserved = read(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)};
+    return {.used_bytes = read(CU_MEMPOOL_ATTR_USED_MEM_CURRENT),
+            .reserved_bytes = read(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT),
+            .peak_reserved_bytes = read(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)};
   }
 
  private:

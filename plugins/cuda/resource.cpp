@@ -16,7 +16,7 @@ Resource::Resource(Device& device, Space space, Release release, bool stalls_whe
     : Allocator({.place = {.space = space,
                            .ordinal = space == Space::pinned ? 0 : device.context.ordinal},
                  .release = release,
-                 .depends_on = Handle::share(device.context),
+                 .keeps_alive = Handle::share(device.context),
                  .stalls_when_destroyed = stalls_when_destroyed}),
       context(device.context),
       device_bytes(device.properties().memory_bytes),
@@ -43,7 +43,9 @@ void Tally::add(std::size_t bytes) noexcept {
 
 MemoryStatistics Tally::statistics() const noexcept {
   const std::size_t used = used_;
-  return {.used = used, .reserved = used, .peak_reserved = std::max<std::size_t>(peak_, used)};
+  return {.used_bytes = used,
+          .reserved_bytes = used,
+          .peak_reserved_bytes = std::max<std::size_t>(peak_, used)};
 }
 
 CUmemAccessDesc access_for(int ordinal) noexcept {

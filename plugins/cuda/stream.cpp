@@ -95,6 +95,7 @@ class Stream : public backend::Stream {
   }
 
   void take_ownership() noexcept { owned_ = true; }
+  [[nodiscard]] bool is_borrowed() const noexcept override { return !owned_; }
   [[nodiscard]] StreamId id() const noexcept { return id_; }
 
   void* native() override {
@@ -119,7 +120,7 @@ class Stream : public backend::Stream {
   Fence record(Fence spare) override {
     if (spare == 0 || needed_ != nullptr) return record_with_care(spare);
     const CUresult result = api_.cuEventRecord(event_of(spare), stream_);
-    check_unless_dead(result, "record a fence");
+    check_unless_dead(result, "record a fence");  // If it is dead, a query will say so.
     return spare;
   }
 
@@ -133,6 +134,7 @@ class Stream : public backend::Stream {
     return reinterpret_cast<Fence>(event);
   } catch (const DeviceError& error) {
     if (!ends_all_work(static_cast<CUresult>(error.code()))) throw;
+    report_failure(error);
     return spare;  // No work is left to wait for.
   }
 
@@ -143,7 +145,12 @@ class Stream : public backend::Stream {
     if (result == CUDA_ERROR_NOT_READY) return false;
     // It returns at once. compute-sanitizer takes a wait as proof of order, but no query.
     if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
-    check_unless_dead(result, "query a fence");
+    try {
+      check(result, "wait for work");
+    } catch (const DeviceError& error) {
+      if (!ends_all_work(result)) throw;
+      report_failure(error);
+    }
     return true;
   }
 
@@ -202,7 +209,7 @@ class Stream : public backend::Stream {
           "wait in a capture: the event was recorded outside it; wait before the capture begins");
     }
     if (const Ref<backend::Recorder> recorder = recorder_of(capture)) {
-      recorder->capture(stream_, command, [&] { put(command, true); });
+      recorder->capture(*this, command, [&] { put(command, true); });
       return;
     }
     // Another library's capture. Its raw replays will wait for nothing, so the host waits here.

@@ -26,18 +26,18 @@ constexpr bool versioned = std::same_as<Managed, DLManagedTensorVersioned>;
 template <class Managed>
 class Import final : public Owner {
  public:
-  Import(Kind kind, Handle& origin, Managed& managed, Extent extent)
-      : Owner(kind, std::move(origin)), managed_(managed), extent_(extent) {}
+  Import(Kind kind, Handle& origin, Managed& managed, MemoryRange range)
+      : Owner(kind, std::move(origin)), managed_(managed), memory_(range) {}
   ~Import() override {
     if (managed_.deleter != nullptr) managed_.deleter(&managed_);
   }
 
   void* native() override { return &managed_; }
-  [[nodiscard]] Extent extent() const noexcept override { return extent_; }
+  [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
 
  private:
   Managed& managed_;
-  Extent extent_;
+  MemoryRange memory_;
 };
 
 DLDevice device_of(Place place) {
@@ -144,8 +144,8 @@ template <class... T>
                     .lanes = tensor.dtype.lanes,
                     .padded = (flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0};
   try {
-    if (tensor.strides == nullptr) return {dtype, std::span(tensor.shape, rank)};
-    return {dtype, std::span(tensor.shape, rank), std::span(tensor.strides, rank)};
+    if (tensor.strides == nullptr) return {std::span(tensor.shape, rank), dtype};
+    return {std::span(tensor.shape, rank), std::span(tensor.strides, rank), dtype};
   } catch (const UsageError& error) {
     refuse("{}", error.what());
   }
@@ -224,8 +224,8 @@ class Service final : public backend::DLPack {
     Layout layout = layout_of(managed.dl_tensor, flags);
     std::byte* data = data_of(managed.dl_tensor, layout);
     if (owner != nullptr) return {*owner, data, std::move(layout), memory};
-    const Extent extent{.address = data + layout.lowest_byte(), .bytes = layout.span_bytes()};
-    return {make_owner<Import<Managed>>(import_kind_, origin, managed, extent), data,
+    const MemoryRange range{.address = data + layout.lowest_byte(), .bytes = layout.span_bytes()};
+    return {make_owner<Import<Managed>>(import_kind_, origin, managed, range), data,
             std::move(layout), memory};
   }
 

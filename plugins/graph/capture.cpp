@@ -62,8 +62,10 @@ class Capture final : public backend::Capture {
     end.dismiss();
   }
 
-  void capture(void* queue, const backend::Command& command,
+  void capture(backend::Stream& stream, const backend::Command& command,
                const std::function<void()>& issue) override {
+    hold_fork(stream);
+    void* queue = stream.queue();
     const NodeType type = type_of(command);
     if (type == NodeType::record || type == NodeType::wait) return issue();  // These become edges.
 
@@ -132,7 +134,21 @@ class Capture final : public backend::Capture {
   }
 
  private:
-  void for_each_owner(const Visitor& visit) const override { visit(*store_); }
+  void for_each_owner(const Visitor& visit) const override {
+    visit(*store_);
+    const std::scoped_lock lock(store_->mutex);
+    for (const Handle& fork : forks_) visit(*fork.owner());
+  }
+
+  /// Destroying a stream while it is in a capture would spoil that.
+  void hold_fork(backend::Stream& stream) {
+    if (&stream == &stream_) return;
+    with_store([&] {
+      if (std::ranges::count(forks_, &stream, &Handle::owner) == 0) {
+        forks_.push_back(Handle::share(stream));
+      }
+    });
+  }
 
   template <class Action>
   void with_store(const Action& action) {
@@ -152,6 +168,8 @@ class Capture final : public backend::Capture {
   backend::Stream& stream_;
   CUstream queue_;
   Ref<Store> store_;
+  /// Guarded by the store's mutex.
+  std::vector<Handle> forks_;
   std::uint64_t id_ = 0;
   /// Keeps each command with its node when threads share the capture.
   std::recursive_mutex issuing_;

@@ -14,11 +14,11 @@ class Graphs final : public backend::Graphs {
   explicit Graphs(backend::Registrar& registrar)
       : backend::Graphs(registrar),
         // The driver lets a running executable be destroyed, so none of these needs to wait.
-        kinds_{.graph = registrar.kind("graph", Release::at_drop),
-               .store = registrar.kind("graph.nodes", Release::at_drop),
-               .executable = registrar.kind("graph.executable", Release::at_drop),
+        kinds_{.graph = registrar.kind("graph", {.release = Release::at_drop}),
+               .store = registrar.kind("graph.nodes", {.release = Release::at_drop}),
+               .executable = registrar.kind("graph.executable", {.release = Release::at_drop}),
                .capture = registrar.kind("graph.capture"),
-               .memory = Kind("graph.memory", {.needs_origin = true, .recorded_only = true})} {}
+               .memory = registrar.kind("graph.memory", {.recorded_only = true})} {}
 
   std::string problem() override { return driver_problem(); }
 

@@ -30,7 +30,7 @@ std::size_t available_bytes() {
 
 class Heap final : public Allocator {
  public:
-  explicit Heap(Handle origin) : Allocator({.depends_on = std::move(origin)}) {}
+  explicit Heap(Handle origin) : Allocator({.keeps_alive = std::move(origin)}) {}
 
   void* allocate(std::size_t bytes, void* /*stream*/) override {
     void* data = nullptr;
@@ -48,7 +48,7 @@ class Heap final : public Allocator {
 
   MemoryStatistics statistics() override {
     const std::size_t used = used_;
-    return {.used = used, .reserved = used, .peak_reserved = peak_};
+    return {.used_bytes = used, .reserved_bytes = used, .peak_reserved_bytes = peak_};
   }
 
  private:

@@ -304,6 +304,11 @@ TEST_F(Cache, CanBeTurnedOffAndCleared) {
   options.cache = true;
   set_cache_options({.enabled = false, .folder = "cache"});
   EXPECT_EQ(build(), "off");
+  {
+    const Variable off("TENURE_CACHE", "0");
+    set_cache_options({.folder = "cache"});
+    EXPECT_EQ(build(), "off");
+  }
   EXPECT_FALSE(fs::exists("cache"));
 
   set_cache_options({.folder = "cache"});

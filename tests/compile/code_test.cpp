@@ -21,7 +21,7 @@ TEST_F(Loaded, CodeRunsFromEachFormatAndAfterSaving) {
   for (const Format format : {Format::cubin, Format::ptx}) {
     const Code code = compile(Source::cuda(assign_cu), {.target = device, .format = format});
     code.save("saved");
-    for (const Code& each : {code, Code::load("saved", device)}) {
+    for (const Code& each : {code, Code::from_file("saved", device)}) {
       stream.launch(each.kernel<void(int*, int, int)>("assign"), {}, to, ++value, 2);
       EXPECT_EQ(read(to), (Ints{value, value}));
       EXPECT_EQ(each.library().owner(), each.library(device).owner());

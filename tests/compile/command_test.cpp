@@ -44,9 +44,9 @@ TEST_F(Command, TakesItsOwnOutputAndLinksSeveralFiles) {
     "$T" compile caller.cu twice.ll a.ptx -DUNUSED --use_fast_math --arch sm_90 -o all.cubin
     "$T" compile caller.cu twice.ltoir -G --arch sm_90 -o debug.cubin)"));
   using Names = std::vector<std::string>;
-  EXPECT_EQ(Code::load("a.cubin").format(), Format::cubin);
-  EXPECT_EQ(Code::load("all.cubin").kernel_names(), (Names{"apply", "assign"}));
-  EXPECT_EQ(Code::load("debug.cubin").kernel_names(), Names{"apply"});
+  EXPECT_EQ(Code::from_file("a.cubin").format(), Format::cubin);
+  EXPECT_EQ(Code::from_file("all.cubin").kernel_names(), (Names{"apply", "assign"}));
+  EXPECT_EQ(Code::from_file("debug.cubin").kernel_names(), Names{"apply"});
 }
 
 TEST_F(Command, ShowsDiagnosticsAndAFailureLeavesTheOutputUntouched) {
@@ -66,6 +66,9 @@ TEST_F(Command, ShowsDiagnosticsAndAFailureLeavesTheOutputUntouched) {
   EXPECT_TRUE(exits(2, "\"$T\" compile a.cu --arch sm_90 -o out --emit elf", {"'elf'"}));
   EXPECT_TRUE(exits(2, "\"$T\" compile a.cu --arch sm_90 -o out -O3", {"-O3"}));
   EXPECT_TRUE(exits(2, "\"$T\" compile a.cu --arch sm_90 -o ./a.cu", {"overwrite"}));
+  EXPECT_TRUE(exits(2, "\"$T\" compile a.cu --arch 90 -o out", {"--arch", "'90'"}));
+  EXPECT_TRUE(exits(2, "\"$T\" compile a.cu --arch sm_90 -o out -maxrregcount=7", {"16 to 255"}));
+  EXPECT_TRUE(exits(0, R"("$T" doctor --help && "$T" plugins -h)", {"fixes", "its path"}));
   EXPECT_EQ(contents("out"), "old");
   EXPECT_EQ(contents("a.cu"), assign_cu);
 }

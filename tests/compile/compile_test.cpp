@@ -330,7 +330,8 @@ TEST_F(Compile, LinksFatbinsObjectsAndArchivesFromNvcc) {
   if (made.status != 0) GTEST_SKIP() << "needs an nvcc that works: " << made.output;
   const Code caller = cuda(calls_twice_cu, WITH(to_cubin, relocatable = true));
   for (const char* file : {"twice.fatbin", "twice.o", "twice.a"}) {
-    EXPECT_EQ(link({caller, Code::load(file)}, to_cubin).kernel_names(), Names{"apply"}) << file;
+    EXPECT_EQ(link({caller, Code::from_file(file)}, to_cubin).kernel_names(), Names{"apply"})
+        << file;
   }
   EXPECT_TRUE(
       refuses([] { return Code::from_bytes(bytes_of(contents("twice.fatbin")).first(200)); },
@@ -353,15 +354,15 @@ TEST_F(Compile, SavesTheStandardFormatAndReadsItBack) {
     const Code code = cuda(assign_cu, options);
     code.save("code");
     EXPECT_EQ(contents("code"), text_of(code));
-    EXPECT_EQ(text_of(Code::load("code")), text_of(code));
+    EXPECT_EQ(text_of(Code::from_file("code")), text_of(code));
   }
   fs::create_symlink("code", "link");
   cuda(assign_cu).save("link");
   EXPECT_TRUE(fs::is_symlink("link") && contents("code").starts_with("//"));
   EXPECT_TRUE(
       refuses<Error>([] { cuda(assign_cu).save("absent/code"); }, {"absent/code", "No such"}));
-  EXPECT_TRUE(refuses([] { return Code::load("absent"); }, {"absent", "No such"}));
-  EXPECT_TRUE(refuses([] { return Code::load("code").kernel("assign"); }, {"no device"}));
+  EXPECT_TRUE(refuses([] { return Code::from_file("absent"); }, {"absent", "No such"}));
+  EXPECT_TRUE(refuses([] { return Code::from_file("code").kernel("assign"); }, {"no device"}));
 }
 
 TEST_F(Compile, ACutCubinIsRefusedAndADamagedOneIsNeverReadPastItsEnd) {

@@ -13,6 +13,7 @@ class ManualTimeline final : public Timeline {
     std::atomic<std::uint64_t> finished{0};
     std::atomic<int> records{0};
     std::atomic<int> queries{0};
+    std::atomic<bool> failed{false};
 
     void finish_up_to(std::uint64_t count) {
       for (auto seen = finished.load();
@@ -53,7 +54,9 @@ class ManualTimeline final : public Timeline {
   }
   bool passed(Fence fence) override {
     ++queue->queries;
-    return queue->finished >= fence;
+    if (!queue->failed) return queue->finished >= fence;
+    report_failure(DeviceError("the queue failed", 1));
+    return true;
   }
   bool wait_for(Timeline& /*producer*/, Fence fence) override {
     waits.push_back(fence);

@@ -39,8 +39,8 @@ class Reference {
     lock.unlock();
     if (as_group) return {Group(handles), &entry};
     const Handle handle = own(&entry, [this](Entry* released) { check_release(*released); },
-                              {.depends_on = handles.empty() ? Handle() : handles[0]});
-    for (std::size_t i = 1; i < handles.size(); ++i) handle.depend_on(handles[i]);
+                              {.keeps_alive = handles.empty() ? Handle() : handles[0]});
+    for (std::size_t i = 1; i < handles.size(); ++i) handle.keep_alive(handles[i]);
     return {handle, &entry};
   }
 

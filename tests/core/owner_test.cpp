@@ -2,6 +2,8 @@
 
 #include "tests/support/test.hpp"
 
+import tenure.core;
+
 namespace tenure::test {
 namespace {
 
@@ -28,7 +30,7 @@ TEST_F(Owners, AnOwnedValueCanBeRead) {
 TEST_F(Owners, ADependentIsReleasedBeforeItsOwners) {
   std::string order;
   const auto named = [&](char name, Handle origin = {}) -> Handle {
-    return own(name, [&](char c) { order += c; }, {.depends_on = std::move(origin)});
+    return own(name, [&](char c) { order += c; }, {.keeps_alive = std::move(origin)});
   };
   Handle pool = named('p', named('c'));
   Handle buffer = named('b', pool);
@@ -42,11 +44,11 @@ TEST_F(Owners, AnEdgeThatWouldCloseACycleIsRefused) {
   const Probe probe;
   {
     const Handle a = probe.make();
-    const Handle b = probe.make({.depends_on = a});
+    const Handle b = probe.make({.keeps_alive = a});
     const Group c{b};
-    EXPECT_TRUE(refuses([&] { a.depend_on(c); }, {"cycle", "'user'", "'group'"}));
-    EXPECT_TRUE(refuses([&] { c.depend_on(c); }, {"cycle"}));
-    c.depend_on(a);
+    EXPECT_TRUE(refuses([&] { a.keep_alive(c); }, {"cycle", "'user'", "'group'"}));
+    EXPECT_TRUE(refuses([&] { c.keep_alive(c); }, {"cycle"}));
+    c.keep_alive(a);
   }
   EXPECT_EQ(probe.releases(), 2);
 }
@@ -57,7 +59,7 @@ TEST_F(Owners, RacingEdgesCannotCloseACycleBetweenThem) {
     const Handle b = own(2);
     std::atomic<int> refused = 0;
     const auto link = [&](const Handle& from, const Handle& to) {
-      refused += refuses([&] { from.depend_on(to); }, {"cycle"}) ? 1 : 0;
+      refused += refuses([&] { from.keep_alive(to); }, {"cycle"}) ? 1 : 0;
     };
     std::thread other([&] { link(a, b); });
     link(b, a);
@@ -74,8 +76,8 @@ TEST_F(Owners, AChainOfAMillionDoesNotOverflowTheStack) {
   for (int i = 0; i < length; ++i) {
     // By origin, by a later edge, and by a handle that the core cannot see.
     Handle next = own(i % 3 == 2 ? chain : Handle(), [&](Handle&) { ++released; },
-                      {.depends_on = i % 3 == 0 ? chain : Handle()});
-    if (i % 3 == 1) next.depend_on(chain);
+                      {.keeps_alive = i % 3 == 0 ? chain : Handle()});
+    if (i % 3 == 1) next.keep_alive(chain);
     chain = std::move(next);
   }
   EXPECT_EQ(released, 0);
@@ -85,7 +87,8 @@ TEST_F(Owners, AChainOfAMillionDoesNotOverflowTheStack) {
 
 TEST_F(Owners, WhatAReleaseThrowsGoesToTheHandler) {
   const Probe probe;
-  (void)own(0, [](int) { throw std::runtime_error("cannot close"); }, {.depends_on = probe.make()});
+  (void)own(0, [](int) { throw std::runtime_error("cannot close"); },
+            {.keeps_alive = probe.make()});
   EXPECT_EQ(take_errors(), std::vector<std::string>{"cannot close"});
   EXPECT_EQ(probe.releases(), 1);
 }
@@ -154,7 +157,7 @@ TEST_F(Owners, ANativeGettersOwnErrorComesThroughUnchanged) {
 
 TEST_F(Owners, ANativeHandleIsFoundThroughEdges) {
   int target = 0;
-  const Handle dependent = own(0, {.depends_on = make_owner<WithGetter>(&target)});
+  const Handle dependent = own(0, {.keeps_alive = make_owner<WithGetter>(&target)});
   EXPECT_EQ(dependent.native<int*>("with getter"), &target);
   EXPECT_TRUE(refuses([] { return own(0).native("with getter"); }, {"depends on no owner"}));
 }

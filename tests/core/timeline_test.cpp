@@ -23,7 +23,7 @@ class Timelines : public Test {
   /// An owner that holds `bytes` at `offset` of some imaginary memory.
   Handle memory(std::size_t offset, std::size_t bytes) const {
     static const std::array<char, 1000> range{};
-    return probe.make({.extent = {.address = &range.at(offset), .bytes = bytes}});
+    return probe.make({.memory = {.address = &range.at(offset), .bytes = bytes}});
   }
 
   Ref<ManualTimeline> a = make_owner<ManualTimeline>();
@@ -67,7 +67,7 @@ TEST_F(Timelines, FinishedWorkMeansReleaseOnTheSpot) {
 }
 
 TEST_F(Timelines, SynchronizeReleasesEverythingThatWaited) {
-  for (int i = 0; i < 1000; ++i) a->use({probe.make({.depends_on = probe.make()})});
+  for (int i = 0; i < 1000; ++i) a->use({probe.make({.keeps_alive = probe.make()})});
   a->synchronize();
   EXPECT_EQ(probe.releases(), 2000);
 }
@@ -166,8 +166,9 @@ TEST_F(Timelines, WorkWithoutACommitStampsNothing) {
 }
 
 struct Ordered : Owner {
-  explicit Ordered(std::atomic<Timeline*>& where)
-      : Owner(Kind("ordered", {.release = Release::in_order})), freed_on(where) {}
+  explicit Ordered(std::atomic<Timeline*>& where, Handle origin = {})
+      : Owner(Kind("ordered", {.release = Release::in_order}), std::move(origin)),
+        freed_on(where) {}
   void release_on(Timeline& timeline) override { freed_on = &timeline; }
   std::atomic<Timeline*>& freed_on;
 };
@@ -187,6 +188,53 @@ TEST_F(Timelines, AnInOrderReleaseIsQueuedAtTheDropOrIfExposedAtTheNextEnqueue) 
   EXPECT_EQ(probe.releases(), 2);
 }
 
+TEST_F(Timelines, TheOriginOfAnInOrderReleaseOutlastsThatRelease) {
+  struct Queued : Ordered {
+    using Ordered::Ordered;
+    void release_on(Timeline& timeline) override {
+      ++static_cast<ManualTimeline&>(timeline).queue->submitted;
+    }
+  };
+  b->expose();
+  std::atomic<Timeline*> unused = nullptr;
+  for (const Ref<ManualTimeline>& timeline : {a, b}) {
+    const Probe origin;
+    timeline->produce(make_owner<Queued>(unused, origin.make()));
+    timeline->use({});
+    ASSERT_EQ(timeline->queue->submitted, 3U);
+    timeline->queue->finish_one();
+    EXPECT_TRUE(origin.held());
+    timeline->queue->finish_all();
+    EXPECT_TRUE(origin.released());
+  }
+}
+
+TEST_F(Timelines, AWaitEndsThoughAnotherThreadKeepsAnExposedQueueBusy) {
+  a->expose();
+  const Handle handle = own(0);
+  a->use({handle});
+  auto wait = std::async(std::launch::async, [&] { wait_until_unused(handle); });
+  EXPECT_TRUE(eventually([&] {
+    a->queue->finish_up_to(a->use({}) - 1);
+    return wait.wait_for(0s) == std::future_status::ready;
+  }));
+  a->queue->finish_all();
+}
+
+TEST_F(Timelines, WaitsThrowForWorkThatFailedAndForNoOther) {
+  const Handle before = own(0);
+  const Handle after = own(0);
+  a->use({before});
+  a->synchronize();
+  a->use({after, probe.make()});
+  a->queue->failed = true;
+  EXPECT_TRUE(probe.released());
+  wait_until_unused(before);
+  EXPECT_TRUE(refuses<DeviceError>([&] { wait_until_unused(after); }, {"the queue failed"}));
+  EXPECT_TRUE(refuses<DeviceError>(synchronize, {"the queue failed"}));
+  synchronize();
+}
+
 TEST_F(Timelines, AnInOrderReleaseWaitsForOtherTimelines) {
   std::atomic<Timeline*> freed_on = nullptr;
   Handle handle = probe.watch(make_owner<Ordered>(freed_on));
@@ -203,7 +251,7 @@ TEST_F(Timelines, AnInOrderReleaseWaitsForOtherTimelines) {
 TEST_F(Timelines, AStallingReleaseWaitsUntilAllIsIdle) {
   a->use({});
   (void)probe.make(
-      {.kind = Kind("stalls", {.release = Release::when_idle}), .extent = {.bytes = 10}});
+      {.kind = Kind("stalls", {.release = Release::when_idle}), .memory = {.bytes = 10}});
   EXPECT_TRUE(probe.held());
   EXPECT_EQ(pending_bytes(), 10U);
   a->queue->finish_all();

@@ -29,9 +29,11 @@ TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
     gate.open();
     EXPECT_TRUE(refuses<DeviceError>([&] { stream.synchronize(); }, {"synchronize", "restart"}));
     EXPECT_THROW(stream.launch(kernel("nothing"), {}), DeviceError);
+    EXPECT_TRUE(refuses<DeviceError>([&] { wait_until_unused(tensor); }, {"restart"}));
     tensor = {};
     graph = {};
     replay = {};
+    EXPECT_TRUE(refuses<DeviceError>(synchronize, {"restart"}));
     synchronize();
     EXPECT_TRUE(producer.deleter.released() && call.released());
     EXPECT_EQ(take_errors(), std::vector<std::string>{});

@@ -247,6 +247,47 @@ TEST_F(Streams, EventsOrderStreams) {
   EXPECT_EQ(read(copy), Ints{2});
 }
 
+TEST_F(Streams, NativeEventsAndLibrariesCanBeBorrowedOrAdopted) {
+  const Stream other = device.create_stream();
+  const Current current(device);
+  CUevent native = nullptr;
+  RAW(cuEventCreate, &native, CU_EVENT_DISABLE_TIMING);
+  const Probe probe;
+  Event adopted = probe.watch(Event::adopt(device, native));
+  const Library library = load_kernels();
+  const Kernel assign = Library::borrow(device, library.native()).kernel("assign");
+  const Buffer value = ints({1});
+  Gate gate(stream);
+  stream.launch(assign, {}, value, 2, 1);
+  stream.record(Event::borrow(device, native));
+  other.wait(std::exchange(adopted, {}));
+  EXPECT_TRUE(probe.held()) << "the wait is work that uses the event";
+  gate.open();
+  other.synchronize();
+  EXPECT_EQ(read(value), Ints{2});
+  EXPECT_TRUE(probe.released());
+  EXPECT_TRUE(refuses([&] { return Event::adopt(device, nullptr); }, {"null"}));
+  EXPECT_TRUE(refuses([&] { return Library::adopt(device, nullptr); }, {"null"}));
+}
+
+TEST_F(Streams, MemoryMarkedReadyWaitsForItsForeignProducer) {
+  const Stream producer = Stream::adopt(device, raw_stream());
+  const Buffer value = ints({1});
+  const Buffer copy = ints({0});
+  Gate gate(producer);
+  {
+    const Current current(device);
+    RAW(cuMemsetD32Async, value.native<CUdeviceptr>(), 2, 1, producer.native<CUstream>());
+  }
+  producer.mark_ready(value);
+  stream.copy(copy, value);
+  settle();
+  EXPECT_FALSE(stream.done());
+  gate.open();
+  EXPECT_EQ(read(copy), Ints{2});
+  EXPECT_TRUE(refuses([&] { producer.mark_ready({}); }, {"empty"}));
+}
+
 TEST_F(Streams, ForeignWorkThatThrowsStillKeepsWhatItNamed) {
   const Probe probe;
   Gate gate(stream);

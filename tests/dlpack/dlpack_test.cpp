@@ -50,8 +50,8 @@ TEST_F(DLPack, EmptyTensorsScalarsAndNullDeletersImport) {
 TEST_F(DLPack, NegativeAndZeroStridesRoundTripWithTheirByteExtent) {
   const Tensor tensor =
       from_dlpack(producer.give(&data[8], {.shape = {3, 5, 2}, .strides = {-4, 0, 1}}));
-  EXPECT_EQ(tensor.owner()->extent().address, data.data());
-  EXPECT_EQ(tensor.owner()->extent().bytes, 10 * sizeof(int));
+  EXPECT_EQ(tensor.owner()->memory_range().address, data.data());
+  EXPECT_EQ(tensor.owner()->memory_range().bytes, 10 * sizeof(int));
   const Tensor back = from_dlpack(to_dlpack(tensor));
   EXPECT_EQ(back.strides(), Dims(-4, 0, 1));
   EXPECT_EQ(back.at<int>({2, 4, 1}), 1);

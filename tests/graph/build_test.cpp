@@ -209,20 +209,34 @@ TEST_F(Graphs, WrongArgumentsAreRefusedOnCreationAndOnChange) {
                       {"'assign'", "argument 1", "8 bytes", "4 bytes"}));
   const Node node = graph.launch(assign, {}, to, 6, 1);
   const Executable replay = graph.instantiate();
-  const auto check = [&](const NodeChange& change) {
-    EXPECT_TRUE(refuses([&] { change.launch(assign, {}, to); }, {"'assign'", "3 arg", "1 were"}));
-    EXPECT_TRUE(refuses([&] { change.set_argument(1, 1.0); },
+  const auto check = [&](const auto& change) {
+    EXPECT_TRUE(refuses([&] { change().launch(assign, {}, to); }, {"'assign'", "3 arg", "1 were"}));
+    EXPECT_TRUE(refuses([&] { change().set_argument(1, 1.0); },
                         {"'assign'", "argument 1", "8 bytes", "4 bytes"}));
-    EXPECT_TRUE(refuses([&] { change.set_argument(3, 1); }, {"'assign'", "takes 3"}));
-    EXPECT_TRUE(refuses([&] { change.fill(to, 1); }, {"kernel", "cannot become fill"}));
+    EXPECT_TRUE(refuses([&] { change().set_argument(3, 1); }, {"'assign'", "takes 3"}));
+    EXPECT_TRUE(refuses([&] { change().fill(to, 1); }, {"kernel", "cannot become fill"}));
     EXPECT_TRUE(
-        refuses([&] { change.launch(assign, {.cooperative = true}, to, 1, 1); }, {"must stay"}));
+        refuses([&] { change().launch(assign, {.cooperative = true}, to, 1, 1); }, {"must stay"}));
   };
-  check(node.change());
-  check(replay.change(node));
+  check([&] { return node.change(); });
+  check([&] { return replay.change(node); });
   EXPECT_EQ(graph.nodes().size(), 1U);
   stream.launch(replay);
   EXPECT_EQ(read(to), Ints{6});
+}
+
+template <class Change>
+constexpr bool changes =
+    requires(Change change) { static_cast<Change>(change).set_argument(0, 1); };
+static_assert(changes<NodeChange&&> && !changes<NodeChange&>, "it holds nothing, so is not kept");
+static_assert(!std::is_convertible_v<decltype(Graph().after({})), Graph>);
+
+TEST_F(Graphs, ASwitchHasItsBodies) {
+  const Graph graph(device);
+  const Node choice = graph.after({}).run_switch(graph.create_condition(), 3);
+  EXPECT_EQ(choice.body_count(), 3U);
+  EXPECT_EQ(graph.join().body_count(), 0U);
+  EXPECT_TRUE(refuses([&] { return choice.body(3); }, {"body 3", "has 3"}));
 }
 
 TEST_F(Graphs, AGraphCannotHoldItself) {
@@ -233,7 +247,7 @@ TEST_F(Graphs, AGraphCannotHoldItself) {
   EXPECT_TRUE(refuses([&] { replay.change(node).retain(replay); }, {"cycle"}));
   const Handle middle = own(0);
   const Group outer{middle};
-  middle.depend_on(graph);
+  middle.keep_alive(graph);
   EXPECT_TRUE(refuses([&] { return graph.retain(outer); }, {"cycle"}));
 }
 

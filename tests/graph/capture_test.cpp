@@ -119,10 +119,19 @@ TEST_F(Captures, AGlobalCaptureSurvivesDropsAndUseOnAnyThread) {
   CUgraph graph = raw_capture(captured.native<CUstream>(), [&] {
     captured.fill(out, 1);
     const auto disturb = [&](std::vector<Handle>& set) {
+      const auto intact_after = [&](const char* step) {
+        CUstreamCaptureStatus status{};
+        RAW(cuStreamIsCapturing, captured.native<CUstream>(), &status);
+        EXPECT_EQ(status, CU_STREAM_CAPTURE_STATUS_ACTIVE) << "after " << step;
+      };
       set.clear();
+      intact_after("the drops");
       const Stream fresh = Device::cuda(0).create_stream();
-      fresh.launch(load_kernels().kernel("assign"), {}, fresh.allocate(1 << 24), 1, 1);
+      const Kernel assign = load_kernels().kernel("assign");
+      intact_after("loading");
+      fresh.launch(assign, {}, fresh.allocate(1 << 24), 1, 1);
       (void)device.pinned_memory().allocate(123'456);
+      intact_after("allocating and launching");
       fresh.synchronize();
     };
     disturb(sets[0]);
@@ -167,6 +176,26 @@ TEST_F(Captures, AnExceptionEndsTheCaptureOnEveryStream) {
   EXPECT_EQ(probe.releases(), 1);
   expect_usable(stream);
   expect_usable(side);
+}
+
+TEST_F(Captures, AForkedStreamStaysUntilTheEnd) {
+  const Probe probe;
+  const Buffer value = ints({0});
+  const Graph graph = capture(stream, [&] {
+    {
+      const Stream side = probe.watch(device.create_stream());
+      EXPECT_FALSE(side.is_capturing());
+      side.wait(stream);
+      EXPECT_TRUE(side.is_capturing());
+      side.fill(value, 3);
+      stream.wait(side);
+    }
+    EXPECT_TRUE(probe.held());
+  });
+  EXPECT_TRUE(probe.released());
+  EXPECT_FALSE(stream.is_capturing());
+  stream.launch(graph.instantiate());
+  EXPECT_EQ(read(value), Ints{3});
 }
 
 TEST_F(Captures, AnUnjoinedForkIsRefused) {

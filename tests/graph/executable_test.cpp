@@ -1,5 +1,7 @@
 #include "tests/support/cuda.hpp"
 
+import tenure.core;
+
 namespace tenure::test {
 namespace {
 

@@ -79,7 +79,7 @@ TEST_F(Inspection, RecordsNothingWhileOff) {
   track_owners(true);
   const Group seen = named("seen", Group{unseen});
   EXPECT_EQ(entry("unseen").id, 0U);
-  EXPECT_TRUE(entry("seen").owners.empty());
+  EXPECT_TRUE(entry("seen").keeps_alive.empty());
   EXPECT_EQ(unseen.label(), "unseen");
 }
 
@@ -89,7 +89,7 @@ TEST_F(Inspection, EveryPathIsAShortestOneInRandomGraphs) {
     std::vector<Handle> nodes;
     for (std::size_t i = 0; i < 40; ++i) {
       nodes.push_back(own(i));
-      for (int edge = 0; i > 0 && edge < 2; ++edge) nodes[i].depend_on(nodes[random() % i]);
+      for (int edge = 0; i > 0 && edge < 2; ++edge) nodes[i].keep_alive(nodes[random() % i]);
     }
     std::erase_if(nodes, [&](const Handle&) { return random() % 8 != 0; });
     const std::vector<LiveOwner> owners = leaks();
@@ -98,21 +98,22 @@ TEST_F(Inspection, EveryPathIsAShortestOneInRandomGraphs) {
       const std::uint64_t root = at(id)->root;
       int steps = 0;
       for (; at(id)->held_by != 0; id = at(id)->held_by, ++steps) {
-        EXPECT_NE(std::ranges::count(at(at(id)->held_by)->owners, id), 0);
+        EXPECT_NE(std::ranges::count(at(at(id)->held_by)->keeps_alive, id), 0);
       }
       EXPECT_TRUE(id == root && at(id)->handles == 1);
       return steps;
     };
     EXPECT_EQ(std::ranges::count(owners, 0U, &LiveOwner::held_by), std::ssize(nodes));
     for (const LiveOwner& dependent : owners) {
-      for (const std::uint64_t id : dependent.owners) EXPECT_LE(depth(id), depth(dependent.id) + 1);
+      for (const std::uint64_t id : dependent.keeps_alive)
+        EXPECT_LE(depth(id), depth(dependent.id) + 1);
     }
   }
 }
 
 TEST_F(Inspection, ShortensThePathsOfALongChain) {
   Handle chain = named("first", own(0));
-  for (int i = 0; i < 5000; ++i) chain = own(i, {.depends_on = chain});
+  for (int i = 0; i < 5000; ++i) chain = own(i, {.keeps_alive = chain});
   chain.set_label("last");
   const std::string report = to_text(leaks());
   const std::size_t begin = report.find("held by");
@@ -124,7 +125,7 @@ TEST_F(Inspection, ShortensThePathsOfALongChain) {
 
 TEST_F(Inspection, JsonHasEveryFieldAndKeepsAnyLabel) {
   const std::string label = std::string("\"}], \\ é 𝄞\n\t") + '\0' + "\x7f";
-  const Group group{named(label, own(0, {.extent = {.bytes = 12}}))};
+  const Group group{named(label, own(0, {.memory = {.bytes = 12}}))};
   const auto parsed = nlohmann::json::parse(to_json(leaks()));
   const LiveOwner held = entry(label);
   ASSERT_EQ(parsed.size(), 2U);
@@ -134,12 +135,12 @@ TEST_F(Inspection, JsonHasEveryFieldAndKeepsAnyLabel) {
                                        {"label", label},
                                        {"bytes", 12},
                                        {"handles", 0},
-                                       {"owners", none},
+                                       {"keeps_alive", none},
                                        {"in_use_on", none},
                                        {"held_by", held.held_by},
                                        {"root", held.root},
                                        {"hold", "handle"}}));
-  EXPECT_EQ(parsed[1]["owners"], nlohmann::json::array({held.id}));
+  EXPECT_EQ(parsed[1]["keeps_alive"], nlohmann::json::array({held.id}));
   EXPECT_TRUE(nlohmann::json::parse(to_json({})).empty());
 
   for (unsigned seed = 0; seed < 300; ++seed) {
@@ -160,7 +161,7 @@ TEST_F(Inspection, DotDrawsEdgesAndWorkAndKeepsALabelInsideItsString) {
   const LiveOwner model = entry("model");
   const std::string dot = to_dot(snapshot());
   EXPECT_TRUE(dot.starts_with("digraph tenure {") && dot.ends_with("}\n"));
-  EXPECT_TRUE(mentions(dot, {text("{} -> {} [style=bold]", model.id, model.owners.at(0)),
+  EXPECT_TRUE(mentions(dot, {text("{} -> {} [style=bold]", model.id, model.keeps_alive.at(0)),
                              text("{} -> {} [style=dashed", entry("upload").id, model.id),
                              R"(\"x\\\"]; a -> b &amp;lt; \\\\N\""];)", "held by 1 handle"}));
 }

@@ -1,4 +1,8 @@
 /// Tenure beside nvcc and the CUDA runtime.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
 #include <cstring>
 
 #include "embedded_kernels.hpp"
@@ -8,6 +12,10 @@
 
 namespace tenure::test {
 namespace {
+
+static_assert(dtype_of<const __half> == dtype::float16 && dtype_of<nv_bfloat16> == dtype::bfloat16);
+static_assert(dtype_of<__nv_fp8_e4m3>.code == DType::Code::float8_e4m3fn);
+static_assert(dtype_of<__nv_fp8_e5m2>.code == DType::Code::float8_e5m2);
 
 TEST(EmbeddedKernels, AreOneWholeFatbin) {
   struct Header {

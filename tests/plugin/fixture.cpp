@@ -18,7 +18,7 @@ class Maker final : public fixture::Maker {
 
   Handle make(int& releases) override {
     return own(&releases, [](int* count) { ++*count; },
-               {.kind = kind_, .depends_on = Handle::share(*this)});
+               {.kind = kind_, .keeps_alive = Handle::share(*this)});
   }
 
  private:

@@ -12,6 +12,7 @@ functional memory optional span string string_view utility vector"""
 
 GLOBALS = """
 import tenure;
+import tenure.plugin;
 tenure::Device device;
 tenure::Stream stream, side;
 tenure::Kernel kernel;

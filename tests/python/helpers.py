@@ -39,7 +39,7 @@ class Driver:
         opened = np.from_dlpack(word)
         opened[0] = 0
         with self.current() as cuda:
-            handle, address = ctypes.c_void_p(stream.native), ctypes.c_void_p(word.address)
+            handle, address = ctypes.c_void_p(stream.native()), ctypes.c_void_p(word.address)
             assert cuda.cuStreamWaitValue32_v2(handle, address, 1, 0) == 0
         stream.retain(word)
         watchdog = threading.Timer(10, opened.fill, [1])

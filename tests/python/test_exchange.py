@@ -127,7 +127,7 @@ def test_a_consumer_waits_for_a_producer_that_is_still_writing(gpu, driver, dire
         foreign = Foreign(source)
         consumer.copy(target, foreign if directly else tenure.from_dlpack(foreign)[:])
         assert still(lambda: not consumer.done())
-    assert foreign.streams == [consumer.native if directly else None]
+    assert foreign.streams == [consumer.native() if directly else None]
     assert download(target).tolist() == [9] * 4
 
 
@@ -188,10 +188,10 @@ def test_numpy_allocates_its_own_outputs():
 def test_a_stream_is_borrowed_from_any_librarys_spelling(gpu):
     stream = gpu.create_stream()
     for name in ("cuda_stream", "ptr"):
-        spelt = type("Theirs", (), {name: stream.native})()
-        assert tenure.Stream.borrow(gpu, spelt).native == stream.native
-    assert tenure.Stream.borrow(gpu, stream).native == stream.native
-    assert tenure.Stream.borrow(gpu, 0).native == 1
+        spelt = type("Theirs", (), {name: stream.native()})()
+        assert tenure.Stream.borrow(gpu, spelt).native() == stream.native()
+    assert tenure.Stream.borrow(gpu, stream).native() == stream.native()
+    assert tenure.Stream.borrow(gpu, 0).native() == 1
     with pytest.raises(TypeError, match="stream"):
         tenure.Stream.borrow(gpu, "default")
 

@@ -140,7 +140,7 @@ def test_a_side_stream_waits_for_what_torch_has_queued(
     with torch.cuda.stream(torch.cuda.default_stream() if default else torch.cuda.Stream()):
         x, out = torch.zeros(N, device="cuda"), torch.zeros(N, device="cuda")
         current = tenure.current_stream(x)
-        assert current.native == (torch.cuda.current_stream().cuda_stream or 1)
+        assert current.native() == (torch.cuda.current_stream().cuda_stream or 1)
         with driver.holding(current):
             x.fill_(4)
             side.launch(
@@ -198,9 +198,22 @@ def test_a_tenure_graph_replays_on_dropped_torch_tensors(torch, gpu, twice):
     executable = capture.graph.instantiate()
     del x, capture
     torch.full((N,), -1.0, device="cuda")
-    side.replay(executable)
+    side.launch(executable)
     side.synchronize()
     assert out.min().item() == 6
+
+
+def test_a_tenure_graph_replays_on_dropped_cupy_arrays(cupy, gpu, twice):
+    side, out = gpu.create_stream(), cupy.zeros(N, "float32")
+    x = cupy.full(N, 3, "float32")
+    side.launch(twice, 64, 256, x, x, N)
+    with side.capture() as capture:
+        side.launch(twice, 64, 256, out, x, N)
+    del x
+    cupy.full(N, -1, "float32")
+    side.launch(capture.graph.instantiate())
+    side.synchronize()
+    assert out.min().item() == 12
 
 
 def test_a_loop_of_gigabyte_temporaries_stays_within_the_budget(torch, gpu, assign):

@@ -2,7 +2,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import download, eventually, still, upload
+from helpers import Foreign, download, eventually, still, upload
 
 import tenure
 
@@ -30,7 +30,7 @@ def test_a_replay_keeps_what_was_captured_until_it_has_run(gpu, driver):
     del source, graph
     assert not download(target).any()
     with driver.holding(stream):
-        stream.replay(executable)
+        stream.launch(executable)
         del executable
         assert still(lambda: alive() is not None)
     assert download(target).tolist() == [[1, 3], [2, 4]]
@@ -46,7 +46,7 @@ def test_an_update_lets_go_of_the_old_arguments(gpu):
     assert still(lambda: alive() is not None)
     executable.update(captured_copy(stream, target, pinned(gpu, 2)))
     assert eventually(lambda: alive() is None)
-    stream.replay(executable)
+    stream.launch(executable)
     stream.synchronize()
     assert (download(target) == 2).all()
 
@@ -60,3 +60,25 @@ def test_an_exception_discards_the_capture_and_leaves_the_stream_usable(gpu):
         _ = capture.graph
     stream.fill(target[1:], 2)
     assert download(target).tolist() == [0, 2]
+
+
+def test_a_producer_is_not_told_to_order_a_stream_that_is_being_captured(gpu):
+    stream, target = gpu.create_stream(), gpu.empty(2, "int32")
+    source = Foreign(upload(gpu, np.array([4, 5], "int32")))
+    stream.copy(target, source)
+    with stream.capture() as capture:
+        assert stream.is_capturing()
+        stream.copy(target, source)
+    assert source.streams == [stream.native(), None]
+    stream.fill(target, 0)
+    stream.launch(capture.graph.instantiate())
+    stream.synchronize()
+    assert download(target).tolist() == [4, 5]
+
+
+def test_launch_takes_an_executable_alone(gpu):
+    stream = gpu.create_stream()
+    graph = captured_copy(stream, pinned(gpu, 0), gpu.empty((2, 2), "int32"))
+    for arguments in ([], [graph], [None], [graph.instantiate(), 1]):
+        with pytest.raises(TypeError, match="executable"):
+            stream.launch(*arguments)

@@ -146,7 +146,7 @@ def test_integers_are_taken_up_to_their_limits(dtype):
 def test_compiling_needs_no_gpu_and_errors_carry_the_log():
     assert bytes(tenure.compile(SOURCE, "sm_90")).startswith(b"\x7fELF")
     with pytest.raises(tenure.CompileError, match=r"(?s)mine\.cu.*missing"):
-        tenure.compile("__global__ void f() { missing(); }", "sm_90", name="mine.cu")
+        tenure.compile("__global__ void f() { missing(); }", "sm_90", filename="mine.cu")
 
 
 def test_compile_options_take_effect():

@@ -117,6 +117,10 @@ def test_bad_indices_are_refused():
 
 def test_expect_names_every_difference():
     tensor = tenure.from_dlpack(np.zeros((2, 3), "float32"))
-    assert tensor.expect(dtype=np.float32, shape=(-1, 3), device=tenure.Device.host()) is tensor
+    assert tensor.expect(dtype=np.float32, shape=(-1, 3), place=tenure.Device.host()) is tensor
+    assert tensor.expect(place=tensor.place) is tensor
+    for place in ("cuda:1", "gpu", "cuda:-1", "host:0"):
+        with pytest.raises(tenure.UsageError, match=place):
+            tensor.expect(place=place)
     with pytest.raises(ValueError, match=r"weights: .*int8.*float32.*\[4\].*\[2, 3\]"):
         tensor.expect(dtype="int8", shape=4, name="weights")

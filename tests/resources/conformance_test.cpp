@@ -11,7 +11,7 @@ namespace {
 class RawMemory final : public Allocator {
  public:
   explicit RawMemory(const Device& device)
-      : Allocator({.place = device, .release = Release::when_idle, .depends_on = device}),
+      : Allocator({.place = device, .release = Release::when_idle, .keeps_alive = device}),
         context_(device.native<CUcontext>()) {}
 
   void* allocate(std::size_t bytes, void* /*stream*/) override {
@@ -27,7 +27,7 @@ class RawMemory final : public Allocator {
   }
 
   MemoryStatistics statistics() override {
-    return {.used = used_, .reserved = used_, .peak_reserved = used_};
+    return {.used_bytes = used_, .reserved_bytes = used_, .peak_reserved_bytes = used_};
   }
 
  private:
@@ -49,7 +49,7 @@ class RawMemory final : public Allocator {
 class Forwarder final : public Allocator {
  public:
   explicit Forwarder(const MemoryResource& from)
-      : Allocator({.place = from.place(), .release = Release::in_order, .depends_on = from}) {}
+      : Allocator({.place = from.place(), .release = Release::in_order, .keeps_alive = from}) {}
 
   void* allocate(std::size_t bytes, void* stream) override {
     return upstream().allocate(bytes, stream);
@@ -122,7 +122,7 @@ class EveryResource : public CudaTest, public testing::WithParamInterface<Subjec
     return eventually([&] {
       synchronize();
       resource.trim(unlimited);
-      return resource.statistics().used == used;
+      return resource.statistics().used_bytes == used;
     });
   }
 
@@ -192,13 +192,13 @@ TEST_P(EveryResource, CountsWhatIsInUseAndTrimsTheRest) {
   const MemoryStatistics before = resource.statistics();
   Buffer buffer = resource.allocate(bytes);
   const MemoryStatistics during = resource.statistics();
-  EXPECT_GE(during.used, before.used + bytes);
-  EXPECT_GE(during.reserved, during.used);
-  EXPECT_GE(during.peak_reserved, during.reserved);
+  EXPECT_GE(during.used_bytes, before.used_bytes + bytes);
+  EXPECT_GE(during.reserved_bytes, during.used_bytes);
+  EXPECT_GE(during.peak_reserved_bytes, during.reserved_bytes);
   buffer = {};
-  EXPECT_TRUE(comes_back_to(before.used));
+  EXPECT_TRUE(comes_back_to(before.used_bytes));
   resource.trim();
-  EXPECT_LE(resource.statistics().reserved, before.reserved);
+  EXPECT_LE(resource.statistics().reserved_bytes, before.reserved_bytes);
 }
 
 long stalling_calls() {
@@ -256,7 +256,7 @@ TEST_P(EveryResource, LeavesAnotherLibrarysCaptureIntact) {
 TEST_P(EveryResource, ServesThreadsWithoutSharingAByte) {
   synchronize();
   resource.trim(unlimited);
-  const std::size_t before = resource.statistics().used;
+  const std::size_t before = resource.statistics().used_bytes;
   std::atomic<int> wrong{0};
   {
     std::vector<std::jthread> threads;

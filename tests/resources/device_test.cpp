@@ -17,8 +17,8 @@ TEST_F(Properties, AgreeWithTheDriver) {
   EXPECT_FALSE(gpu.name.empty());
   EXPECT_EQ(gpu.pci_address.size(), std::string("00000000:00:00.0").size()) << gpu.pci_address;
   EXPECT_EQ(gpu.warp_size, 32);
-  EXPECT_EQ(gpu.threads_per_block, 1024);
-  EXPECT_GE(gpu.threads_per_multiprocessor, gpu.threads_per_block);
+  EXPECT_EQ(gpu.max_block_threads, 1024);
+  EXPECT_GE(gpu.threads_per_multiprocessor, gpu.max_block_threads);
   EXPECT_GE(gpu.shared_bytes_per_multiprocessor, gpu.shared_bytes_per_block);
   EXPECT_EQ(gpu.has_clusters, gpu.architecture >= 90);
   EXPECT_GE(gpu.driver_version, 13000);

@@ -12,11 +12,11 @@ using Pools = CudaTest;
 
 TEST_F(Pools, KeepFreedMemoryUpToTheirThreshold) {
   const auto kept = [&](std::size_t threshold) {
-    const MemoryResource pool = device.create_pool({.release_threshold = threshold});
+    const MemoryResource pool = device.create_pool({.release_threshold_bytes = threshold});
     (void)stream.allocate(64 * mebibyte, pool);
     stream.synchronize();
-    EXPECT_GE(pool.statistics().peak_reserved, 64 * mebibyte);
-    return pool.statistics().reserved;
+    EXPECT_GE(pool.statistics().peak_reserved_bytes, 64 * mebibyte);
+    return pool.statistics().reserved_bytes;
   };
   EXPECT_GE(kept(unlimited), 64 * mebibyte);
   EXPECT_EQ(kept(0), 0U);
@@ -30,7 +30,7 @@ TEST_F(Pools, ReuseMemoryInStreamOrderWithTheHostAhead) {
     stream.launch(kernel("assign"), {}, stream.allocate(64 * mebibyte, pool), round, n);
     EXPECT_EQ(pending_bytes(), 0U);
   }
-  EXPECT_LT(pool.statistics().peak_reserved, 64 * mebibyte * 3);
+  EXPECT_LT(pool.statistics().peak_reserved_bytes, 64 * mebibyte * 3);
 }
 
 TEST_F(Pools, RefuseWhatCannotWork) {
@@ -96,11 +96,11 @@ TEST_F(RunningOut, TheErrorGivesTheSizeAskedFreeAndHeld) {
 TEST_F(RunningOut, MoreThanTheDeviceHasFailsAndEmptiesTheDefaultPoolFirst) {
   (void)stream.allocate(64 * mebibyte);
   stream.synchronize();
-  EXPECT_GE(device.memory().statistics().reserved, 64 * mebibyte);
+  EXPECT_GE(device.memory().statistics().reserved_bytes, 64 * mebibyte);
   const std::size_t bytes = 2 * device.properties().memory_bytes;
   EXPECT_TRUE(refuses<OutOfMemory>([&] { return device.plain_memory().allocate(bytes); },
                                    {"out of memory"}));
-  EXPECT_LT(device.memory().statistics().reserved, 64 * mebibyte);
+  EXPECT_LT(device.memory().statistics().reserved_bytes, 64 * mebibyte);
   EXPECT_EQ(read(ints({4})), Ints{4});
 }
 
@@ -177,13 +177,13 @@ TEST_F(Growing, KeepsTheAddressTheContentsAndOneOwner) {
   const MemoryResource memory = device.create_virtual_memory(1024 * mebibyte);
   Buffer small = probe.watch(memory.allocate(sizeof(int)));
   stream.fill(small, 11);
-  const std::size_t first = memory.statistics().reserved;
+  const std::size_t first = memory.statistics().reserved_bytes;
   EXPECT_LE(first, 4 * mebibyte);
 
   Buffer large = memory.grow(memory.grow(small, 5 * mebibyte), 9 * mebibyte);
   EXPECT_EQ(large.data(), small.data());
   EXPECT_EQ(large.size(), 9 * mebibyte);
-  EXPECT_GE(memory.statistics().reserved, 9 * mebibyte);
+  EXPECT_GE(memory.statistics().reserved_bytes, 9 * mebibyte);
   EXPECT_EQ(memory.grow(large, 8).size(), 8U);
   EXPECT_EQ(std::ranges::max(live(), {}, &LiveOwner::bytes).bytes, 9 * mebibyte);
 
@@ -198,7 +198,7 @@ TEST_F(Growing, KeepsTheAddressTheContentsAndOneOwner) {
   gate.open();
   EXPECT_EQ(read(result), Ints{31});
   EXPECT_TRUE(probe.released());
-  EXPECT_EQ(memory.statistics().reserved, 0U);
+  EXPECT_EQ(memory.statistics().reserved_bytes, 0U);
 }
 
 TEST_F(Growing, ARefusalLeavesTheBufferAsItWas) {

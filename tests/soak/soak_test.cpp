@@ -119,7 +119,7 @@ TEST_F(Soak, EndsWithRightSumsNoOwnersAndFlatMemory) {
     synchronize();
     for (const Lane& lane : lanes) EXPECT_EQ(read(lane.sum), Ints{lane.expected});
     EXPECT_TRUE(eventually([&] { return live().size() == owners; }));
-    memory.push_back({heap_bytes(), device.memory().statistics().reserved});
+    memory.push_back({heap_bytes(), device.memory().statistics().reserved_bytes});
     std::puts(text("after {} operations: heap {} KiB, pool {} KiB", (quarter + 1) * operations / 4,
                    memory.back()[0] / 1024, memory.back()[1] / 1024)
                   .c_str());

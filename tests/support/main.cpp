@@ -13,6 +13,7 @@ int main(int argc, char** argv) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   // Tests leave the user's compile cache alone.
   setenv("TENURE_CACHE_DIR", (tenure::test::test_folder() / "cache").c_str(), 1);
+  unsetenv("TENURE_CACHE");
   tenure::track_owners(true);
   testing::InitGoogleTest(&argc, argv);
   GTEST_FLAG_SET(death_test_style, "threadsafe");

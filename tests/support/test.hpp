@@ -60,7 +60,7 @@ class Probe {
   /// Counts the release of `handle`'s owner, and passes the handle on.
   template <class T>
   T watch(T handle) const {
-    handle.depend_on(make());
+    handle.keep_alive(make());
     return handle;
   }
 

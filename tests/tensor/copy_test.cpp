@@ -26,7 +26,7 @@ Layout random_layout(Random& random, DType dtype, const Dims& shape) {
     strides[axis] = below(random, 4) == 0 ? -step : step;
     step *= shape[axis];
   }
-  return {dtype, shape, strides};
+  return {shape, strides, dtype};
 }
 
 /// Of the element at a row-major position, from the first element.
@@ -49,7 +49,7 @@ struct Sample {
         tensor(buffer.view(layout, offset)) {
     for (unsigned char& byte : bytes) byte = static_cast<unsigned char>(random());
     const auto kept = own(bytes);
-    stream.copy(buffer, Buffer(kept, kept->data(), kept->size()));
+    stream.copy(buffer, Buffer(kept, kept->data(), kept->size(), {}));
     stream.synchronize();
   }
 
@@ -61,7 +61,7 @@ struct Sample {
 
 Bytes contents(const Stream& stream, const Buffer& buffer) {
   const auto bytes = own(Bytes(buffer.size()));
-  stream.copy(Buffer(bytes, bytes->data(), bytes->size()), buffer);
+  stream.copy(Buffer(bytes, bytes->data(), bytes->size(), {}), buffer);
   stream.synchronize();
   return *bytes;
 }
@@ -103,7 +103,7 @@ void check_fill(const Stream& stream, DType dtype, const T& value) {
     Random random(seed);
     const Dims shape{3, 1 + seed};
     Sample to(random, stream, stream.device().memory(),
-              seed % 3 == 0 ? Layout(dtype, shape) : random_layout(random, dtype, shape));
+              seed % 3 == 0 ? Layout(shape, dtype) : random_layout(random, dtype, shape));
     stream.fill(to.tensor, value);
     for (std::int64_t position = 0; position < to.tensor.size(); ++position) {
       std::ranges::copy(pattern,
@@ -139,7 +139,7 @@ TEST_F(HostCopy, FillsExactlyTheElementsWithAValueOfAnySize) {
 TEST_F(HostCopy, RefusesOverlapButTakesInterleavedViews) {
   const Stream stream = Device::host().create_stream();
   const Tensor t = from_dlpack(Producer().give_counting({4, 4}));
-  const Tensor repeating(t, t.data(), Layout(dtype::int32, Dims(2, 2), Dims(1, 1)));
+  const Tensor repeating(t, t.data(), Layout(Dims(2, 2), Dims(1, 1), dtype::int32), {});
   EXPECT_TRUE(refuses([&] { stream.copy(t, t.permute({1, 0})); }, {"overlaps the source"}));
   EXPECT_TRUE(refuses([&] { stream.copy(repeating, stream.empty({2, 2}, dtype::int32)); },
                       {"overlaps itself"}));
@@ -190,6 +190,17 @@ TEST_F(DeviceCopy, KeepsBothSidesUntilItHasRun) {
   gate.open();
   EXPECT_EQ(read(result), (Ints{1, 3, 2, 4}));
   EXPECT_TRUE(source.released() && target.released() && extra.released());
+}
+
+TEST_F(DeviceCopy, IsDoneWithAPageableSourceWhenItReturnsAsTheDriversIs) {
+  const Tensor from = Device::host().memory().empty({2, 2}, dtype::int32);
+  const Tensor to = device.pinned_memory().empty({2, 2}, dtype::int32);
+  std::ranges::copy(Ints{1, 2, 3, 4}, from.values<int>().begin());
+  stream.call([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+  stream.copy(to, from.permute({1, 0}));
+  std::ranges::fill(from.values<int>(), 0);
+  stream.synchronize();
+  EXPECT_TRUE(std::ranges::equal(to.values<int>(), Ints{1, 3, 2, 4}));
 }
 
 TEST_F(DeviceCopy, AKernelTakesAStridedTensorOfItsRankAndDType) {

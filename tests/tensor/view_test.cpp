@@ -85,25 +85,42 @@ TEST_F(View, ExpectNamesEveryDifference) {
 TEST_F(View, WrapsABufferOrAnyOwnersMemory) {
   auto values = own(std::vector<int>(6));
   std::iota(values->begin(), values->end(), 0);
-  EXPECT_EQ(Tensor(values, values->data(), Layout(dtype::int32, {2, 3})).at<int>({1, 0}), 3);
-  const Buffer buffer(values, values->data(), 6 * sizeof(int));
-  const Layout backwards(dtype::int32, Dims(3), Dims(-2));
+  EXPECT_EQ(Tensor(values, values->data(), Layout({2, 3}, dtype::int32), {}).at<int>({1, 0}), 3);
+  const Buffer buffer(values, values->data(), 6 * sizeof(int), {});
+  const Layout backwards(Dims(3), Dims(-2), dtype::int32);
   EXPECT_EQ(buffer.view(backwards, 20).at<int>(2), 1);
   EXPECT_TRUE(refuses([&] { return buffer.view(backwards, 12); }, {"does not fit"}));
   EXPECT_TRUE(refuses([&] { return buffer.view(7, dtype::int32); }, {"does not fit"}));
 }
 
-TEST_F(View, BindsAsTheStridedThatKernelsIndex) {
+TEST_F(View, StridedIndexesTheSameElements) {
   const Tensor t = cube().select(0, 1).slice(1, {}, {}, -2);
-  Arguments list;
-  list.add(strided(t));
-  Strided<const int, 2> seen{};
-  ASSERT_EQ(list.bound()[0].size, sizeof seen);
-  std::copy_n(static_cast<const char*>(list.bound()[0].bytes()), sizeof seen,
-              reinterpret_cast<char*>(&seen));
+  const Strided<const int, 2> seen{
+      static_cast<int*>(t.data()), {t.shape()[0], t.shape()[1]}, {t.strides()[0], t.strides()[1]}};
   EXPECT_EQ(seen.size(), 6);
   EXPECT_EQ(seen(2, 1), 21);
   EXPECT_EQ(seen.flat(2), 19);
+}
+
+TEST_F(View, TheNativeHandleIsItsOwnAddressAndAMovedFromOneHasNone) {
+  Buffer part = Device::host().memory().allocate(16).subbuffer(4, 8);
+  Tensor last = part.view(2, dtype::int32).slice(0, 1, {}).expect({.shape = Dims(1)});
+  EXPECT_EQ(part.native(), part.data());
+  EXPECT_EQ(last.native<std::uintptr_t>(), part.native<std::uintptr_t>() + 4);
+  EXPECT_EQ(last.native<char*>("buffer") + 8, last.data());
+  const std::pair moved(std::move(part), std::move(last));
+  // NOLINTBEGIN(bugprone-use-after-move)
+  EXPECT_TRUE(part.data() == nullptr && part.size() == 0);
+  EXPECT_TRUE(last.data() == nullptr && last.size() == 0);
+  EXPECT_TRUE(refuses([&] { return last.native(); }, {"empty"}));
+  // NOLINTEND(bugprone-use-after-move)
+}
+
+TEST_F(View, AStructTakesAStridedTensorsAddressOnlyOnPurpose) {
+  const Tensor column = cube().select(2, 1);
+  Binder bind;
+  EXPECT_TRUE(refuses([&] { return bind.address<int>(column); }, {"not contiguous", "address_of"}));
+  EXPECT_EQ(bind.address<int>(address_of(column)), column.data());
 }
 
 TEST(Signature, FromTextIsTheSameAsFromTypes) {
@@ -111,18 +128,22 @@ TEST(Signature, FromTextIsTheSameAsFromTypes) {
     std::array<char, 24> bytes;
   };
   const Signature wanted =
-      signature_of<void(float, const float*, void*, unsigned long long, std::int16_t*, bool,
-                        Strided<const double, 2>, Strided<int, 0>, Plain)>();
-  const Signature found = parse_signature(
+      Signature::of<void(float, const float*, void*, unsigned long long, std::int16_t*, bool,
+                         Strided<const double, 2>, Strided<int, 0>, Plain)>();
+  const Signature found = Signature::parse(
       "float32, float const* __restrict__, void *, unsigned long long,std::int16_t*, bool,\n"
       "tenure::Strided<const double, 2>, Strided<int,0>, byte[24]");
-  EXPECT_TRUE(std::ranges::equal(wanted, found, [](const Parameter& a, const Parameter& b) {
-    return a.form == b.form && a.dtype == b.dtype && a.size == b.size && a.writes == b.writes;
-  }));
-  EXPECT_TRUE(parse_signature(" ").empty());
+  ASSERT_EQ(found.size(), wanted.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    const Parameter a = wanted[i];
+    const Parameter b = found[i];
+    EXPECT_TRUE(a.form == b.form && a.dtype == b.dtype && a.size == b.size && a.writes == b.writes)
+        << i;
+  }
+  EXPECT_EQ(Signature::parse(" ").size(), 0U);
   for (const char* bad : {"int, float x", "int,", "int, void", "int, Strided<int>", "int, byte[x]",
                           "int, Strided<int, 65>", "int, Strided<int, 2"}) {
-    EXPECT_TRUE(refuses([&] { return parse_signature(bad); }, {"parameter 1"})) << bad;
+    EXPECT_TRUE(refuses([&] { return Signature::parse(bad); }, {"parameter 1"})) << bad;
   }
 }
 

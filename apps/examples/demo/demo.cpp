@@ -42,7 +42,7 @@ void say(const std::string& line) {
 template <class Handle>
 Handle watched(const std::string& name, Handle handle) {
   handle.set_label(name);
-  handle.depend_on(tenure::own(name, [](const std::string& gone) { say("released: " + gone); }));
+  handle.keep_alive(tenure::own(name, [](const std::string& gone) { say("released: " + gone); }));
   return handle;
 }
 

@@ -42,7 +42,7 @@ Tensor input(const Stream& stream, int height, int width) {
   for (float& value : host.values<float>()) value = element(index++);
   Tensor matrix = stream.empty(host.shape(), host.dtype());
   stream.copy(matrix, host);
-  matrix.depend_on(tenure::own(++live_inputs, [](int) { --live_inputs; }));
+  matrix.keep_alive(tenure::own(++live_inputs, [](int) { --live_inputs; }));
   return matrix;
 }
 
@@ -68,7 +68,7 @@ class Multiplier {
         handle_(
             tenure::own(cublas.create(), [cublas](void* handle) { cublas.destroy(handle); },
                         {.kind = tenure::Kind("cublas", {.release = tenure::Release::when_idle}),
-                         .depends_on = device})),
+                         .keeps_alive = device})),
         workspace_(device.memory().allocate(32 << 20)) {}
 
   /// c = a b. Everything named in the braces lives for as long as the work can run.

@@ -5,6 +5,7 @@
 #include <string_view>
 
 import tenure;
+import tenure.plugin;
 
 namespace mapped_file {
 

@@ -41,7 +41,7 @@ class Mapping final : public Owner {
   }
 
   void* native() override { return data_; }
-  [[nodiscard]] Extent extent() const noexcept override { return {data_, bytes_}; }
+  [[nodiscard]] MemoryRange memory_range() const noexcept override { return {data_, bytes_}; }
 
  private:
   void* data_ = nullptr;
@@ -56,12 +56,12 @@ class Files final : public Mapper {
   Tensor map(const std::filesystem::path& path, DType dtype) override {
     const Ref<Mapping> mapping = make_owner<Mapping>(kind_, Handle::share(*this), path);
     mapping.set_label(path.string());
-    const std::size_t bits = 8 * mapping->extent().bytes;
+    const std::size_t bits = 8 * mapping->memory_range().bytes;
     const auto element = static_cast<std::size_t>(dtype.storage_bits());
     if (element == 0 || bits % element != 0) {
       refuse(path, "its size is not a whole number of " + to_string(dtype) + " elements");
     }
-    return {mapping, mapping->native(), Layout(dtype, {bits / element}), {.read_only = true}};
+    return {mapping, mapping->native(), Layout({bits / element}, dtype), {.read_only = true}};
   }
 
  private:

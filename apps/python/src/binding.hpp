@@ -109,8 +109,27 @@ class Operands {
 /// Appends Python's values as the arguments of `kernel`.
 void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
                    Operands& operands);
-/// One that is no tensor: a number, or bytes. `parameter` is null for a kernel with no signature.
-void add_value(Arguments& list, nb::handle value, const Parameter* parameter);
+/// Where a converted value goes.
+class ValueSink {
+ public:
+  virtual void take(std::span<const std::byte> bytes, DType dtype) = 0;
+
+ protected:
+  ~ValueSink() = default;
+};
+/// Converts what is no tensor: a number, or bytes. `parameter` is null if there is no signature.
+void convert_value(ValueSink& sink, nb::handle value, const Parameter* parameter);
+
+template <std::invocable<std::span<const std::byte>, DType> Take>
+void convert_value(nb::handle value, const Parameter* parameter, const Take& take) {
+  struct Sink final : ValueSink {
+    explicit Sink(const Take& given) : function(given) {}
+    void take(std::span<const std::byte> bytes, DType dtype) override { function(bytes, dtype); }
+    const Take& function;
+  } sink(take);
+  convert_value(sink, value, parameter);
+}
+
 /// Applies one of `launch`'s keywords. False if there is none of that name.
 bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle value,
                        Operands& operands);

@@ -19,8 +19,8 @@ Target to_target(nb::handle object) {
   throw nb::type_error("compile: the target must be a Device, a name such as 'sm_90', or both");
 }
 
-Code compile_cuda(std::string_view source, nb::handle target, std::string_view name, Words names,
-                  Words defines, Words include_paths,
+Code compile_cuda(std::string_view source, nb::handle target, std::string_view filename,
+                  Words names, Words defines, Words include_paths,
                   const std::map<std::string, std::string>& headers, std::string standard,
                   bool precompile_headers, bool debug, bool line_info, std::optional<bool> optimize,
                   bool fast_math, bool fma, int max_registers, Words flags, bool cache) {
@@ -39,7 +39,7 @@ Code compile_cuda(std::string_view source, nb::handle target, std::string_view n
                          .flags = std::move(flags),
                          .cache = cache};
   for (const auto& [header, contents] : headers) options.headers.push_back({header, contents});
-  return without_gil([&] { return compile(Source::cuda(source, name), options); });
+  return without_gil([&] { return compile(Source::cuda(source, filename), options); });
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ void bind_compile(nb::module_& module) {
           "kernel",
           [](const Code& self, std::string_view name, std::optional<std::string_view> signature) {
             const Kernel kernel = without_gil([&] { return self.kernel(name); });
-            return signature ? kernel.typed(parse_signature(*signature)) : kernel;
+            return signature ? kernel.typed(Signature::parse(*signature)) : kernel;
           },
           "name"_a, "signature"_a = nb::none())
       .def_prop_ro("log",
@@ -61,12 +61,12 @@ void bind_compile(nb::module_& module) {
       .def("__bytes__",
            [](const Code& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); });
 
-  module.def("compile", compile_cuda, "source"_a, "target"_a, nb::kw_only(), "name"_a = "source.cu",
-             "names"_a = nb::tuple(), "defines"_a = nb::tuple(), "include_paths"_a = nb::tuple(),
-             "headers"_a = nb::dict(), "standard"_a = "", "precompile_headers"_a = false,
-             "debug"_a = false, "line_info"_a = false, "optimize"_a = nb::none(),
-             "fast_math"_a = false, "fma"_a = true, "max_registers"_a = 0, "flags"_a = nb::tuple(),
-             "cache"_a = true);
+  module.def("compile", compile_cuda, "source"_a, "target"_a, nb::kw_only(),
+             "filename"_a = "source.cu", "names"_a = nb::tuple(), "defines"_a = nb::tuple(),
+             "include_paths"_a = nb::tuple(), "headers"_a = nb::dict(), "standard"_a = "",
+             "precompile_headers"_a = false, "debug"_a = false, "line_info"_a = false,
+             "optimize"_a = nb::none(), "fast_math"_a = false, "fma"_a = true,
+             "max_registers"_a = 0, "flags"_a = nb::tuple(), "cache"_a = true);
 }
 
 }  // namespace tenure::python

@@ -5,7 +5,7 @@ namespace tenure::python {
 namespace {
 
 Tensor empty(const MemoryResource& memory, nb::handle shape, nb::handle dtype) {
-  const Layout layout(to_dtype(dtype), to_dims(shape));
+  const Layout layout(to_dims(shape), to_dtype(dtype));
   return without_gil([&] { return memory.empty(layout.shape(), layout.dtype()); });
 }
 
@@ -22,12 +22,8 @@ void fill(const Stream& self, nb::handle to, nb::handle value) {
   const Tensor tensor = Operands(self).tensor(to);
   const Parameter element{.dtype = tensor.dtype(),
                           .size = static_cast<std::size_t>(tensor.dtype().storage_bits()) / 8};
-  Arguments converted;
-  add_value(converted, value, &element);
-  const backend::Argument& bytes = converted.bound().front();
-  without_gil([&] {
-    backend::fill(backend::Access::get(self, "fill"), tensor,
-                  {static_cast<const std::byte*>(bytes.value), bytes.size}, bytes.dtype, {});
+  convert_value(value, &element, [&](std::span<const std::byte> bytes, DType dtype) {
+    without_gil([&] { self.fill_bytes(tensor, bytes, dtype); });
   });
 }
 
@@ -38,13 +34,13 @@ void bind_stream(nb::module_& module) {
           [](const Device& device, nb::handle stream) { return to_stream(device, stream.ptr()); },
           "device"_a, "stream"_a, nb::keep_alive<0, 2>())
       .def_prop_ro("device", &Stream::device)
-      .def_prop_ro("native", [](const Stream& self) { return self.native<std::uintptr_t>(); })
+      .def("native", [](const Stream& self) { return self.native<std::uintptr_t>(); })
       .def("__cuda_stream__",
            [](const Stream& self) { return nb::make_tuple(0, self.native<std::uintptr_t>()); })
       .def(
           "empty",
           [](const Stream& self, nb::handle shape, nb::handle dtype) {
-            const Layout layout(to_dtype(dtype), to_dims(shape));
+            const Layout layout(to_dims(shape), to_dtype(dtype));
             return TensorObject::make(
                 without_gil([&] { return self.empty(layout.shape(), layout.dtype()); }));
           },
@@ -60,16 +56,14 @@ void bind_stream(nb::module_& module) {
             return TensorObject::make(without_gil([&] { return self.contiguous(tensor); }));
           },
           "tensor"_a)
-      .def(
-          "copy",
-          [](const Stream& self, nb::handle to, nb::handle from) {
-            Operands operands(self);
-            const Tensor target = operands.tensor(to);
-            const Tensor source = operands.tensor(from);
-            without_gil([&] { self.copy(target, source); });
-          },
-          "to"_a, "source"_a)
-      .def("fill", fill, "to"_a, "value"_a)
+      .def("copy",
+           [](const Stream& self, nb::handle to, nb::handle from) {
+             Operands operands(self);
+             const Tensor target = operands.tensor(to);
+             const Tensor source = operands.tensor(from);
+             without_gil([&] { self.copy(target, source); });
+           })
+      .def("fill", fill)
       .def(
           "retain",
           [](const Stream& self, nb::handle objects) {
@@ -91,6 +85,7 @@ void bind_stream(nb::module_& module) {
           "wait",
           [](const Stream& self, const Stream& other) { without_gil([&] { self.wait(other); }); },
           "other"_a)
+      .def("is_capturing", &Stream::is_capturing)
       .def("done", &Stream::done)
       .def("synchronize", [](const Stream& self) { without_gil([&] { self.synchronize(); }); });
 }

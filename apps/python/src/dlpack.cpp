@@ -17,9 +17,9 @@ PyObject* import_object(PyObject* /*module*/, PyObject* const* arguments, Py_ssi
     if (count != 1 ||
         (has_stream &&
          (PyTuple_Size(keywords) != 1 ||
-          PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "stream") != 0 ||
+          PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "consumer") != 0 ||
           (arguments[1] != Py_None && !nb::try_cast(nb::handle(arguments[1]), consumer))))) {
-      throw nb::type_error("call it as from_dlpack(tensor, /, *, stream: Stream | None = None)");
+      throw nb::type_error("call it as from_dlpack(tensor, /, *, consumer: Stream | None = None)");
     }
     if (TensorObject::of(arguments[0]) != nullptr) return Py_NewRef(arguments[0]);
     std::uintptr_t producer = 0;
@@ -96,12 +96,14 @@ nb::object export_capsule(TensorObject& self, std::optional<std::int64_t> stream
   const bool versioned = !max_version.is_none() && to_dims(max_version)[0] >= DLPACK_MAJOR_VERSION;
   const ExportOptions options{.consumer = consumer_stream(stream, place),
                               .copied = moves || copy == true};
-  Tensor tensor = self.for_use_on(options.copied ? Stream() : options.consumer);
+  // The consumer may be the host.
+  const bool waits = place.host_can_reach() && (!stream || (stream != -1 && !options.consumer));
+  Tensor tensor = self.for_use_on(options.copied || waits ? Stream() : options.consumer);
   const auto prepare = [&] {
     if (options.copied) {
       tensor = copy_to(tensor, place);
-    } else if (place.host_can_reach() && (!stream || (stream != -1 && !options.consumer))) {
-      wait_until_unused(tensor);  // The consumer may be the host.
+    } else if (waits) {
+      wait_until_unused(tensor);
       const MemoryOptions memory{.place = place, .read_only = tensor.is_read_only()};
       tensor = Tensor(tensor, tensor.data(), tensor.layout(), memory);
     }
@@ -223,7 +225,7 @@ void bind_dlpack(nb::module_& module) {
   static std::array<PyMethodDef, 2> functions{
       {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(import_object)),
         METH_FASTCALL | METH_KEYWORDS,
-        "from_dlpack(tensor, /, *, stream=None)\n--\n\nA view of any DLPack producer."}}};
+        "from_dlpack(tensor, /, *, consumer=None)\n--\n\nA view of any DLPack producer."}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();
 
   tensor_method("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),

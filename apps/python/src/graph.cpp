@@ -78,13 +78,7 @@ void bind_graph(nb::module_& module) {
   nb::borrow<nb::class_<Stream>>(nb::type<Stream>())
       .def(
           "capture", [](const Stream& self) { return new CaptureBlock(self); },
-          nb::rv_policy::take_ownership, nb::keep_alive<0, 1>())
-      .def(
-          "replay",
-          [](const Stream& self, const Executable& executable) {
-            without_gil([&] { self.launch(executable); });
-          },
-          "executable"_a);
+          nb::rv_policy::take_ownership, nb::keep_alive<0, 1>());
 }
 
 }  // namespace tenure::python

@@ -35,7 +35,9 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
       list.add(tensor);
     }
   } else if (!value.type().is(passed_type)) {
-    add_value(list, value, parameter);
+    convert_value(value, parameter, [&](std::span<const std::byte> bytes, DType dtype) {
+      list.add_bytes(bytes, dtype);
+    });
   } else if (const Passed& passed = *nb::inst_ptr<Passed>(value);
              passed.how == Passed::How::strided) {
     list.add(strided(operands.tensor(passed.tensor)));
@@ -60,10 +62,18 @@ Arguments spare_list;
 
 PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   return entry_point([&] {
-    if (count < 3 || !nb::inst_ready(self)) {
-      throw nb::type_error("call it as stream.launch(kernel, grid, block, *arguments)");
-    }
     const Stream& stream = *nb::inst_ptr<Stream>(self);
+    if (count < 3 || !nb::inst_ready(self)) {
+      Executable executable;
+      if (count != 1 || keywords != nullptr || !nb::inst_ready(self) ||
+          !nb::try_cast(nb::handle(arguments[0]), executable, false)) {
+        throw nb::type_error(
+            "call it as stream.launch(kernel, grid, block, *arguments) or "
+            "stream.launch(executable)");
+      }
+      without_gil([&] { stream.launch(executable); });
+      return Py_NewRef(Py_None);
+    }
     if (!nb::handle(arguments[0]).type().is(kernel_type) || !nb::inst_ready(arguments[0])) {
       detail::refuse_type("launch: the first argument must be a Kernel, not %R", arguments[0]);
     }
@@ -143,7 +153,7 @@ void bind_launch(nb::module_& module) {
                     .def(
                         "typed",
                         [](const Kernel& self, std::string_view signature) {
-                          return self.typed(parse_signature(signature));
+                          return self.typed(Signature::parse(signature));
                         },
                         "signature"_a);
 
@@ -168,7 +178,8 @@ void bind_launch(nb::module_& module) {
       METH_FASTCALL | METH_KEYWORDS,
       "launch($self, kernel, grid, block, /, *arguments, shared_bytes=0, cluster=None, "
       "cooperative=False, programmatic=False, priority=None, retain=None)\n--\n\n"
-      "Queues a kernel, and keeps its arguments alive until it has run."};
+      "Queues a kernel, and keeps its arguments alive until it has run. launch(executable) replays "
+      "a graph."};
   const nb::handle type = nb::type<Stream>();
   type.attr("launch") = nb::steal(
       detail::checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method))

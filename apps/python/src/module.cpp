@@ -24,6 +24,14 @@ nb::handle add_error(nb::module_& module, const char* name, nb::handle bases) {
   return type;
 }
 
+/// To the exception that is set.
+void add_code(int code) noexcept {
+  PyObject* raised = PyErr_GetRaisedException();
+  const detail::Object number(PyLong_FromLong(code));
+  if (number) PyObject_SetAttrString(raised, "code", number.get());
+  PyErr_SetRaisedException(raised);
+}
+
 /// Leaves what is not Tenure's to nanobind, by throwing it on.
 void translate(const std::exception_ptr& thrown, void* /*context*/) {
   try {
@@ -34,6 +42,7 @@ void translate(const std::exception_ptr& thrown, void* /*context*/) {
     const auto found = std::find_if(error_types.rbegin(), error_types.rend(),
                                     [&](const ErrorType& type) { return type.matches(error); });
     PyErr_Format(found->type, "%s", error.what());  // Tolerates a log that is not UTF-8.
+    if (const auto* failure = dynamic_cast<const DeviceError*>(&error)) add_code(failure->code());
   }
 }
 
@@ -74,7 +83,7 @@ void bind_core(nb::module_& module) {
         const std::size_t previous = set_pending_budget(bytes.value_or(unlimited));
         return previous == unlimited ? std::nullopt : std::optional(previous);
       },
-      "nbytes"_a.none());
+      nb::arg().none());
 }
 
 }  // namespace tenure::python

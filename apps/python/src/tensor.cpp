@@ -74,6 +74,15 @@ Tensor index(Tensor view, nb::handle key) {
   return view;
 }
 
+/// From a device, or a name that `Tensor.place` could have.
+Place to_place(nb::handle object) {
+  if (nb::isinstance<Device>(object)) return nb::cast<const Device&>(object);
+  if (!nb::isinstance<nb::str>(object)) {
+    detail::refuse_type("a place is a Device or a name such as 'cuda:0', not %R", object.ptr());
+  }
+  return Place::parse(nb::cast<std::string_view>(object));
+}
+
 template <class Get>
 void property(const char* name, Get get) {
   TensorObject::type().attr(name) = nb::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(
@@ -138,16 +147,16 @@ void bind_views() {
                 [](TensorObject& self) { return view_of(self, self.tensor.as_read_only()); });
   tensor_method(
       "expect",
-      [](TensorObject& self, nb::handle dtype, nb::handle shape, const Device* device,
-         bool contiguous, bool writable, const char* name) {
+      [](TensorObject& self, nb::handle dtype, nb::handle shape, nb::handle place, bool contiguous,
+         bool writable, const char* name) {
         Expectation expected{.contiguous = contiguous, .writable = writable, .name = name};
         if (!dtype.is_none()) expected.dtype = to_dtype(dtype);
         if (!shape.is_none()) expected.shape = to_dims(shape);
-        if (device != nullptr) expected.place = device->place();
+        if (!place.is_none()) expected.place = to_place(place);
         self.tensor.expect(expected);
         return nb::borrow(&self.base);
       },
-      nb::kw_only(), "dtype"_a = nb::none(), "shape"_a = nb::none(), "device"_a = nb::none(),
+      nb::kw_only(), "dtype"_a = nb::none(), "shape"_a = nb::none(), "place"_a = nb::none(),
       "contiguous"_a = false, "writable"_a = false, "name"_a = "tensor");
 }
 

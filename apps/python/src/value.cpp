@@ -11,12 +11,12 @@ using Code = DType::Code;
 }
 
 template <class T>
-void add_low_bytes(Arguments& list, const T& value, DType dtype) {
+void add_low_bytes(ValueSink& sink, const T& value, DType dtype) {
   static_assert(std::endian::native == std::endian::little);
-  list.add_bytes(std::as_bytes(std::span(&value, 1)).first(dtype.bits / 8), dtype);
+  sink.take(std::as_bytes(std::span(&value, 1)).first(dtype.bits / 8), dtype);
 }
 
-void add_integer(Arguments& list, nb::handle value, DType dtype) {
+void add_integer(ValueSink& sink, nb::handle value, DType dtype) {
   if (!PyLong_Check(value.ptr())) refuse(value, dtype, "is no integer, but the type is");
   const int spare = 64 - (dtype.code == Code::boolean ? 1 : dtype.bits);
   std::uint64_t bits = 0;
@@ -32,7 +32,7 @@ void add_integer(Arguments& list, nb::handle value, DType dtype) {
     PyErr_Clear();
     refuse(value, dtype, "does not fit in");
   }
-  add_low_bytes(list, bits, dtype);
+  add_low_bytes(sink, bits, dtype);
 }
 
 /// The nearest value of a binary format with these field widths. Empty if it would be infinite.
@@ -53,7 +53,7 @@ std::optional<std::uint64_t> encode(double number, int exponent_bits, int fracti
   return sign | magnitude;
 }
 
-void add_floating(Arguments& list, nb::handle value, DType dtype) {
+void add_floating(ValueSink& sink, nb::handle value, DType dtype) {
   const bool is_complex = PyComplex_Check(value.ptr());
   const bool wants_complex = dtype.code == Code::complex;
   if (is_complex && !wants_complex) refuse(value, dtype, "is complex, but the type is");
@@ -69,10 +69,10 @@ void add_floating(Arguments& list, nb::handle value, DType dtype) {
   };
   std::array<std::uint64_t, 2> words{part(PyComplex_RealAsDouble(value.ptr()))};
   if (is_complex) words[width / 64] |= part(PyComplex_ImagAsDouble(value.ptr())) << (width % 64);
-  add_low_bytes(list, words, dtype);
+  add_low_bytes(sink, words, dtype);
 }
 
-void add_number(Arguments& list, nb::handle value, const Parameter* parameter) {
+void add_number(ValueSink& sink, nb::handle value, const Parameter* parameter) {
   if (parameter == nullptr) {
     throw UsageError(
         text("the Python number {} has no size; give the kernel a signature, or pass a sized "
@@ -87,9 +87,9 @@ void add_number(Arguments& list, nb::handle value, const Parameter* parameter) {
   const bool plain = dtype.lanes == 1 && std::has_single_bit(dtype.bits) && width <= 64;
   if (plain && width >= 8 &&
       (dtype.code <= Code::unsigned_integer || dtype.code == Code::boolean)) {
-    add_integer(list, value, dtype);
+    add_integer(sink, value, dtype);
   } else if (plain && width >= 16 && dtype.code != Code::opaque) {
-    add_floating(list, value, dtype);
+    add_floating(sink, value, dtype);
   } else {
     refuse(value, dtype, "must be given as bytes, for the type");
   }
@@ -118,7 +118,7 @@ DType dtype_of_format(std::string_view format, std::size_t size) {
 }
 
 /// False unless it is `bytes`, or a buffer of one item.
-bool add_sized(Arguments& list, nb::handle value) {
+bool add_sized(ValueSink& sink, nb::handle value) {
   if (PyObject_CheckBuffer(value.ptr()) == 0) return false;
   Py_buffer view{};
   if (PyObject_GetBuffer(value.ptr(), &view, PyBUF_RECORDS_RO) != 0) throw PythonError();
@@ -127,19 +127,19 @@ bool add_sized(Arguments& list, nb::handle value) {
   if (!raw && view.ndim != 0) return false;
   const std::span bytes(static_cast<const std::byte*>(view.buf),
                         static_cast<std::size_t>(view.len));
-  list.add_bytes(bytes, raw ? DType{} : dtype_of_format(view.format, bytes.size()));
+  sink.take(bytes, raw ? DType{} : dtype_of_format(view.format, bytes.size()));
   return true;
 }
 
 }  // namespace
 
-void add_value(Arguments& list, nb::handle value, const Parameter* parameter) {
+void convert_value(ValueSink& sink, nb::handle value, const Parameter* parameter) {
   // Sized first: numpy.float64 is also a Python float.
-  if (add_sized(list, value)) return;
+  if (add_sized(sink, value)) return;
   if (!PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr()) && !PyComplex_Check(value.ptr())) {
     detail::refuse_type("%R is not a tensor, a number, a sized scalar or bytes", value.ptr());
   }
-  add_number(list, value, parameter);
+  add_number(sink, value, parameter);
 }
 
 }  // namespace tenure::python

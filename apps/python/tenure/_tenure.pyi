@@ -1,6 +1,6 @@
 from collections.abc import Buffer, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, ClassVar, Protocol, Self, SupportsIndex, final
+from typing import Any, ClassVar, Protocol, Self, SupportsIndex, final, overload
 
 from typing_extensions import CapsuleType
 
@@ -21,7 +21,11 @@ class Error(RuntimeError): ...
 class UsageError(Error, ValueError): ...
 class OutOfMemory(Error, MemoryError): ...
 class Unavailable(Error): ...
-class DeviceError(Error): ...
+
+class DeviceError(Error):
+    code: int
+    """The driver's own: a CUresult."""
+
 class CompileError(Error): ...
 
 class Handle:
@@ -71,7 +75,7 @@ class Tensor:
         *,
         dtype: _DType = None,
         shape: _Dims | None = None,
-        device: Device | None = None,
+        place: Device | str | None = None,
         contiguous: bool = False,
         writable: bool = False,
         name: str = "tensor",
@@ -123,13 +127,16 @@ class Stream(Handle):
         """From a handle, or a stream of PyTorch, CuPy or cuda.core, which the result holds."""
     @property
     def device(self) -> Device: ...
-    @property
-    def native(self) -> int: ...
+    def native(self) -> int:
+        """The CUstream. Once it is out, each enqueue also records an event."""
     def __cuda_stream__(self) -> tuple[int, int]: ...
     def empty(self, shape: _Dims, dtype: _DType) -> Tensor: ...
     def contiguous(self, tensor: _Memory) -> Tensor: ...
-    def copy(self, to: _Memory, source: _Memory) -> None: ...
-    def fill(self, to: _Memory, value: _Value) -> None: ...
+    def copy(self, to: _Memory, source: _Memory, /) -> None: ...
+    def fill(self, to: _Memory, value: _Value, /) -> None: ...
+    @overload
+    def launch(self, executable: Executable, /) -> None: ...
+    @overload
     def launch(
         self,
         kernel: Kernel,
@@ -147,7 +154,7 @@ class Stream(Handle):
         """A bare number needs a kernel with a signature. A sized scalar does not."""
     def capture(self) -> Capture:
         """In the `with` block, work goes into a graph instead of running."""
-    def replay(self, executable: Executable) -> None: ...
+    def is_capturing(self) -> bool: ...
     def retain(self, objects: _Retained) -> None: ...
     def record(self, *, timed: bool = False) -> Event: ...
     def wait(self, other: Event | Stream) -> None: ...
@@ -193,7 +200,7 @@ def compile(
     source: str,
     target: Device | str | tuple[Device, str],
     *,
-    name: str = "source.cu",
+    filename: str = "source.cu",
     names: Sequence[str] = (),
     defines: Sequence[str] = (),
     include_paths: Sequence[str] = (),
@@ -211,8 +218,8 @@ def compile(
 ) -> Code:
     """CUDA C++ to a cubin. The options are those of CompileOptions in C++."""
 
-def from_dlpack(tensor: _Memory, /, *, stream: Stream | None = None) -> Tensor:
-    """A view that any stream can use. Give `stream` if that one is being captured."""
+def from_dlpack(tensor: _Memory, /, *, consumer: Stream | None = None) -> Tensor:
+    """A view that any stream can use. Give `consumer` if that one is being captured."""
 
 def current_stream(tensor: _Producer) -> Stream:
     """The current stream of the tensor's library, which must have DLPack's C exchange table."""
@@ -226,5 +233,5 @@ def unmanaged(address: int) -> Argument: ...
 def synchronize() -> None: ...
 def collect() -> None: ...
 def pending_bytes() -> int: ...
-def set_pending_budget(nbytes: int | None) -> int | None:
+def set_pending_budget(budget: int | None, /) -> int | None:
     """None turns it off. Returns the previous budget."""

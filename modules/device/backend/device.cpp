@@ -26,8 +26,10 @@ MemoryResource Device::create_virtual_memory(std::size_t /*capacity*/) {
 }
 MemoryResource Device::plain_memory() { unsupported("get plain memory"); }
 MemoryResource Device::managed_memory() { unsupported("get managed memory"); }
-void Device::prefetch(void* /*queue*/, Extent /*memory*/, Place /*to*/) { unsupported("prefetch"); }
-void Device::advise(Extent /*memory*/, Advice /*advice*/, Place /*place*/) {
+void Device::prefetch(void* /*queue*/, MemoryRange /*memory*/, Place /*to*/) {
+  unsupported("prefetch");
+}
+void Device::advise(MemoryRange /*memory*/, Advice /*advice*/, Place /*place*/) {
   unsupported("advise");
 }
 TensorMap::Descriptor Device::encode(const Tensor& /*tensor*/,

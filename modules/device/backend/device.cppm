@@ -44,8 +44,8 @@ class Device : public Owner {
   virtual MemoryResource plain_memory();
   virtual MemoryResource managed_memory();
   /// `queue` is a native stream of this device.
-  virtual void prefetch(void* queue, Extent memory, Place to);
-  virtual void advise(Extent memory, Advice advice, Place place);
+  virtual void prefetch(void* queue, MemoryRange memory, Place to);
+  virtual void advise(MemoryRange memory, Advice advice, Place place);
   virtual TensorMap::Descriptor encode(const Tensor& tensor, const TensorMapOptions& options);
 
   [[nodiscard]] virtual bool can_access_peer(Place peer) const;

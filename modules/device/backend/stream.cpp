@@ -39,6 +39,7 @@ Stream::Stream(Kind kind, Device& device, void* queue, bool exposed, bool varies
       queue_(queue),
       varies_by_thread_(varies_by_thread) {}
 
+bool Stream::is_borrowed() const noexcept { return false; }
 Stream& Stream::for_this_thread() { return *this; }
 
 void Stream::issue_diverted(const Command& /*command*/) {
@@ -55,6 +56,7 @@ void Stream::submit(const Command& command) {
       wait != nullptr && wait->event->may_divert()) [[unlikely]] {
     work.divert();
     issue(command);
+    if (!diverted()) work.commit();
     return;
   }
   try {

@@ -35,6 +35,9 @@ class Stream : public Timeline, public Sink {
   /// The native handle, for use during a `Work`. Unlike `native` it exposes nothing.
   [[nodiscard]] inline void* queue() const noexcept { return queue_; }
   virtual bool done() = 0;
+  [[nodiscard]] inline bool is_capturing() { return diverted(); }
+  /// Whether it is another library's to destroy.
+  [[nodiscard]] virtual bool is_borrowed() const noexcept;
 
   /// Set if the handle names a different queue on each thread: see `for_this_thread`.
   [[nodiscard]] inline bool varies_by_thread() const noexcept { return varies_by_thread_; }
@@ -57,8 +60,9 @@ class Stream : public Timeline, public Sink {
 /// Keeps what the commands of one capture use. A graph plugin registers it with the device.
 class Recorder : public Owner {
  public:
-  /// Calls `issue`, which puts `command` on `queue`, and retains what it uses.
-  virtual void capture(void* queue, const Command& command, const std::function<void()>& issue) = 0;
+  /// Calls `issue`, which puts `command` on `stream`, and retains what it uses.
+  virtual void capture(Stream& stream, const Command& command,
+                       const std::function<void()>& issue) = 0;
 
  protected:
   using Owner::Owner;

@@ -18,6 +18,7 @@
 #include <utility>
 
 import tenure;
+import tenure.device;
 
 namespace tenure::python {
 
@@ -197,10 +198,7 @@ inline std::uintptr_t work_stream(const DLPackExchangeAPI& table, int ordinal) {
 /// Makes other streams' first use wait for what `producer` has been given so far.
 inline void mark_ready(const Tensor& tensor, std::uintptr_t producer) {
   const Stream stream = borrow(Device::of(tensor.place()), producer);
-  without_gil([&] {
-    Work work(backend::Access::get(stream, "import a tensor"), *tensor.owner());
-    work.commit();
-  });
+  without_gil([&] { stream.mark_ready(tensor); });
 }
 
 inline Tensor consume(PyObject* capsule) {
@@ -221,6 +219,10 @@ inline Tensor consume(PyObject* capsule) {
 /// The stream to name to `object`, or zero to leave it the default.
 inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   if (!consumer || number_of(consumer) <= legacy_stream) return 0;
+  // The producer would make it wait for work outside the capture, which is illegal.
+  if (!backend::Access::get(consumer, "import a tensor").is_borrowed() && consumer.is_capturing()) {
+    return 0;
+  }
   const Object device = checked(PyObject_CallMethodObjArgs(object, state().dlpack_device.get(),
                                                            static_cast<PyObject*>(nullptr)));
   int type = 0;
@@ -369,7 +371,7 @@ inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {
                             std::optional<DType> dtype = {}) {
   std::uintptr_t producer = 0;
   const Tensor model = detail::import_tensor(like, {}, producer);
-  const Layout layout(dtype.value_or(model.dtype()), shape.value_or(model.shape()));
+  const Layout layout(shape.value_or(model.shape()), dtype.value_or(model.dtype()));
   const DType type = layout.dtype();
   const DLPackExchangeAPI* table = detail::producer_of(like).table;
   if (table == nullptr) return detail::empty_by_module(like, layout.shape(), type);

@@ -1,0 +1,16 @@
+"""Runs the `tenure` command that a wheel carries."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    command = Path(__file__).with_name("bin") / "tenure"
+    if not command.is_file():
+        sys.exit("tenure: this package is not from a wheel, so it does not carry the command")
+    os.execv(command, ["tenure", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
