@@ -11,6 +11,19 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
                     $<$<BOOL:${TENURE_WARNINGS_AS_ERRORS}>:-Werror> -fno-semantic-interposition)
 
+# For what an enqueue runs: it crosses several small units, which the driver evicts from the cache.
+function(tenure_optimise_whole target)
+  if(NOT CMAKE_BUILD_TYPE STREQUAL Release OR NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    return()
+  endif()
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX "-fuse-ld=lld;-flto=thin" TENURE_HAS_THIN_LTO)
+  if(TENURE_HAS_THIN_LTO)
+    set_property(TARGET ${target} APPEND_STRING PROPERTY COMPILE_FLAGS " -flto=thin -fno-plt")
+    target_link_options(${target} PRIVATE -fuse-ld=lld -flto=thin)
+  endif()
+endfunction()
+
 # Puts a target in build/bundle, in `folder`, which is also where it is built.
 function(tenure_bundle target folder)
   set_target_properties(${target} PROPERTIES

@@ -30,12 +30,4 @@ install(TARGETS tenure EXPORT tenure
 # GCC 15 misreads some of its own compiled modules when it loads them piece by piece.
 target_compile_options(tenure PUBLIC $<$<CXX_COMPILER_ID:GNU>:-fno-module-lazy>)
 
-# An enqueue crosses several small units, and the driver evicts them from the cache each time.
-if(CMAKE_BUILD_TYPE STREQUAL Release AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-  include(CheckLinkerFlag)
-  check_linker_flag(CXX "-fuse-ld=lld;-flto=thin" TENURE_HAS_THIN_LTO)
-  if(TENURE_HAS_THIN_LTO)
-    set_property(TARGET tenure APPEND_STRING PROPERTY COMPILE_FLAGS " -flto=thin -fno-plt")
-    target_link_options(tenure PRIVATE -fuse-ld=lld -flto=thin)
-  endif()
-endif()
+tenure_optimise_whole(tenure)

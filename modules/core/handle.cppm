@@ -1,4 +1,5 @@
 module;
+#include <atomic>
 #include <concepts>
 #include <cstdint>
 #include <string>
@@ -80,7 +81,10 @@ class Handle {
   }
 
   /// The first handle of a newly constructed owner.
-  static Handle publish(Owner* owner) noexcept;
+  static inline Handle publish(Owner* owner) noexcept {
+    if (detail::tracking.load(std::memory_order_relaxed)) detail::track(*owner);
+    return Handle(owner);
+  }
 
   template <class T>
   static T from_native(void* native) {

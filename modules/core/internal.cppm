@@ -186,8 +186,6 @@ void require_free_thread(const char* operation);
 /// Goes up in a forked child. What an earlier generation made is never used or released there.
 extern std::uint8_t process_generation;
 
-extern std::atomic<bool> tracking;
-void track(Owner& owner) noexcept;
 void untrack(Owner& owner) noexcept;
 
 /// The one way into an owner's private state.
@@ -242,12 +240,7 @@ struct Graph {
   static inline Stamp* find_stamp(Owner& owner, const Clock& clock) noexcept {
     if (owner.first_clock_.load(std::memory_order_acquire) == &clock) [[likely]]
       return &owner.first_stamp_;
-    Stamp* found = nullptr;
-    any_slot(owner, [&](std::atomic<Clock*>& key, Stamp& stamp) {
-      if (key.load(std::memory_order_acquire) == &clock) found = &stamp;
-      return found != nullptr;
-    });
-    return found;
+    return find_later_stamp(owner, clock);
   }
 
   /// Whether `clock` has a stamp here, and has waited for all that makes the owner ready.
@@ -257,7 +250,16 @@ struct Graph {
                                    owner.epoch_.load(std::memory_order_acquire);
   }
 
+  /// The same, if it is the first stamp, as it is for most. It makes no call.
+  static inline bool prepared_first(Owner& owner, const Clock& clock) noexcept {
+    return owner.first_clock_.load(std::memory_order_acquire) == &clock &&
+           owner.first_stamp_.epoch.load(std::memory_order_acquire) ==
+               owner.epoch_.load(std::memory_order_acquire);
+  }
+  static inline Stamp& first_stamp(Owner& owner) noexcept { return owner.first_stamp_; }
+
   // stamps.cpp
+  static Stamp* find_later_stamp(Owner& owner, const Clock& clock) noexcept;
   static Stamp& claim_stamp(Owner& owner, Clock& clock);
   /// Prepares an owner if that takes no wait, which is so for most fresh ones.
   static bool try_prepare(Owner& owner, Clock& clock) noexcept;
@@ -269,6 +271,7 @@ struct Graph {
   static void free_stamps(Owner& owner) noexcept;
 
   // owner.cpp
+  static void dismantle(Owner& owner) noexcept;
   static Annex& annex(Owner& owner);
   static std::string label(Owner& owner);
   static void for_each_edge(Owner& owner, const std::function<void(Owner&)>& visit);

@@ -64,9 +64,16 @@ Owner::Owner(Kind kind, Handle&& origin) : kind_(kind), generation_(detail::proc
 }
 
 Owner::~Owner() {
-  if (first_clock_.load(std::memory_order_relaxed) != nullptr) Graph::free_stamps(*this);
-  delete annex_.load(std::memory_order_relaxed);
-  if (origin_ != nullptr && !releasing_) origin_->drop();  // A derived constructor threw.
+  if (first_clock_.load(std::memory_order_relaxed) != nullptr ||
+      annex_.load(std::memory_order_relaxed) != nullptr || !releasing_) {
+    Graph::dismantle(*this);
+  }
+}
+
+[[gnu::noinline]] void Graph::dismantle(Owner& owner) noexcept {
+  if (owner.first_clock_.load(std::memory_order_relaxed) != nullptr) free_stamps(owner);
+  delete owner.annex_.load(std::memory_order_relaxed);
+  if (owner.origin_ != nullptr && !owner.releasing_) owner.origin_->drop();  // A constructor threw.
 }
 
 void* Owner::native() {
@@ -115,11 +122,6 @@ void Graph::for_each_edge(Owner& owner, const std::function<void(Owner&)>& visit
     return index < annex->edges.size() ? annex->edges[index].owner() : nullptr;
   };
   for (std::size_t index = 0; Owner* next = edge(index); ++index) visit(*next);
-}
-
-Handle Handle::publish(Owner* owner) noexcept {
-  if (detail::tracking.load(std::memory_order_relaxed)) detail::track(*owner);
-  return Handle(owner);
 }
 
 Handle Handle::try_share(Owner& owner) noexcept {

@@ -39,6 +39,9 @@ struct Link {
 /// Some owner began to lead to one whose edges change when it already had dependents.
 extern std::atomic<bool> marks_incomplete;
 
+extern std::atomic<bool> tracking;
+void track(Owner& owner) noexcept;
+
 }  // namespace detail
 
 /// The memory that an owner keeps from being reused.

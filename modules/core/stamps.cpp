@@ -32,6 +32,15 @@ void for_each_unfinished(Owner& owner, std::atomic<Tick> Stamp::* which, const V
 
 }  // namespace
 
+Stamp* Graph::find_later_stamp(Owner& owner, const Clock& clock) noexcept {
+  Stamp* found = nullptr;
+  any_slot(owner, [&](std::atomic<Clock*>& key, Stamp& stamp) {
+    if (key.load(std::memory_order_acquire) == &clock) found = &stamp;
+    return found != nullptr;
+  });
+  return found;
+}
+
 /// Needs the owner's lock.
 Stamp& Graph::claim_stamp(Owner& owner, Clock& clock) {
   if (Stamp* stamp = find_stamp(owner, clock)) return *stamp;

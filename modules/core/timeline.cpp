@@ -19,6 +19,11 @@ namespace {
 
 constexpr auto relaxed = std::memory_order_relaxed;
 
+bool has_chores(const Clock& clock) noexcept {
+  return clock.has_queued.load(relaxed) || clock.poll_wanted.load(relaxed) ||
+         clock.marks.size() >= clock.poll_at || detail::near_budget.load(relaxed);
+}
+
 }  // namespace
 
 Timeline::Timeline(Kind kind, Handle&& origin, TimelineOptions options)
@@ -93,6 +98,12 @@ void Timeline::expose() {
 Work::Work(Timeline& timeline, std::span<Owner* const> uses)
     : clock_(*timeline.clock_), thread_(detail::this_thread()), uses_(uses) {
   begin();
+  // The usual enqueue finds nothing to do, in as little code as can be: the driver evicts it all.
+  usual_ = !clock_.seal_wanted.load(relaxed) &&
+           !has_chores(clock_) && std::ranges::all_of(uses, [&clock = clock_](Owner* owner) {
+             return Graph::prepared_first(*owner, clock);
+           });
+  if (!usual_ || clock_.exposed || clock_.maybe_diverted) catch_up();
 }
 
 Work::Work(Timeline& timeline, Owner& product)
@@ -101,6 +112,7 @@ Work::Work(Timeline& timeline, Owner& product)
       product_(&product),
       uses_(&product_, 1) {
   begin();
+  catch_up();
 }
 
 Work::~Work() {
@@ -113,23 +125,26 @@ void Work::begin() {
     clock_.require_usable("enqueue");
   }
   enter();
-  try {
+}
+
+[[gnu::noinline]] void Work::catch_up() try {
+  diverted_ = clock_.is_diverted();
+  if (usual_ && !diverted_) return;
+  usual_ = false;
+  if (!diverted_ && !ready()) [[unlikely]] {
+    prepare();
     diverted_ = clock_.is_diverted();
-    if (!diverted_ && !ready()) [[unlikely]] {
-      prepare();
-      diverted_ = clock_.is_diverted();
-    }
-    if (diverted_) [[unlikely]] {
-      leave();
-    } else if (clock_.seal_wanted.load(relaxed) && (product_ == nullptr || clock_.exposed)) {
-      // On a private queue a run of allocations shares one fence, since none delays it.
-      clock_.seal();
-      clock_.seal_wanted.store(false, relaxed);
-    }
-  } catch (...) {
-    if (thread_.enqueuing) leave();
-    throw;
   }
+  if (diverted_) [[unlikely]] {
+    leave();
+  } else if (clock_.seal_wanted.load(relaxed) && (product_ == nullptr || clock_.exposed)) {
+    // On a private queue a run of allocations shares one fence, since none delays it.
+    clock_.seal();
+    clock_.seal_wanted.store(false, relaxed);
+  }
+} catch (...) {
+  if (thread_.enqueuing) leave();
+  throw;
 }
 
 void Work::enter() {
@@ -145,10 +160,7 @@ void Work::leave() noexcept {
 }
 
 bool Work::ready() const noexcept {
-  if (clock_.has_queued.load(relaxed) || clock_.poll_wanted.load(relaxed) ||
-      clock_.marks.size() >= clock_.poll_at || detail::near_budget.load(relaxed)) {
-    return false;
-  }
+  if (has_chores(clock_)) return false;
   return std::ranges::all_of(uses_, [this](Owner* owner) {
     return Graph::prepared(*owner, clock_) || Graph::try_prepare(*owner, clock_);
   });
@@ -198,6 +210,13 @@ void Work::divert() {
 }
 
 void Work::commit() {
+  if (!usual_) return commit_any();
+  const detail::Tick tick = clock_.next_tick();
+  for (Owner* owner : uses_) Graph::first_stamp(*owner).used.store(tick, relaxed);
+  if (clock_.exposed) clock_.fence_latest();
+}
+
+[[gnu::noinline]] void Work::commit_any() {
   if (diverted_) return;
   const detail::Tick tick = clock_.next_tick();
   for (Owner* owner : uses_) Graph::find_stamp(*owner, clock_)->used.store(tick, relaxed);

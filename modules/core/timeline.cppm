@@ -101,6 +101,8 @@ export class Work {
 
  private:
   void begin();
+  void catch_up();
+  void commit_any();
   void enter();
   void leave() noexcept;
   [[nodiscard]] bool ready() const noexcept;
@@ -111,6 +113,7 @@ export class Work {
   Owner* product_ = nullptr;
   std::span<Owner* const> uses_;
   bool diverted_ = false;
+  bool usual_ = false;
 };
 
 }  // namespace tenure

@@ -1,6 +1,7 @@
 /// The one argument binder, for streams and graphs alike.
 module;
 #include <array>
+#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -10,15 +11,16 @@ module;
 #include <utility>
 #include <vector>
 
-#include "support/stack_array.hpp"
 #include "support/text.hpp"
 module tenure.device;
 
 namespace tenure::backend {
 namespace {
 
-/// Launches with up to this many arguments allocate nothing.
+/// Launches with up to this many arguments, and handles inside them, allocate nothing.
 constexpr std::size_t usual_arguments = 72;
+/// The kernel and `LaunchOptions::retain`.
+constexpr std::size_t other_uses = 2;
 
 [[noreturn, gnu::cold]] void refuse(const Kernel& kernel, const std::string& cause) {
   throw UsageError(text("launch '{}': {}", kernel.description().name, cause));
@@ -31,16 +33,37 @@ constexpr bool within(Dim3 size, Dim3 limit) noexcept {
          size.z <= limit.z;
 }
 
-void check_options(Kernel& kernel, const LaunchOptions& options) {
-  constexpr Dim3 largest_grid(0x7fffffff, 0xffff, 0xffff);
-  constexpr Dim3 largest_block(1024, 1024, 64);
+constexpr Dim3 largest_grid(0x7fffffff, 0xffff, 0xffff);
+constexpr Dim3 largest_block(1024, 1024, 64);
+
+/// Whether `check_call` would pass, and do nothing.
+inline bool is_plain_call(const Sink& sink, const Kernel& kernel, const LaunchOptions& options,
+                          std::size_t arguments) noexcept {
+  const Kernel::Description& description = kernel.description();
+  const Dim3& block = options.block;
+  return &kernel.device() == &sink.device() && arguments == description.parameter_sizes.size() &&
+         within(options.grid, largest_grid) && within(block, largest_block) &&
+         block.x * block.y * block.z <= description.max_block_threads &&
+         options.shared_bytes == 0 && !options.cluster;
+}
+
+[[gnu::noinline]] void check_call(const Sink& sink, Kernel& kernel, const LaunchOptions& options,
+                                  std::size_t arguments) {
+  const Place home = kernel.device().place();
+  if (home != sink.device().place()) {
+    refuse(kernel, text("it is loaded on {}, and cannot run on {}", to_string(home),
+                        to_string(sink.device().place())));
+  }
+  if (const std::size_t count = kernel.description().parameter_sizes.size(); arguments != count) {
+    refuse(kernel, text("it takes {} arguments, but {} were given", count, arguments));
+  }
   const std::int64_t threads = kernel.description().max_block_threads;
   const Dim3 block = options.block;
-  if (!within(options.grid, largest_grid)) [[unlikely]] {
+  if (!within(options.grid, largest_grid)) {
     refuse(kernel, text("the grid is {}, but must be from 1 x 1 x 1 to {}", show(options.grid),
                         show(largest_grid)));
   }
-  if (!within(block, largest_block) || block.x * block.y * block.z > threads) [[unlikely]] {
+  if (!within(block, largest_block) || block.x * block.y * block.z > threads) {
     refuse(kernel, text("the block is {}, but must have from 1 to {} threads, within {}",
                         show(block), threads, show(largest_block)));
   }
@@ -53,7 +76,7 @@ void check_options(Kernel& kernel, const LaunchOptions& options) {
   if (options.shared_bytes != 0 || options.cluster) kernel.permit(options);
 }
 
-[[gnu::noinline]] void check_reach(const Kernel& kernel, std::size_t index, Place place) {
+void check_reach(const Kernel& kernel, std::size_t index, Place place) {
   if (kernel.device().can_reach(place)) return;
   refuse(kernel, text("argument {} is in {} memory, which {} cannot reach; copy it there first",
                       index, to_string(place), to_string(kernel.device().place())));
@@ -61,6 +84,9 @@ void check_options(Kernel& kernel, const LaunchOptions& options) {
 
 [[noreturn, gnu::cold]] void refuse_size(const Kernel& kernel, std::size_t index,
                                          std::size_t size) {
+  if (const std::size_t count = kernel.description().parameter_sizes.size(); index >= count) {
+    refuse(kernel, text("there is no argument {}: it takes {} arguments", index, count));
+  }
   refuse(kernel, text("argument {} is {} bytes, but the parameter is {} bytes", index, size,
                       kernel.description().parameter_sizes[index]));
 }
@@ -70,83 +96,101 @@ const char* show(Parameter::Form form) {
   return form == Parameter::Form::pointer ? "a pointer" : "a strided tensor";
 }
 
-void check_type(const Kernel& kernel, std::size_t index, const Parameter& parameter,
-                const Argument& argument) {
+[[noreturn, gnu::cold]] void refuse_type(const Kernel& kernel, std::size_t index,
+                                         const Parameter& parameter, const Argument& argument) {
   if (argument.form != parameter.form) {
     refuse(kernel, text("argument {} is {}, but the parameter is {}", index, show(argument.form),
                         show(parameter.form)));
   }
-  if (argument.dtype.bits != 0 && parameter.dtype.bits != 0 && argument.dtype != parameter.dtype) {
-    refuse(kernel, text("argument {} is {}, but the parameter is {}", index,
-                        to_string(argument.dtype), to_string(parameter.dtype)));
-  }
   if (parameter.writes && argument.memory.read_only) {
     refuse(kernel, text("argument {} is read-only, but the parameter is not const", index));
   }
+  refuse(kernel, text("argument {} is {}, but the parameter is {}", index,
+                      to_string(argument.dtype), to_string(parameter.dtype)));
 }
 
-const Signature* declared_by(const Kernel& kernel) noexcept {
-  const std::optional<Signature>& signature = kernel.description().signature;
-  return signature ? &*signature : nullptr;
+inline void check_type(const Kernel& kernel, std::size_t index, const Parameter& parameter,
+                       const Argument& argument) {
+  if (argument.form != parameter.form || (parameter.writes && argument.memory.read_only) ||
+      (argument.dtype.bits != 0 && parameter.dtype.bits != 0 && argument.dtype != parameter.dtype)) {
+    refuse_type(kernel, index, parameter, argument);
+  }
 }
 
-/// `home` and `signature` are the kernel's, read once for all its arguments.
-inline void check(const Kernel& kernel, Place home, const Signature* signature, std::size_t index,
-                  const Argument& argument) {
-  const Kernel::Description& description = kernel.description();
-  if (argument.size != description.parameter_sizes[index])
-    refuse_size(kernel, index, argument.size);
-  if (signature != nullptr) check_type(kernel, index, (*signature)[index], argument);
-  if (argument.owner != nullptr && argument.memory.place != home && argument.address != nullptr) {
+[[gnu::noinline]] void check_types(const Kernel& kernel, const Signature& signature,
+                                   std::span<const Argument> arguments) {
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    check_type(kernel, index, signature[index], arguments[index]);
+  }
+}
+
+[[gnu::noinline]] void check_memory(const Kernel& kernel, std::size_t index,
+                                    const Argument& argument) {
+  if (argument.owner != nullptr && argument.address != nullptr) {
     check_reach(kernel, index, argument.memory.place);
   }
   for (const Use& use : argument.uses) {
-    if (use.place && *use.place != home) check_reach(kernel, index, *use.place);
+    if (use.place) check_reach(kernel, index, *use.place);
   }
+}
+
+/// Whether `check_memory` has anything to find.
+inline bool may_be_remote(const Argument& argument, Place home) noexcept {
+  return (argument.owner != nullptr && argument.memory.place != home) || !argument.uses.empty();
+}
+
+/// With room for any number of arguments, and memory anywhere.
+[[gnu::noinline]] void launch_any(Sink& sink, Kernel& kernel, const LaunchOptions& options,
+                                  std::span<const Argument> arguments) {
+  boost::container::small_vector<void*, usual_arguments> values;
+  boost::container::small_vector<Owner*, usual_arguments + other_uses> uses{&kernel};
+  for (const Argument& argument : arguments) {
+    check_argument(kernel, values.size(), argument);
+    values.push_back(const_cast<void*>(argument.bytes()));
+    if (argument.owner != nullptr) uses.push_back(argument.owner);
+    for (const Use& inner : argument.uses) uses.push_back(inner.handle.owner());
+  }
+  if (options.retain) uses.push_back(options.retain.owner());
+  sink.submit({.operation = Launch{&kernel, &options, arguments, values.data()},
+               .uses = {uses.data(), uses.size()}});
 }
 
 }  // namespace
 
 void check_argument(const Kernel& kernel, std::size_t index, const Argument& argument) {
   const Kernel::Description& description = kernel.description();
-  if (index >= description.parameter_sizes.size()) [[unlikely]] {
-    refuse(kernel, text("there is no argument {}: it takes {} arguments", index,
-                        description.parameter_sizes.size()));
+  if (index >= description.parameter_sizes.size() ||
+      argument.size != description.parameter_sizes[index]) {
+    refuse_size(kernel, index, argument.size);
   }
-  check(kernel, kernel.device().place(), declared_by(kernel), index, argument);
+  if (description.signature) check_type(kernel, index, (*description.signature)[index], argument);
+  if (may_be_remote(argument, kernel.device().place())) check_memory(kernel, index, argument);
 }
 
+/// One pass, with no call, over arguments that are right and whose memory is the device's own.
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
             std::span<const Argument> arguments) {
   Kernel& code = Access::get(kernel, "launch");
+  if (!is_plain_call(sink, code, options, arguments.size())) [[unlikely]]
+    check_call(sink, code, options, arguments.size());
+  if (arguments.size() > usual_arguments) return launch_any(sink, code, options, arguments);
+
+  // NOLINTBEGIN(*-member-init): only what is used is written.
+  std::array<void*, usual_arguments> values;
+  std::array<Owner*, usual_arguments + other_uses> uses;
+  // NOLINTEND(*-member-init)
   const Place home = code.device().place();
-  const std::size_t count = code.description().parameter_sizes.size();
-  if (home != sink.device().place()) [[unlikely]] {
-    refuse(code, text("it is loaded on {}, and cannot run on {}", to_string(home),
-                      to_string(sink.device().place())));
-  }
-  if (arguments.size() != count) [[unlikely]] {
-    refuse(code, text("it takes {} arguments, but {} were given", count, arguments.size()));
-  }
-  check_options(code, options);
-
-  const Signature* signature = declared_by(code);
-  std::size_t most_uses = count + 2;
-  for (std::size_t index = 0; index < count; ++index) {
-    check(code, home, signature, index, arguments[index]);
-    most_uses += arguments[index].uses.size();
-  }
-
-  support::StackArray<void*, usual_arguments> values(count);
-  support::StackArray<Owner*, usual_arguments> uses(most_uses);
+  const std::size_t* size = code.description().parameter_sizes.data();
   void** value = values.data();
   Owner** use = uses.data();
   *use++ = &code;
   for (const Argument& argument : arguments) {
+    if (argument.size != *size++ || may_be_remote(argument, home)) [[unlikely]]
+      return launch_any(sink, code, options, arguments);
     *value++ = const_cast<void*>(argument.bytes());
     if (argument.owner != nullptr) *use++ = argument.owner;
-    for (const Use& inner : argument.uses) *use++ = inner.handle.owner();
   }
+  if (const auto& signature = code.description().signature) check_types(code, *signature, arguments);
   if (options.retain) *use++ = options.retain.owner();
   sink.submit(
       {.operation = Launch{&code, &options, arguments, values.data()}, .uses = {uses.data(), use}});

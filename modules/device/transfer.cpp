@@ -72,6 +72,16 @@ void require_reach(const Sink& sink, const Bytes& bytes, const char* operation) 
   throw UsageError("copy: the destination overlaps the source; copy through a third buffer");
 }
 
+bool overlap(const void* a, const void* b, std::size_t bytes) noexcept {
+  const auto first = reinterpret_cast<std::uintptr_t>(a);
+  const auto second = reinterpret_cast<std::uintptr_t>(b);
+  return first - second < bytes || second - first < bytes;
+}
+
+bool alike(const Tensor& a, const Tensor& b) noexcept {
+  return a.dtype() == b.dtype() && a.shape() == b.shape();
+}
+
 bool is_host(const Sink& sink) { return sink.device().place().space == Space::host; }
 
 /// Any of the handles may be empty.
@@ -199,14 +209,11 @@ std::span<const std::byte> period_of(std::span<const std::byte> value) {
   return value;
 }
 
-}  // namespace
-
-void copy(Sink& sink, Region to, Region from, const Handle& retain) {
+[[gnu::noinline]] void copy_any(Sink& sink, Region to, Region from, const Handle& retain) {
   const Bytes target = bytes_of(to, "copy");
   const Bytes source = bytes_of(from, "copy");
   require_writable(target, "copy");
-  if (to.tensor != nullptr && from.tensor != nullptr &&
-      (to.tensor->dtype() != from.tensor->dtype() || to.tensor->shape() != from.tensor->shape())) {
+  if (to.tensor != nullptr && from.tensor != nullptr && !alike(*to.tensor, *from.tensor)) {
     throw UsageError(text("copy: the destination is {} {}, but the source is {} {}",
                           to_string(to.tensor->dtype()), to_string(to.tensor->shape()),
                           to_string(from.tensor->dtype()), to_string(from.tensor->shape())));
@@ -223,9 +230,7 @@ void copy(Sink& sink, Region to, Region from, const Handle& retain) {
   if (target.size == 0) {
     submit(sink, Nothing{}, target.handle, source.handle, retain);
   } else if (target.plain && source.plain) {
-    if (target.data < source.data + source.size && source.data < target.data + target.size) {
-      refuse_overlap();
-    }
+    if (overlap(target.data, source.data, target.size)) refuse_overlap();
     submit(sink, Copy{target.data, source.data, target.size}, target.handle, source.handle, retain);
   } else {
     const Tensor& model = to.tensor != nullptr ? *to.tensor : *from.tensor;
@@ -235,6 +240,38 @@ void copy(Sink& sink, Region to, Region from, const Handle& retain) {
     };
     copy_strided(sink, tensor_of(to), tensor_of(from), retain);
   }
+}
+
+/// The size of a buffer, or of a tensor that is one run of whole bytes. Otherwise zero.
+inline std::size_t run_of(const Buffer& buffer) noexcept { return buffer.size(); }
+inline std::size_t run_of(const Tensor& tensor) noexcept {
+  const bool plain = tensor && tensor.is_contiguous() && tensor.dtype().bits % 8 == 0;
+  return plain ? tensor.layout().span_bytes() : 0;
+}
+
+/// What needs no more than a copy engine, in little code. False if it may be anything else.
+template <class Memory>
+bool try_copy_run(Sink& sink, const Memory& to, const Memory& from, const Handle& retain) {
+  const std::size_t bytes = run_of(to);
+  if (bytes == 0 || bytes != run_of(from) || to.is_read_only() || is_host(sink) ||
+      overlap(to.data(), from.data(), bytes)) {
+    return false;
+  }
+  const std::array uses{to.owner(), from.owner(), retain.owner()};
+  sink.submit({.operation = Copy{to.data(), from.data(), bytes},
+               .uses = std::span(uses).first(retain ? 3 : 2)});
+  return true;
+}
+
+}  // namespace
+
+void copy(Sink& sink, Region to, Region from, const Handle& retain) {
+  if (to.buffer != nullptr && from.buffer != nullptr) {
+    if (try_copy_run(sink, *to.buffer, *from.buffer, retain)) return;
+  } else if (to.tensor != nullptr && from.tensor != nullptr && alike(*to.tensor, *from.tensor)) {
+    if (try_copy_run(sink, *to.tensor, *from.tensor, retain)) return;
+  }
+  copy_any(sink, to, from, retain);
 }
 
 void fill(Sink& sink, Region to, std::span<const std::byte> value, DType dtype,

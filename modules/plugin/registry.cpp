@@ -222,6 +222,10 @@ Handle backend::ServiceLookup::acquire(Service*& service) {
     service = offer->service;
     if (Handle pin = Handle::try_share(*offer)) return pin;
   }
+  return look_up(service);
+}
+
+[[gnu::noinline]] Handle backend::ServiceLookup::look_up(Service*& service) {
   Ref<detail::Offer> found = detail::Registry::instance().find(name_);
   cached_.store(found.get(), std::memory_order_release);
   service = found->service;

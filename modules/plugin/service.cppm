@@ -100,6 +100,7 @@ class ServiceLookup {
 
  private:
   Handle acquire(Service*& service);
+  Handle look_up(Service*& service);
 
   std::string_view name_;
   std::atomic<Owner*> cached_{nullptr};

@@ -39,9 +39,9 @@ class Dims {
       return;
     }
     // A fixed count unrolls, where the compiler would otherwise call memmove for a few words.
-    for (std::size_t i = 0, size = size_; i < inline_rank; ++i) {
-      storage_.local[i] = i < size ? static_cast<std::int64_t>(*value++) : 0;
-    }
+    [&]<std::size_t... I>(std::size_t size, std::index_sequence<I...>) {
+      (void)((I < size && (storage_.local[I] = static_cast<std::int64_t>(*value++), true)) && ...);
+    }(size_, std::make_index_sequence<inline_rank>());
   }
 
   static inline Dims zeros(std::size_t size) {
@@ -78,7 +78,8 @@ class Dims {
   inline std::int64_t& operator[](std::size_t axis) noexcept { return data()[axis]; }
 
   friend inline bool operator==(const Dims& a, const Dims& b) noexcept {
-    return std::ranges::equal(a, b);
+    // With a predicate it is a loop, which for a few words beats a call of memcmp.
+    return std::ranges::equal(a, b, [](std::int64_t x, std::int64_t y) { return x == y; });
   }
 
  private:

@@ -18,7 +18,7 @@ struct __nv_fp8_e5m2;
 export namespace tenure {
 
 /// The type of an element. The default, with no bits, is "unknown".
-struct DType {
+struct alignas(8) DType {  // One word: a copy of six bytes stalls on the stores that made them.
   /// The values are DLPack's.
   enum class Code : std::uint8_t {
     signed_integer,

@@ -20,7 +20,7 @@ class Layout {
   /// Strides may be negative or zero. Each of `shape` and `strides` is anything that makes a
   /// `Dims`.
   template <class Shape = Dims, class Strides = Dims>
-  Layout(Shape&& shape, Strides&& strides, DType dtype)
+  [[gnu::always_inline]] inline Layout(Shape&& shape, Strides&& strides, DType dtype)
       : shape_(std::forward<Shape>(shape)),
         strides_(std::forward<Strides>(strides)),
         dtype_(dtype) {
@@ -43,6 +43,7 @@ class Layout {
 
  private:
   void measure();
+  void measure_any();
 
   Dims shape_;
   Dims strides_;

@@ -11,8 +11,9 @@ module tenure.tensor;
 
 namespace tenure {
 
-void Tensor::refuse_memory() const {
+void Tensor::check_memory() const {
   (void)checked("make a tensor with an owner");
+  if (size() == 0) return;
   throw UsageError(
       text("make a tensor: data is null, but shape {} has elements", to_string(shape())));
 }

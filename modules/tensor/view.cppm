@@ -48,8 +48,8 @@ class Tensor : public Handle {
         data_(data),
         layout_(std::forward<AnyLayout>(layout)),
         options_(options) {
-    if (!*this || (data == nullptr && layout_.size() != 0)) [[unlikely]]
-      refuse_memory();
+    if (!*this || data == nullptr) [[unlikely]]
+      check_memory();
   }
 
   [[nodiscard]] inline const Layout& layout() const noexcept { return layout_; }
@@ -118,7 +118,7 @@ class Tensor : public Handle {
   }
 
  private:
-  [[noreturn]] void refuse_memory() const;
+  void check_memory() const;
   void check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const;
   [[nodiscard]] std::int64_t offset_of(const Dims& index) const;
   [[nodiscard]] Tensor derive(const char* operation, Layout&& layout,

@@ -1,1 +1,2 @@
 tenure_builtin_plugin(dlpack SOURCES plugin.cpp LIBRARIES tenure_dlpack_headers)
+tenure_optimise_whole(tenure_plugin_dlpack)

@@ -3,3 +3,4 @@ tenure_builtin_plugin(graph
           plugin.cpp scope.cpp store.cpp
   LIBRARIES tenure_cuda_driver)
 target_sources(tenure_plugin_graph PRIVATE FILE_SET CXX_MODULES FILES content.cppm graph.cppm)
+tenure_optimise_whole(tenure_plugin_graph)

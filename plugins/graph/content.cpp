@@ -71,6 +71,7 @@ void Content::destroy() noexcept {
 Content::Header Content::header_of(const backend::Command& command) noexcept {
   Header header{.owners = static_cast<std::uint32_t>(command.uses.size())};
   if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
+    header.attributes = attributes_of(*launch->options);
     header.arguments = static_cast<std::uint32_t>(launch->arguments.size());
     for (const backend::Argument& argument : launch->arguments) {
       header.words += words_for(argument.size);
@@ -123,7 +124,6 @@ void Content::assign(const backend::Command& command) noexcept {
   const auto* launch = std::get_if<backend::Launch>(&command.operation);
   if (launch == nullptr) return;
   const LaunchOptions& options = *launch->options;
-  block_->attributes = attributes_of(options);
   unsigned* size = block_->shape;
   for (const std::int64_t value :
        {options.grid.x, options.grid.y, options.grid.z, options.block.x, options.block.y,

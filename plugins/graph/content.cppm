@@ -74,6 +74,7 @@ class Content {
   // Changes in place, which cannot fail and touch only the handles that differ.
 
   [[nodiscard]] bool has_room_for(const backend::Command& command) const noexcept;
+  /// One that `check_change` accepts.
   void assign(const backend::Command& command) noexcept;
   /// Those of one argument of a launch.
   [[nodiscard]] std::span<const Handle> owners(std::size_t index) const noexcept;

@@ -201,8 +201,7 @@ class Executable final : public backend::Executable {
       const std::uint64_t version = version_.load(std::memory_order_acquire);
       Work work(queue, uses);
       if (work.diverted()) [[unlikely]] {
-        throw UsageError(
-            text("{}: the stream is being captured; use Graph::embed instead", operation));
+        refuse(operation, "the stream is being captured; use Graph::embed instead");
       }
       const std::scoped_lock lock(mutex_);
       // A change since may have brought memory that this stream has not waited for.
@@ -219,8 +218,7 @@ class Executable final : public backend::Executable {
     const Store::Record& record = store.at(id, operation);
     if (store.identity != source_ || id.index >= slots_.size() ||
         slots_[id.index].serial != id.serial) [[unlikely]] {
-      throw UsageError(
-          text("{}: it was not in the graph when this executable was made from it", operation));
+      refuse(operation, "it was not in the graph when this executable was made from it");
     }
     return record;
   }
@@ -263,6 +261,11 @@ class Executable final : public backend::Executable {
       content.assign(command);
       return;
     }
+    rebuild(record, content, command);
+  }
+
+  [[gnu::noinline]] void rebuild(const Store::Record& record, Content& content,
+                                 const backend::Command& command) {
     Content fresh(command);
     hand_over(content.owners(), fresh.owners());
     set_node(executable_, record.node, command, site_.context);
@@ -279,6 +282,11 @@ class Executable final : public backend::Executable {
       content.assign(index, argument);
       return;
     }
+    rebuild(node, content, index, argument);
+  }
+
+  [[gnu::noinline]] void rebuild(CUgraphNode node, Content& content, std::size_t index,
+                                 const backend::Argument& argument) {
     Content fresh(content, index, argument);
     hand_over(content.owners(index), fresh.owners(index));
     content.apply(executable_, node, index, argument);

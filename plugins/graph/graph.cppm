@@ -143,7 +143,9 @@ class Store final : public Owner {
  private:
   void for_each_owner(const Visitor& visit) const override;
   void make_room();
+  void grow();
   void list_dependencies(std::uint32_t scope, backend::After after);
+  void list_any_dependencies(std::uint32_t scope, backend::After after);
   /// `create(graph)` makes the native node, after `dependencies_`.
   template <class Create>
   NodeId add_with(std::uint32_t scope, backend::After after, NodeType type, Content&& content,
@@ -167,6 +169,9 @@ class NodeMemory final : public Owner {
       : Owner(store.site.kinds.memory, Handle(store.site.origin)), graph(store.identity) {}
   const std::uint64_t graph;
 };
+
+/// Out of line, so that its callers stay small.
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* operation, const char* cause);
 
 void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner);
 

@@ -38,6 +38,10 @@ void set_attributes(CUgraphNode node, const LaunchOptions& options) {
 
 }  // namespace
 
+void refuse(const char* operation, const char* cause) {
+  throw UsageError(text("{}: {}", operation, cause));
+}
+
 void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner) {
   if (owner.kind().name() != site.kinds.memory.name() ||
       static_cast<NodeMemory&>(owner).graph != identity) {
@@ -110,14 +114,14 @@ Content Store::bind(const backend::Command& command) {
 Store::Record& Store::at(NodeId id, const char* operation) {
   if (id.index >= records.size() || records[id.index].node == nullptr ||
       records[id.index].serial != id.serial) [[unlikely]] {
-    throw UsageError(text("{}: the node has been removed from its graph", operation));
+    refuse(operation, "the node has been removed from its graph");
   }
   return records[id.index];
 }
 
 Store::Scope& Store::scope(std::uint32_t index, const char* operation) {
   if (scopes[index].graph == nullptr) {
-    throw UsageError(text("{}: the body's conditional node has been removed", operation));
+    refuse(operation, "the body's conditional node has been removed");
   }
   return scopes[index];
 }
@@ -141,7 +145,11 @@ NodeId Store::id_of(CUgraphNode node, std::uint32_t scope) {
 }
 
 void Store::make_room() {
-  if (!free_.empty() || records.size() < records.capacity()) return;
+  if (free_.empty() && records.size() == records.capacity()) [[unlikely]]
+    grow();
+}
+
+[[gnu::noinline]] void Store::grow() {
   support::make_room(records);
   free_.reserve(records.capacity());
 }
@@ -198,6 +206,17 @@ void Store::refresh(std::uint32_t index) {
 void Store::list_dependencies(std::uint32_t index, backend::After after) {
   if (!after && scopes[index].stale) refresh(index);
   make_room();  // Before pointers to records are taken.
+  const std::vector<NodeId>& leaves = scopes[index].leaves;
+  if (!after && leaves.size() == 1 && earlier_.size() == 1 && dependencies_.size() == 1 &&
+      records[leaves[0].index].leaf) {  // The next in a chain.
+    earlier_[0] = &records[leaves[0].index];
+    dependencies_[0] = earlier_[0]->node;
+  } else {
+    list_any_dependencies(index, after);
+  }
+}
+
+[[gnu::noinline]] void Store::list_any_dependencies(std::uint32_t index, backend::After after) {
   earlier_.clear();
   if (after) {
     for (const NodeId id : *after) earlier_.push_back(&at(id, "add a node"));

@@ -48,25 +48,27 @@ void Stream::issue_diverted(const Command& /*command*/) {
 
 void Stream::submit(const Command& command) {
   Work work(*this, command.uses);
-  if (work.diverted()) [[unlikely]] {
-    issue_diverted(command);
-    return;
+  if (work.diverted() || std::holds_alternative<Wait>(command.operation) ||
+      std::holds_alternative<Foreign>(command.operation)) [[unlikely]] {
+    return submit_with_care(command, work);
   }
-  if (const auto* wait = std::get_if<Wait>(&command.operation);
-      wait != nullptr && wait->event->may_divert()) [[unlikely]] {
-    work.divert();
-    issue(command);
-    if (!diverted()) work.commit();
-    return;
-  }
+  issue(command);
+  work.commit();
+}
+
+[[gnu::noinline]] void Stream::submit_with_care(const Command& command, Work& work) {
+  if (work.diverted()) return issue_diverted(command);
+  const auto* wait = std::get_if<Wait>(&command.operation);
+  const bool may_divert = wait != nullptr && wait->event->may_divert();
+  if (may_divert) work.divert();
   try {
     issue(command);
   } catch (...) {
     // Foreign code may have queued part of its work before it threw.
-    if (std::holds_alternative<Foreign>(command.operation)) work.commit();
+    if (wait == nullptr) work.commit();
     throw;
   }
-  work.commit();
+  if (!may_divert || !diverted()) work.commit();
 }
 
 }  // namespace tenure::backend

@@ -53,6 +53,8 @@ class Stream : public Timeline, public Sink {
   virtual void issue_diverted(const Command& command);
 
  private:
+  void submit_with_care(const Command& command, Work& work);
+
   void* queue_;
   bool varies_by_thread_;
 };
