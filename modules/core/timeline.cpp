@@ -99,8 +99,8 @@ Work::Work(Timeline& timeline, std::span<Owner* const> uses)
     : clock_(*timeline.clock_), thread_(detail::this_thread()), uses_(uses) {
   begin();
   // The usual enqueue finds nothing to do, in as little code as can be: the driver evicts it all.
-  usual_ = !clock_.seal_wanted.load(relaxed) &&
-           !has_chores(clock_) && std::ranges::all_of(uses, [&clock = clock_](Owner* owner) {
+  usual_ = !clock_.seal_wanted.load(relaxed) && !has_chores(clock_) &&
+           std::ranges::all_of(uses, [&clock = clock_](Owner* owner) {
              return Graph::prepared_first(*owner, clock);
            });
   if (!usual_ || clock_.exposed || clock_.maybe_diverted) catch_up();

@@ -83,33 +83,39 @@ Arguments& Arguments::operator=(Arguments other) noexcept {
 
 Arguments& Arguments::add_bytes(std::span<const std::byte> bytes, DType dtype) {
   if (bytes.empty()) throw UsageError("add a kernel argument: it has no bytes");
-  return append({.value = bytes.data(),
-                 .size = bytes.size(),
-                 .dtype = dtype,
-                 .form = Parameter::Form::value});
+  return append(
+      {.value = bytes.data(), .size = bytes.size(), .dtype = dtype, .form = Parameter::Form::value},
+      {});
 }
 
-Arguments& Arguments::append(const backend::Argument& argument) {
+Arguments& Arguments::append(const backend::Argument& argument, Handle&& owner) {
   const std::size_t size = argument.value != nullptr ? argument.size : 0;
-  const bool moves = bytes_.capacity() - bytes_.size() < size ||
-                     uses_.capacity() - uses_.size() < argument.uses.size();
-  make_room(bound_, 1);
-  make_room(owners_, 1);
-  if (moves) {
-    make_room(bytes_, size);
-    repoint();
-    make_room(uses_, argument.uses.size());
-    repoint();
+  if (bound_.size() == bound_.capacity() || owners_.size() == owners_.capacity() ||
+      bytes_.capacity() - bytes_.size() < size || !argument.uses.empty()) [[unlikely]] {
+    make_room_for(argument);
   }
-
   backend::Argument& added = bound_.emplace_back(argument);
-  if (argument.owner != nullptr) owners_.push_back(Handle::share(*argument.owner));
-  if (argument.value != nullptr) added.value = bytes_.data() + bytes_.size();
-  added.uses = {uses_.data() + uses_.size(), argument.uses.size()};
-  const auto* first = static_cast<const std::byte*>(argument.value);
-  bytes_.insert(bytes_.end(), first, first + size);
-  uses_.insert(uses_.end(), argument.uses.begin(), argument.uses.end());
+  if (owner) owners_.push_back(std::move(owner));
+  if (argument.value != nullptr) {
+    const auto* first = static_cast<const std::byte*>(argument.value);
+    added.value = &*bytes_.insert(bytes_.end(), first, first + size);
+  }
+  if (!argument.uses.empty()) {
+    added.uses = {uses_.insert(uses_.end(), argument.uses.begin(), argument.uses.end()),
+                  argument.uses.size()};
+  }
   return *this;
+}
+
+[[gnu::noinline]] void Arguments::make_room_for(const backend::Argument& argument) {
+  make_room(bound_);
+  make_room(owners_);
+  const std::byte* bytes = bytes_.data();
+  make_room(bytes_, argument.value != nullptr ? argument.size : 0);
+  if (bytes != bytes_.data()) repoint();
+  const backend::Use* uses = uses_.data();
+  make_room(uses_, argument.uses.size());
+  if (uses != uses_.data()) repoint();
 }
 
 void Arguments::repoint() noexcept {

@@ -247,7 +247,14 @@ export class Arguments {
  public:
   template <KernelArgument T>
   Arguments& add(const T& value) {
-    return append(detail::Bound<T>{value}.argument());
+    const detail::Bound<T> bound{value};
+    const backend::Argument argument = bound.argument();
+    return append(argument, argument.owner != nullptr ? Handle::share(*argument.owner) : Handle());
+  }
+
+  inline Arguments& add(Tensor&& tensor) {
+    const backend::Argument argument = detail::Bound<Tensor>{tensor}.argument();
+    return append(argument, std::move(tensor));
   }
 
   /// A value given as its bytes. A signature checks `dtype`, if it is known.
@@ -267,7 +274,9 @@ export class Arguments {
   template <class Target>
   friend class Vocabulary;
 
-  Arguments& append(const backend::Argument& argument);
+  /// `owner` is the argument's.
+  Arguments& append(const backend::Argument& argument, Handle&& owner);
+  void make_room_for(const backend::Argument& argument);
   [[nodiscard]] inline std::span<const backend::Argument> bound() const noexcept { return bound_; }
   void repoint() noexcept;
 

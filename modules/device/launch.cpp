@@ -112,7 +112,8 @@ const char* show(Parameter::Form form) {
 inline void check_type(const Kernel& kernel, std::size_t index, const Parameter& parameter,
                        const Argument& argument) {
   if (argument.form != parameter.form || (parameter.writes && argument.memory.read_only) ||
-      (argument.dtype.bits != 0 && parameter.dtype.bits != 0 && argument.dtype != parameter.dtype)) {
+      (argument.dtype.bits != 0 && parameter.dtype.bits != 0 &&
+       argument.dtype != parameter.dtype)) {
     refuse_type(kernel, index, parameter, argument);
   }
 }
@@ -190,7 +191,8 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
     *value++ = const_cast<void*>(argument.bytes());
     if (argument.owner != nullptr) *use++ = argument.owner;
   }
-  if (const auto& signature = code.description().signature) check_types(code, *signature, arguments);
+  if (const auto& signature = code.description().signature)
+    check_types(code, *signature, arguments);
   if (options.retain) *use++ = options.retain.owner();
   sink.submit(
       {.operation = Launch{&code, &options, arguments, values.data()}, .uses = {uses.data(), use}});

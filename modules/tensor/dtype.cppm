@@ -58,7 +58,7 @@ struct alignas(8) DType {  // One word: a copy of six bytes stalls on the stores
 
   friend constexpr bool operator==(DType a, DType b) noexcept {
     return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes &&
-           a.storage_bits() == b.storage_bits();
+           (a.padded == b.padded || a.bits * a.lanes % 8 == 0);
   }
 };
 

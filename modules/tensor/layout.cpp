@@ -64,7 +64,8 @@ void Layout::measure() {
   if (shape_.size() != strides_.size() || !is_valid(dtype_)) refuse(dtype_, shape_, strides_);
   std::int64_t size = 1;
   for (std::size_t axis = shape_.size(); axis-- > 0;) {
-    if (shape[axis] <= 0 || strides[axis] != size || __builtin_mul_overflow(size, shape[axis], &size)) {
+    if (shape[axis] <= 0 || strides[axis] != size ||
+        __builtin_mul_overflow(size, shape[axis], &size)) {
       return measure_any();
     }
   }

@@ -28,11 +28,10 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
   if (value.is_none()) {
     list.add(nullptr);
   } else if (is_tensor(value)) {
-    const Tensor tensor = operands.tensor(value);
     if (parameter != nullptr && parameter->form == Parameter::Form::strided) {
-      list.add(strided(tensor));
+      list.add(strided(operands.tensor(value)));
     } else {
-      list.add(tensor);
+      list.add(operands.tensor(value));
     }
   } else if (!value.type().is(passed_type)) {
     convert_value(value, parameter, [&](std::span<const std::byte> bytes, DType dtype) {
