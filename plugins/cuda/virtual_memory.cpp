@@ -58,7 +58,7 @@ class VirtualMemory final : public Resource {
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return false;
     check(result, "allocate");
     // The mapping holds the memory from here on.
-    const Undo release([&] { api->cuMemRelease(memory); });
+    const Undo release([&] { check(api->cuMemRelease(memory), "release memory"); });
     check(api->cuMemMap(end, size, 0, memory, 0), "map memory");
     Undo unmap([&] { api->cuMemUnmap(end, size); });
     allow(api, end, size, context.ordinal);
@@ -76,12 +76,14 @@ class VirtualMemory final : public Resource {
     lock.unlock();
     const Range range = entry ? std::move(entry.mapped()) : Range{};
     tally_.remove(range.mapped);
+    const RelaxedScope api(context.get());
+    // One failure does not keep the rest from being given back.
+    CUdeviceptr next = address(data);
+    for (const std::size_t size : range.pieces) {
+      release_quietly([&] { check(api->cuMemUnmap(next, size), "unmap memory"); });
+      next += size;
+    }
     release_quietly([&] {
-      const RelaxedScope api(context.get());
-      CUdeviceptr next = address(data);
-      for (const std::size_t size : range.pieces) {
-        check(api->cuMemUnmap(std::exchange(next, next + size), size), "unmap memory");
-      }
       check(api->cuMemAddressFree(address(data), in_pages(capacity_)), "free addresses");
     });
   }

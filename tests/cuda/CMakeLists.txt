@@ -1,4 +1,4 @@
-tenure_test(cuda CUDA SOURCES hard_test.cpp launch_test.cpp stream_test.cpp)
+tenure_test(cuda CUDA SOURCES fault_test.cpp hard_test.cpp launch_test.cpp stream_test.cpp)
 
 add_executable(exit_with_work exit_with_work.cpp)
 target_link_libraries(exit_with_work PRIVATE tenure)

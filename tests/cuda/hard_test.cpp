@@ -1,4 +1,4 @@
-/// A dead context, the end of the process, a fork, and a driver that fails.
+/// A dead context, the end of the process, and a fork.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -72,86 +72,6 @@ TEST_F(Hard, AForkedChildGetsAClearErrorAndCallsNoDriver) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   EXPECT_EQ(read(buffer), Ints{9});
-}
-
-/// Uses most of Tenure, and gives the number that it computes.
-int tour(const Device& device, const Library& library, const Producer& producer, int& given) {
-  const Stream stream = device.create_stream();
-  const Stream side = device.create_stream({.priority = -1});
-  const Kernel add = library.kernel("add");
-  const Buffer sum = stream.allocate(sizeof(int));
-  const Buffer staging = device.pinned_memory().allocate(sizeof(int));
-  const Stream borrowed = Stream::borrow(device, side.native());
-  DLManagedTensorVersioned* managed = producer.give(device.memory().allocate(sizeof(int)));
-  ++given;
-  const Tensor one = from_dlpack(managed, {.ready_on = borrowed});
-  side.fill(one, 1);
-  stream.wait(side);
-  stream.fill(sum, 0);
-  stream.launch(add, {.shared_bytes = 60'000}, sum, one, 1);
-
-  const Graph graph = capture(stream, [&] { stream.launch(add, {}, sum, one, 1); });
-  graph.embed(graph.clone());
-  const Node node = graph.launch(add, {.priority = 0}, sum, one, 1);
-  graph.call([] {});
-  (void)graph.native();
-  node.change().set_argument(2, 1);
-  const Executable replay = graph.instantiate();
-  replay.update(graph);
-  replay.change(node).set_argument(1, sum);
-  stream.launch(replay);
-  node.remove();
-
-  const Graph branching(device);
-  branching.run_if(branching.create_condition(1)).body().launch(add, {}, sum, one, 1);
-  stream.launch(branching.instantiate());
-
-  DLManagedTensorVersioned* exported = to_dlpack(one, {.consumer = side});
-  exported->deleter(exported);
-  stream.copy(staging, sum);
-  stream.synchronize();
-  return staging.values<int>()[0];
-}
-
-TEST_F(Hard, EachDriverCallFailsInTurnWithAnErrorAndNoLeak) {
-  const sim::Control* driver = simulator();
-  if (driver == nullptr) GTEST_SKIP() << "only the simulated driver can be made to fail";
-  const std::size_t owners = live().size();
-  const auto objects = [&] {
-    EXPECT_TRUE(eventually([&] {
-      driver->live_objects();
-      synchronize();
-      return live().size() == owners;
-    }));
-    device.pinned_memory().trim();
-    return driver->live_objects();
-  };
-  const std::size_t before = objects();
-  int failures = 0;
-  for (int nth = 1; !HasFailure(); ++nth) {
-    const Producer producer;
-    int given = 0;
-    std::optional<int> result;
-    driver->fail_call(nth);
-    try {
-      result = tour(device, load_kernels(), producer, given);
-    } catch (const DeviceError& error) {
-      EXPECT_EQ(error.code(), CUDA_ERROR_UNKNOWN);
-    } catch (const Unavailable& error) {
-      EXPECT_TRUE(mentions(error.what(), {"initialise"}));
-    }
-    const char* failed = driver->fail_call(0);
-    SCOPED_TRACE(text("call {}: {}", nth, failed != nullptr ? failed : "none"));
-    EXPECT_TRUE(eventually([&] { return objects() == before; }));
-    EXPECT_EQ(producer.deleter.releases(), given);
-    EXPECT_EQ(driver->take_violations(), 0);
-    EXPECT_EQ(result.value_or(7), 7);
-    // A call that is not the user's own reports to the handler, and is tried again.
-    EXPECT_EQ(failed != nullptr, !result || !take_errors().empty());
-    if (failed == nullptr) break;
-    ++failures;
-  }
-  EXPECT_GT(failures, 80);
 }
 
 }  // namespace

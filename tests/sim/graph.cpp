@@ -254,7 +254,7 @@ CUresult cuGraphCreate(CUgraph* graph, unsigned /*flags*/) {
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
-  SIM_CALL(reliable, { destroy(graph); });
+  SIM_CALL(destroys, { destroy(graph); });
 }
 
 CUresult cuGraphClone(CUgraph* copy, CUgraph source) {
@@ -306,7 +306,7 @@ CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID /*wh
 }
 
 CUresult cuGraphDestroyNode(CUgraphNode node) {
-  SIM_CALL(reliable, {
+  SIM_CALL(none, {
     Graph& graph = *all().graphs[all().nodes[node]->graph];
     std::erase(graph.nodes, node);
     for (CUgraphNode other : graph.nodes) std::erase(all().nodes[other]->after, node);
@@ -375,7 +375,7 @@ CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned lon
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  SIM_CALL(reliable | unsafe, { all().executables.remove(executable); });
+  SIM_CALL(destroys | unsafe, { all().executables.remove(executable); });
 }
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
@@ -465,7 +465,7 @@ CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned /*
 }
 
 CUresult cuGraphReleaseUserObject(CUgraph graph, CUuserObject object, unsigned /*count*/) {
-  SIM_CALL(reliable, {
+  SIM_CALL(destroys, {
     const auto named = [&](const auto& entry) { return entry.first == object; };
     if (std::erase_if(all().graphs[graph]->objects, named) == 0) forbid("a dead user object");
   });

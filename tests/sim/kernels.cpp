@@ -174,7 +174,7 @@ CUresult cuLibraryLoadData(CUlibrary* handle, const void* image, CUjit_option* /
 }
 
 CUresult cuLibraryUnload(CUlibrary library) {
-  SIM_CALL(reliable | unsafe, {
+  SIM_CALL(destroys | unsafe, {
     for (CUfunction function : functions_of(library)) state().functions.remove(function);
     state().libraries.remove(library)->loaded = false;
   });

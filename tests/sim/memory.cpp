@@ -168,7 +168,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  SIM_CALL(reliable | unsafe, { release(address); });
+  SIM_CALL(destroys | unsafe, { release(address); });
 }
 
 CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
@@ -176,7 +176,7 @@ CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
 }
 
 CUresult cuMemFreeHost(void* data) {
-  SIM_CALL(reliable | unsafe, { release(reinterpret_cast<CUdeviceptr>(data)); });
+  SIM_CALL(destroys | unsafe, { release(reinterpret_cast<CUdeviceptr>(data)); });
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
@@ -187,7 +187,7 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
-  SIM_CALL(reliable | unsafe, { state().pools.remove(pool); });
+  SIM_CALL(destroys | unsafe, { state().pools.remove(pool); });
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void* value) {
@@ -239,7 +239,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemo
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
-  SIM_CALL(on_stream | reliable | unsafe, {
+  SIM_CALL(on_stream | unsafe, {
     refuse_memory_node(stream);
     give_up(address);
     enqueue(stream, CU_GRAPH_NODE_TYPE_MEM_FREE,
@@ -302,7 +302,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
-  SIM_CALL(reliable | unsafe, {
+  SIM_CALL(destroys | unsafe, {
     if (give_up(address).size != 0) forbid("addresses freed while they are mapped");
     state().allocations.extract(bytes_at(address)).mapped()->usable = false;
     munmap(bytes_at(address), bytes);
@@ -320,7 +320,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  SIM_CALL(reliable | unsafe, {
+  SIM_CALL(destroys | unsafe, {
     if (memory().physical.erase(handle) == 0) forbid("dead physical memory");
   });
 }
@@ -346,7 +346,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAcces
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, std::size_t bytes) {
-  SIM_CALL(reliable | unsafe, {
+  SIM_CALL(destroys | unsafe, {
     const auto mapping = memory().mappings.extract(address);
     if (!mapping || mapping.mapped().memory->size != bytes) forbid("an unmap of no whole mapping");
     reservation_of(address).size -= bytes;

@@ -127,6 +127,7 @@ CUresult call(const char* name, unsigned rules, const std::function<void()>& bod
     if (counts) --books().calls_until_failure;
     if (counts && books().calls_until_failure == 0) {
       books().failed = name;
+      if ((rules & destroys) != 0) body();
       throw Failure{CUDA_ERROR_UNKNOWN};
     }
     if ((rules & context) != 0) current_device();

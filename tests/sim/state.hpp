@@ -160,10 +160,12 @@ enum Rules : std::uint8_t {
   context = 1,
   /// Breaks global-mode captures, unless the thread has relaxed its mode.
   unsafe = 2,
-  /// Never made to fail: it only undoes something, or describes an error.
+  /// Never made to fail: it only restores a thread or a stream, or describes an error.
   reliable = 4,
   /// Like `context`, but a stream other than a default one brings its own.
   on_stream = 8,
+  /// If it is made to fail it still takes effect, so that only the caller can leak.
+  destroys = 16,
 };
 
 /// Runs one driver call, locked.

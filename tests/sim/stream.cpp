@@ -112,7 +112,7 @@ CUresult cuStreamCreateWithPriority(CUstream* created, unsigned flags, int prior
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-  SIM_CALL(reliable, {
+  SIM_CALL(destroys, {
     if (state().streams.remove(stream)->capture) violation("a stream destroyed in a capture");
   });
 }
@@ -169,7 +169,7 @@ CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
 }
 
 CUresult cuEventDestroy(CUevent event) {
-  SIM_CALL(reliable, { state().events.remove(event)->alive = false; });
+  SIM_CALL(destroys, { state().events.remove(event)->alive = false; });
 }
 
 CUresult cuEventRecord(CUevent event, CUstream handle) {
