@@ -5,6 +5,11 @@ export module tenure.core:collection;
 
 import :handle;
 
+namespace tenure::detail {
+/// `synchronize`, but it throws no failure of the work.
+export void wait_for_all();
+}  // namespace tenure::detail
+
 export namespace tenure {
 
 /// Waits for the work enqueued so far on every timeline, then releases all that waited for it.

@@ -339,7 +339,7 @@ void collect() {
   }
 }
 
-void synchronize() {
+void detail::wait_for_all() {
   detail::require_free_thread("synchronize");
   // Releases can enqueue, as an exported tensor's does, so a second pass sees that out too.
   for (int pass = 0; pass < 2; ++pass) {
@@ -353,6 +353,10 @@ void synchronize() {
     for (const detail::Point& end : ends) end.clock->await(end.tick);
     collect();
   }
+}
+
+void synchronize() {
+  detail::wait_for_all();
   const std::scoped_lock lock(collector().mutex);
   if (const auto failure = std::exchange(collector().failure, {})) throw DeviceError(*failure);
 }

@@ -29,8 +29,10 @@ struct Unfinished {
 Unfinished find_unfinished(Owner& owner) noexcept {
   Unfinished found;
   Graph::for_each_stamp(owner, [&](Clock& clock, Stamp& stamp) {
+    // In this order: a release in order can stamp a timeline that has no handle left.
+    const Tick completed = clock.completed.load(std::memory_order_acquire);
     const Tick tick = stamp.used.load(std::memory_order_relaxed);
-    if (clock.reached(tick)) return;
+    if (completed >= tick) return;
     const bool produced = stamp.ready.load(std::memory_order_relaxed) != 0;
     if (found.clock != nullptr) found.clock->seal_wanted.store(true, std::memory_order_relaxed);
     found = {.clock = &clock, .tick = tick, .only_on_producer = produced && found.clock == nullptr};

@@ -180,6 +180,7 @@ bool Work::ready() const noexcept {
   detail::OwnerList queued;
   detail::OwnerList freed;
   if (clock_.has_queued.load(relaxed)) detail::take_queued(clock_, queued);
+  if (clock_.exposed && !queued.empty()) clock_.seal();  // A release may record a fence (8).
   while (Owner* owner = queued.pop()) {
     if (Graph::release_in_order(*owner, clock_) ||
         !detail::park(*owner, clock_, Graph::awaited(*owner), false)) {

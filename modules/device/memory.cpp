@@ -53,6 +53,7 @@ class Allocation final : public Owner {
       Work work(*stream, *this);
       if (!work.diverted()) {
         if (!take(stream->queue())) return false;
+        stream_kind_ = &stream->kind().options();
         work.commit();
         return true;
       }
@@ -83,6 +84,10 @@ class Allocation final : public Owner {
   }
 
   void release_on(Timeline& timeline) override {
+    // Any timeline can be named as the producer, by `mark_ready`. The core then waits instead.
+    if (&timeline.kind().options() != stream_kind_) {
+      throw UsageError("free in order: the memory was not allocated on such a stream");
+    }
     allocator().deallocate(data_, bytes_, static_cast<backend::Stream&>(timeline).queue());
     freed_ = true;
   }
@@ -90,6 +95,8 @@ class Allocation final : public Owner {
   // A snapshot may read these at any time. They change only while there is a handle.
   std::atomic<void*> data_ = nullptr;
   std::atomic<std::size_t> bytes_;
+  /// Stands for the kind of the stream that allocated it, if one did.
+  const KindOptions* stream_kind_ = nullptr;
   bool freed_ = false;
 };
 
@@ -118,7 +125,7 @@ template <class Attempt>
 void MemoryResource::retry(Allocator& source, std::size_t bytes, const Attempt& attempt) {
   collect();
   if (attempt()) return;
-  synchronize();
+  detail::wait_for_all();  // Another device's failure is not for this call to throw.
   source.trim(0);
   if (attempt()) return;
   // The default pool gives nothing back by itself.

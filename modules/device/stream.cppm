@@ -86,8 +86,8 @@ class Stream : public Handle, public Vocabulary<Stream> {
   }
 
   /// Says that what this stream has been given so far, by anyone, produces `handle`. Its first use
-  /// on any other stream will wait for that. In a capture it does nothing: the graph orders the
-  /// work.
+  /// on any other stream will wait for that, unless it is through a group or executable that held
+  /// it before. In a capture it does nothing: the graph orders the work.
   void mark_ready(const Handle& handle) const;
 
   /// Whether its work goes into a graph now, through Tenure's capture or another library's.

@@ -216,7 +216,7 @@ class Stream : public backend::Stream {
     std::vector<Handle> uses;
     for (Owner* owner : command.uses) wait_until_ready(uses.emplace_back(Handle::share(*owner)));
     const RelaxedScope api(context_);
-    attach_to_graph(graph, std::move(uses));
+    if (!uses.empty()) attach_to_graph(graph, std::move(uses));
     put(command, true);
   }
 

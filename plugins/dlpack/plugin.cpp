@@ -36,6 +36,8 @@ class Import final : public Owner {
   [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
 
  private:
+  void destroy() noexcept override { delete this; }  // With no second virtual call.
+
   Managed& managed_;
   MemoryRange memory_;
 };

@@ -246,8 +246,7 @@ class Executable final : public backend::Executable {
   }
 
   void hand_over(const Handle& before, Owner& after) {
-    if (before.owner() == &after) return;
-    let_go(*before.owner());
+    if (before.owner() != &after) let_go(*before.owner());
     take_on(after);
   }
 
@@ -304,7 +303,10 @@ class Executable final : public backend::Executable {
     const Content unknown;
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       const Content& next = alike ? store.records[i].content : unknown;
-      if (slots_[i].content.same_as(next)) continue;
+      if (slots_[i].content.same_as(next)) {
+        hand_over({}, next.owners());  // They may have been marked ready anew.
+        continue;
+      }
       hand_over(slots_[i].content.owners(), next.owners());
       changes.emplace_back(&slots_[i].content, next);
     }

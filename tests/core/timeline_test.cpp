@@ -209,6 +209,21 @@ TEST_F(Timelines, TheOriginOfAnInOrderReleaseOutlastsThatRelease) {
   }
 }
 
+TEST_F(Timelines, AnInOrderReleaseDoesNotMoveAReadyFence) {
+  a->expose();
+  std::atomic<Timeline*> unused = nullptr;
+  Handle freed = make_owner<Ordered>(unused, probe.make());
+  const Handle product = own(0);
+  a->produce(freed);
+  a->produce(product);
+  const Fence ready = a->queue->submitted;
+  freed = {};
+  ++a->queue->submitted;  // Another library's work.
+  a->use({});
+  b->use({product});
+  EXPECT_EQ(b->waits, std::vector{ready});
+}
+
 TEST_F(Timelines, AWaitEndsThoughAnotherThreadKeepsAnExposedQueueBusy) {
   a->expose();
   const Handle handle = own(0);
@@ -222,6 +237,11 @@ TEST_F(Timelines, AWaitEndsThoughAnotherThreadKeepsAnExposedQueueBusy) {
 }
 
 TEST_F(Timelines, WaitsThrowForWorkThatFailedAndForNoOther) {
+  struct Exhausted : Allocator {
+    Exhausted() : Allocator({}) {}
+    void* allocate(std::size_t /*bytes*/, void* /*stream*/) override { return nullptr; }
+    void deallocate(void* /*data*/, std::size_t /*bytes*/, void* /*stream*/) override {}
+  };
   const Handle before = own(0);
   const Handle after = own(0);
   a->use({before});
@@ -231,6 +251,7 @@ TEST_F(Timelines, WaitsThrowForWorkThatFailedAndForNoOther) {
   EXPECT_TRUE(probe.released());
   wait_until_unused(before);
   EXPECT_TRUE(refuses<DeviceError>([&] { wait_until_unused(after); }, {"the queue failed"}));
+  EXPECT_THROW((void)MemoryResource(make_owner<Exhausted>()).allocate(1), OutOfMemory);
   EXPECT_TRUE(refuses<DeviceError>(synchronize, {"the queue failed"}));
   synchronize();
 }

@@ -288,6 +288,41 @@ TEST_F(Streams, MemoryMarkedReadyWaitsForItsForeignProducer) {
   EXPECT_TRUE(refuses([&] { producer.mark_ready({}); }, {"empty"}));
 }
 
+TEST_F(Streams, AHostStreamThatIsMarkedAsTheProducerDoesNotFreeInItsOrder) {
+  const Stream host = Device::host().create_stream();
+  const MemoryResource pool = device.create_pool();
+  Buffer buffer = stream.allocate(sizeof(int), pool);
+  stream.synchronize();
+  Gate gate(host);
+  host.retain(buffer);
+  host.mark_ready(std::exchange(buffer, {}));
+  settle();
+  EXPECT_NE(pool.statistics().used_bytes, 0U);
+  gate.open();
+  synchronize();
+  pool.trim();
+  EXPECT_EQ(pool.statistics().used_bytes, 0U);
+}
+
+TEST_F(Streams, APlainCopyIsCheckedAndRetainsWhatItNames) {
+  const Probe probe;
+  const Buffer both = ints({1, 2, 3});
+  const Tensor fixed = ints({4}).view(1, dtype::int32).as_read_only();
+  const Tensor first = both.view(1, dtype::int32);
+  EXPECT_TRUE(refuses([&] { stream.copy(fixed, first); }, {"read-only"}));
+  EXPECT_TRUE(
+      refuses([&] { stream.copy(both.subbuffer(0, 8), both.subbuffer(4, 8)); }, {"overlaps"}));
+  EXPECT_TRUE(
+      refuses([&] { stream.copy(both.subbuffer(4, 8), both.subbuffer(0, 8)); }, {"overlaps"}));
+  Gate gate(stream);
+  stream.copy(first, fixed, {.retain = probe.make()});
+  stream.copy(both.subbuffer(4, 4), both.subbuffer(8, 4));
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  EXPECT_EQ(read(both), (Ints{4, 3, 3}));
+  EXPECT_TRUE(probe.released());
+}
+
 TEST_F(Streams, ForeignWorkThatThrowsStillKeepsWhatItNamed) {
   const Probe probe;
   Gate gate(stream);

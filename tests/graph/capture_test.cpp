@@ -85,6 +85,22 @@ TEST_F(Captures, AnotherLibrarysCaptureRetainsWhatTenureEnqueues) {
   EXPECT_TRUE(eventually([&] { return probe.releases() == 2; }));
 }
 
+TEST_F(Captures, AnotherLibrarysCaptureRetainsWhatAWarmUpUsedOnTheSameStream) {
+  const Probe probe;
+  const Stream theirs = Stream::adopt(device, raw_stream());
+  const Kernel assign = load_kernels().kernel("assign");
+  Buffer value = probe.watch(theirs.allocate(sizeof(int)));
+  theirs.launch(assign, {}, value, 1, 1);
+  theirs.launch(assign, {}, value, 1, 1);
+  theirs.synchronize();
+  CUgraph graph = raw_capture(theirs.native<CUstream>(),
+                              [&] { theirs.launch(assign, {}, std::exchange(value, {}), 2, 1); });
+  theirs.synchronize();
+  EXPECT_TRUE(probe.held());
+  RAW(cuGraphDestroy, graph);
+  EXPECT_TRUE(probe.released());
+}
+
 TEST_F(Captures, AReplayWaitsForMemoryThatWasNotReadyWhenCaptured) {
   const Stream producer = device.create_stream();
   const Buffer out = ints({0});
@@ -180,6 +196,7 @@ TEST_F(Captures, AnExceptionEndsTheCaptureOnEveryStream) {
 
 TEST_F(Captures, AForkedStreamStaysUntilTheEnd) {
   const Probe probe;
+  const Probe idle;
   const Buffer value = ints({0});
   const Graph graph = capture(stream, [&] {
     {
@@ -189,10 +206,11 @@ TEST_F(Captures, AForkedStreamStaysUntilTheEnd) {
       EXPECT_TRUE(side.is_capturing());
       side.fill(value, 3);
       stream.wait(side);
+      idle.watch(device.create_stream()).wait(stream);
     }
-    EXPECT_TRUE(probe.held());
+    EXPECT_TRUE(probe.held() && idle.held());
   });
-  EXPECT_TRUE(probe.released());
+  EXPECT_TRUE(probe.released() && idle.released());
   EXPECT_FALSE(stream.is_capturing());
   stream.launch(graph.instantiate());
   EXPECT_EQ(read(value), Ints{3});

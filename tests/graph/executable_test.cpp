@@ -35,6 +35,84 @@ TEST_F(Executables, ASupersededArgumentGoesWhenTheReplaysThatUsedItHaveEnded) {
   EXPECT_EQ(read(sum), Ints{111});
 }
 
+TEST_F(Executables, AChangeInTheNumberOfOwnersKeepsEachUntilItsReplaysHaveEnded) {
+  const std::array<Probe, 3> probes;
+  const Buffer sum = ints({0});
+  const Buffer ten = ints({10});
+  const Buffer hundred = ints({100});
+  const auto seen_by = [&](const Probe& probe, const Buffer& memory) {
+    return Buffer(probe.make(), memory.data(), memory.size(), {.place = device});
+  };
+  const Graph graph(device);
+  const Node node =
+      graph.launch(kernel("add"), {}, seen_by(probes[0], sum), seen_by(probes[1], ten), 1);
+  const Executable replay = graph.instantiate();
+  replay.upload(stream);
+  node.change().launch(kernel("nothing"), {});
+  Gate gate(stream);
+  stream.launch(replay);
+  replay.change(node).set_argument(0, unmanaged(sum.native<int*>()));
+  replay.change(node).set_argument(1, seen_by(probes[2], hundred));
+  gate.add_stop(stream);
+  stream.launch(replay);
+  replay.change(node).launch(kernel("nothing"), {});
+  EXPECT_TRUE(probes[0].held() && probes[1].held());
+  gate.open_next();
+  EXPECT_TRUE(probes[0].released() && probes[1].released() && probes[2].held());
+  gate.open();
+  EXPECT_EQ(read(sum), Ints{110});
+  EXPECT_TRUE(probes[2].released());
+}
+
+TEST_F(Executables, AnUpdateKeepsWhatForeignWorkUsedUntilItsReplaysHaveEnded) {
+  const Probe probe;
+  const Buffer value = ints({0});
+  const auto captured = [&](const Handle& used, unsigned number) {
+    return capture(stream, [&] {
+      stream.enqueue({used}, [&](void* queue) {
+        RAW(cuMemsetD32Async, value.native<CUdeviceptr>(), number, 1, static_cast<CUstream>(queue));
+      });
+    });
+  };
+  const Graph next = captured(value, 2);
+  const Executable replay = captured(probe.make(), 1).instantiate();
+  replay.upload(stream);
+  Gate gate(stream);
+  stream.launch(replay);
+  replay.update(next);
+  EXPECT_TRUE(probe.held());
+  gate.open();
+  EXPECT_EQ(read(value), Ints{1});
+  EXPECT_TRUE(probe.released());
+}
+
+TEST_F(Executables, AChangeToTheSameMemoryWaitsIfThatWasMarkedReadyAnew) {
+  const Stream producer = device.create_stream();
+  const Buffer value = ints({0});
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, value, 1);
+  const Executable replay = graph.instantiate();
+  stream.launch(replay);
+  stream.synchronize();
+  for (const int number : {1, 10}) {
+    Gate gate(producer);
+    producer.fill(value, number);
+    producer.mark_ready(value);
+    if (number == 1) {
+      replay.change(node).set_argument(1, value);
+    } else {
+      replay.update(graph);
+    }
+    stream.launch(replay);
+    settle();
+    EXPECT_FALSE(stream.done());
+    gate.open();
+    stream.synchronize();
+  }
+  EXPECT_EQ(read(sum), Ints{11});
+}
+
 TEST_F(Executables, AHundredThousandUpdatesKeepFlatMemoryAndOtherArguments) {
   constexpr int updates = 100'000;
   const Buffer sum = ints({0});

@@ -68,7 +68,11 @@ void Stream::submit(const Command& command) {
     if (wait == nullptr) work.commit();
     throw;
   }
-  if (!may_divert || !diverted()) work.commit();
+  if (may_divert && diverted()) {
+    issue_diverted({.operation = Nothing{}, .uses = {}});  // Tells the capture that it has a fork.
+  } else {
+    work.commit();
+  }
 }
 
 }  // namespace tenure::backend
