@@ -57,25 +57,8 @@ Layout::Layout(Dims shape, DType dtype)
   measure();
 }
 
-/// The usual layout, with elements and in row-major order, apart from all others.
-void Layout::measure() {
-  const std::int64_t* shape = shape_.data();
-  const std::int64_t* strides = strides_.data();
+void Layout::measure_any() {
   if (shape_.size() != strides_.size() || !is_valid(dtype_)) refuse(dtype_, shape_, strides_);
-  std::int64_t size = 1;
-  for (std::size_t axis = shape_.size(); axis-- > 0;) {
-    if (shape[axis] <= 0 || strides[axis] != size ||
-        __builtin_mul_overflow(size, shape[axis], &size)) {
-      return measure_any();
-    }
-  }
-  std::int64_t bits = 0;
-  if (__builtin_mul_overflow(size, dtype_.storage_bits(), &bits)) return measure_any();
-  size_ = size;
-  span_bytes_ = (static_cast<std::size_t>(bits) + 7) / 8;
-}
-
-[[gnu::noinline]] void Layout::measure_any() {
   const std::int64_t* shape = shape_.data();
   const std::int64_t* strides = strides_.data();
   std::int64_t size = 1;

@@ -42,7 +42,25 @@ class Layout {
   [[nodiscard]] inline std::size_t span_bytes() const noexcept { return span_bytes_; }
 
  private:
-  void measure();
+  /// The usual layout, of a common type, with elements and in row-major order, takes no call.
+  [[gnu::always_inline]] inline void measure() {
+    if (shape_.size() != strides_.size() || dtype_.code > DType::Code::boolean)
+      return measure_any();
+    const std::int64_t* shape = shape_.data();
+    const std::int64_t* strides = strides_.data();
+    std::int64_t size = 1;
+    for (std::size_t axis = shape_.size(); axis-- > 0;) {
+      if (shape[axis] <= 0 || strides[axis] != size ||
+          __builtin_mul_overflow(size, shape[axis], &size)) {
+        return measure_any();
+      }
+    }
+    std::int64_t bits = 0;
+    if (__builtin_mul_overflow(size, dtype_.storage_bits(), &bits) || bits == 0)
+      return measure_any();
+    size_ = size;
+    span_bytes_ = (static_cast<std::size_t>(bits) + 7) / 8;
+  }
   void measure_any();
 
   Dims shape_;
