@@ -3,6 +3,7 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <new>
 #include <utility>
 export module tenure.core:owner;
 
@@ -58,6 +59,12 @@ export class Owner : private detail::Link {
  public:
   Owner(const Owner&) = delete;
   Owner& operator=(const Owner&) = delete;
+
+  // Each thread keeps a few blocks of released owners, since the heap is a fifth of an import.
+  static void* operator new(std::size_t bytes);
+  static void operator delete(void* block, std::size_t bytes) noexcept;
+  static void* operator new(std::size_t bytes, std::align_val_t alignment);
+  static void operator delete(void* block, std::align_val_t alignment) noexcept;
 
   [[nodiscard]] inline Kind kind() const noexcept { return kind_; }
 

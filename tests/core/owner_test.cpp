@@ -1,5 +1,6 @@
 #include <stdexcept>
 
+#include "tests/support/heap.hpp"
 #include "tests/support/test.hpp"
 
 import tenure.core;
@@ -8,6 +9,32 @@ namespace tenure::test {
 namespace {
 
 using Owners = Test;
+
+TEST_F(Owners, OfAnySizeAndAlignmentAreWholeAndApartOnThreadsThatEnd) {
+  struct alignas(256) Aligned {
+    int value;
+  };
+  const auto churn = [] {
+    for (int round = 0; round < 3; ++round) {
+      std::vector<Owned<int>> small;
+      std::vector<Owned<std::array<int, 1000>>> large;
+      std::vector<Owned<Aligned>> aligned;
+      for (int i = 0; i < 200; ++i) {
+        small.push_back(own(i));
+        large.emplace_back(own(std::array<int, 1000>{}))->back() = i;
+        aligned.push_back(own(Aligned{i}));
+      }
+      for (int i = 0; i < 200; ++i) {
+        ASSERT_TRUE(*small[i] == i && large[i]->back() == i && aligned[i]->value == i);
+        ASSERT_EQ(reinterpret_cast<std::uintptr_t>(&*aligned[i]) % alignof(Aligned), 0U);
+      }
+    }
+  };
+  std::thread(churn).join();
+  const std::size_t before = heap_bytes();
+  for (int i = 0; i < 50; ++i) std::thread(churn).join();
+  EXPECT_LT(heap_bytes(), before + 100'000) << "a thread's spare blocks go with it";
+}
 
 TEST_F(Owners, TheLastHandleReleasesOnTheSpot) {
   const Probe probe;

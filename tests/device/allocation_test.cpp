@@ -50,18 +50,22 @@ template <class Base>
 class Counting : public Base {
   void SetUp() override {
     Base::SetUp();
-    if (allocations([] { (void)own(0); }) == 0) GTEST_SKIP() << "a sanitizer has operator new";
+    const auto too_large_to_recycle = [] { (void)own(std::array<int, 100>{}); };
+    if (allocations(too_large_to_recycle) == 0) GTEST_SKIP() << "a sanitizer has operator new";
   }
 };
 
 using TensorAllocations = Counting<Test>;
 using LaunchAllocations = Counting<CudaTest>;
 
-TEST_F(TensorAllocations, AnImportTakesOneAndViewsTakeNone) {
+TEST_F(TensorAllocations, AnImportTakesAtMostOneAndViewsTakeNone) {
   const Producer producer;
   Tensor tensor = from_dlpack(producer.give_counting({2, 3, 4, 5}));
-  DLManagedTensorVersioned* managed = producer.give_counting({2, 3, 4, 5});
-  EXPECT_EQ(allocations([&] { (void)from_dlpack(managed); }), 1);
+  std::vector<Tensor> kept(200);  // More than a thread has spare blocks for.
+  for (Tensor& next : kept) {
+    DLManagedTensorVersioned* managed = producer.give_counting({2, 3, 4, 5});
+    EXPECT_LE(allocations([&] { next = from_dlpack(managed); }), 1);
+  }
   EXPECT_EQ(allocations([&] {
               (void)tensor.slice(1, 0, 3, 2).permute({3, 2, 1, 0}).unsqueeze(0).select(0, 0);
               (void)tensor.reshape({6, 2, 2, 5});
