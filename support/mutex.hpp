@@ -7,7 +7,7 @@ namespace tenure::support {
 
 /// Costs one atomic operation where `std::mutex` costs two and two calls, which is a fifth of what
 /// Tenure adds to a launch. The price: a sleeper can miss its wake-up, and then wakes within 1 ms.
-class Mutex {
+class Mutex {  // NOLINT(performance-trivially-destructible): it is, but modules confuse the check.
  public:
   [[nodiscard]] bool try_lock() noexcept {
     return taken_.exchange(1, std::memory_order_acquire) == 0;

@@ -15,7 +15,7 @@ namespace tenure {
 namespace {
 
 constexpr std::size_t step = 16;
-constexpr std::size_t sizes = 17;  // Up to 256 bytes.
+constexpr std::size_t sizes = 41;  // Up to 640 bytes.
 #ifdef TENURE_SANITIZED
 constexpr std::uint8_t most_of_a_size = 0;  // A kept block would hide a use after release.
 #else

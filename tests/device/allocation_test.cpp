@@ -50,7 +50,7 @@ template <class Base>
 class Counting : public Base {
   void SetUp() override {
     Base::SetUp();
-    const auto too_large_to_recycle = [] { (void)own(std::array<int, 100>{}); };
+    const auto too_large_to_recycle = [] { (void)own(std::array<int, 1000>{}); };
     if (allocations(too_large_to_recycle) == 0) GTEST_SKIP() << "a sanitizer has operator new";
   }
 };
