@@ -5,6 +5,7 @@ channels:
 dependencies:
   - clangxx=22
   - clang-tools=22
+  - clangdev=22
   - compiler-rt=22
   - lld=22
   - gxx_linux-64=15

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# One precompiled header serves the programs and their support library, so all have the same flags.
+set(CMAKE_CXX_COMPILE_OPTIONS_PIE ${CMAKE_CXX_COMPILE_OPTIONS_PIC})
+
 # Optimising a test takes longer than running it.
 function(tenure_skip_optimising target)
   set_property(TARGET ${target} APPEND_STRING PROPERTY COMPILE_FLAGS " -O0")
@@ -14,6 +17,9 @@ function(tenure_test name)
   add_executable(${target} ${arg_SOURCES})
   target_link_libraries(${target} PRIVATE tenure_test_support ${arg_LIBRARIES})
   tenure_skip_optimising(${target})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    target_precompile_headers(${target} REUSE_FROM tenure_test_support)
+  endif()
   add_dependencies(${target} tenure_plugins simulated_cuda)
   tenure_bundle(${target} tests)
   set(common DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

@@ -1,27 +1,7 @@
 /// What every test uses. Include it after other libraries' headers: GCC wants those before imports.
 #pragma once
 
-#include <cuda.h>
-#include <dlpack/dlpack.h>
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <array>
-#include <atomic>
-#include <chrono>
-#include <cstdint>
-#include <filesystem>
-#include <functional>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <span>
-#include <string>
-#include <thread>
-#include <vector>
-
-#include "support/paths.hpp"
-#include "support/text.hpp"
+#include "tests/support/libraries.hpp"
 
 import tenure;
 
