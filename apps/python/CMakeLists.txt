@@ -26,7 +26,7 @@ target_compile_options(nanobind-static-abi3 PRIVATE -w)
 # Without the options that nanobind adds, the modules need not be compiled again for this target.
 get_directory_property(options COMPILE_OPTIONS)
 set_target_properties(tenure_python PROPERTIES COMPILE_OPTIONS "${options}"
-                      COMPILE_FLAGS -fno-strict-aliasing)
+                      COMPILE_FLAGS "-fno-strict-aliasing -fno-plt")
 set_target_properties(nanobind-static-abi3 PROPERTIES INTERFACE_COMPILE_OPTIONS ""
                       INTERFACE_COMPILE_FEATURES "")
 target_include_directories(tenure_python PRIVATE include)

@@ -23,6 +23,10 @@ class Driver:
     def take_violations(self):
         return ctypes.CFUNCTYPE(ctypes.c_int).in_dll(self.library, "simulator_control")()
 
+    def fail_call(self, nth):
+        control = (ctypes.c_void_p * 3).in_dll(self.library, "simulator_control")
+        return ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(control[2])(nth)
+
     @contextlib.contextmanager
     def current(self):
         context = ctypes.c_void_p()

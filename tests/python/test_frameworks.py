@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -89,12 +90,18 @@ def test_cupy_round_trips(cupy, dtype):
     assert isinstance(tenure.empty_like(x, shape=5), cupy.ndarray)
 
 
-def test_cupys_managed_memory_reaches_numpy(cupy, gpu, assign):
+def test_cupys_managed_memory_reaches_numpy_once_it_is_written(cupy, gpu, driver, assign):
     x = cupy.ndarray(4, "float32", cupy.cuda.malloc_managed(16))
     tensor = tenure.from_dlpack(x)
     assert tensor.place == "managed:0"
-    gpu.create_stream().launch(assign, 1, 4, tensor, 3, 4)
-    assert np.from_dlpack(tensor).tolist() == [3] * 4
+    stream = gpu.create_stream()
+    stream.launch(assign, 1, 4, tensor, 1, 4)
+    with ThreadPoolExecutor(1) as pool:
+        with driver.holding(stream):
+            stream.launch(assign, 1, 4, tensor, 3, 4)
+            export = pool.submit(np.from_dlpack, tensor)
+            assert still(lambda: not export.done())
+        assert export.result().tolist() == [3] * 4
 
 
 def test_jax_round_trips(jax, gpu, twice):

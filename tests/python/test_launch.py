@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import download, eventually, still, upload
+from helpers import SIMULATED, download, eventually, still, upload
 
 import tenure
 
@@ -187,3 +187,14 @@ def test_events_order_and_time_streams(device):
     end.synchronize()
     assert end.done()
     assert end.since(start) >= 0
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only the simulated driver can be made to fail")
+def test_a_drivers_error_carries_its_code(gpu, driver):
+    tenure.synchronize()
+    with driver.current(), pytest.raises(tenure.DeviceError) as caught:
+        driver.fail_call(1)
+        gpu.create_stream()
+    assert driver.fail_call(0) is not None
+    assert caught.value.code != 0
+    assert f"({caught.value.code})" in str(caught.value)

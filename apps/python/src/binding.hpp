@@ -67,14 +67,26 @@ struct TensorObject {
   /// From a function that gives the tensor, which is then never moved.
   template <class Give>
   [[nodiscard]] static nb::object make_in_place(const Give& give) {
-    std::unique_ptr<TensorObject, void (*)(void*)> object(
-        static_cast<TensorObject*>(PyObject_Malloc(sizeof(TensorObject))), PyObject_Free);
-    if (!object) throw std::bad_alloc();
+    std::unique_ptr<TensorObject, Recycle> object(allocate());
     ::new (&object->tensor) Tensor(give());
     object->unfenced = false;
     return nb::steal(PyObject_Init(&object.release()->base, python_type));
   }
 
+  [[nodiscard]] static TensorObject* allocate() {
+    void* memory =
+        spare != nullptr ? std::exchange(spare, nullptr) : PyObject_Malloc(sizeof(TensorObject));
+    if (memory == nullptr) throw std::bad_alloc();
+    return static_cast<TensorObject*>(memory);
+  }
+  struct Recycle {
+    void operator()(TensorObject* object) const noexcept {
+      if (void* older = std::exchange(spare, object)) PyObject_Free(older);
+    }
+  };
+
+  /// The memory of the latest one to go, since most are temporaries. Guarded by the GIL.
+  static inline void* spare = nullptr;
   static inline PyTypeObject* python_type = nullptr;
 
   /// The tensor, made safe for work on `stream`, or on any stream if that is empty.
@@ -99,7 +111,10 @@ class Operands {
   [[nodiscard]] Handle retained(nb::handle object);
 
  private:
+  [[nodiscard]] Tensor imported(nb::handle object);
+
   const Stream& stream_;
+  detail::Provenance from_;
   std::optional<Place> place_;
   std::uintptr_t number_ = 0;
   /// The producer that was fenced last: one wait serves all its tensors.

@@ -22,12 +22,12 @@ PyObject* import_object(PyObject* /*module*/, PyObject* const* arguments, Py_ssi
       throw nb::type_error("call it as from_dlpack(tensor, /, *, consumer: Stream | None = None)");
     }
     if (TensorObject::of(arguments[0]) != nullptr) return Py_NewRef(arguments[0]);
-    std::uintptr_t producer = 0;
+    detail::Provenance from;
     nb::object object = TensorObject::make_in_place(
-        [&] { return detail::import_tensor(arguments[0], consumer, producer); });
+        [&] { return detail::import_tensor(arguments[0], consumer, from); });
     auto& made = *reinterpret_cast<TensorObject*>(object.ptr());
-    made.unfenced = producer == legacy_stream;
-    if (producer > legacy_stream) detail::mark_ready(made.tensor, producer);
+    made.unfenced = from.stream == legacy_stream;
+    if (from.stream > legacy_stream) detail::mark_ready(made.tensor, from.stream);
     return object.release().ptr();
   });
 }
@@ -195,10 +195,13 @@ Operands::Operands(const Stream& stream) : stream_(stream) {
 }
 
 Tensor Operands::tensor(nb::handle object) {
-  TensorObject* own = TensorObject::of(object);
-  std::uintptr_t producer = 0;
-  Tensor tensor = own != nullptr ? Tensor(own->for_use_on(stream_))
-                                 : detail::import_tensor(object.ptr(), stream_, producer);
+  if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
+  return imported(object);
+}
+
+Tensor Operands::imported(nb::handle object) {
+  Tensor tensor = detail::import_tensor(object.ptr(), stream_, from_);
+  const std::uintptr_t producer = from_.stream;
   // Nothing but this one enqueue can use an import, so its own stream needs no fence.
   const bool local = tensor.place() == place_;
   if (producer != 0 && !(local && (producer == number_ || producer == fenced_))) {

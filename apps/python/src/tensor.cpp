@@ -5,8 +5,9 @@ namespace tenure::python {
 namespace {
 
 void deallocate(PyObject* object) {
-  std::destroy_at(&reinterpret_cast<TensorObject*>(object)->tensor);
-  PyObject_Free(object);
+  auto* self = reinterpret_cast<TensorObject*>(object);
+  std::destroy_at(&self->tensor);
+  TensorObject::Recycle()(self);
   TensorObject::type().dec_ref();
 }
 

@@ -7,6 +7,7 @@
 #include <dlpack/dlpack.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -218,7 +219,7 @@ inline Tensor consume(PyObject* capsule) {
 
 /// The stream to name to `object`, or zero to leave it the default.
 inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
-  if (!consumer || number_of(consumer) <= legacy_stream) return 0;
+  if (number_of(consumer) <= legacy_stream) return 0;
   // The producer would make it wait for work outside the capture, which is illegal.
   if (!backend::Access::get(consumer, "import a tensor").is_borrowed() && consumer.is_capturing()) {
     return 0;
@@ -253,24 +254,38 @@ inline Object call_method(PyObject* object, const Producer& library, std::uintpt
   return checked(capsule);
 }
 
-inline Tensor import_by_method(PyObject* object, const Producer& library, const Stream& consumer,
-                               std::uintptr_t& producer) {
-  const std::uintptr_t named = stream_to_name(object, consumer);
+/// Where imports come from. One of these may serve all the tensors of one call.
+struct Provenance {
+  /// The stream that may still be writing the latest import, or zero.
+  std::uintptr_t stream = 0;
+  /// Set if `stream` is this table's answer for this device, and need not be asked for again.
+  const DLPackExchangeAPI* table = nullptr;
+  int ordinal = 0;
+};
+
+[[gnu::always_inline]] inline Tensor import_by_method(PyObject* object, const Producer& library,
+                                                      const Stream& consumer, Provenance& from) {
+  const std::uintptr_t named = consumer ? stream_to_name(object, consumer) : 0;
   Tensor tensor = consume(call_method(object, library, named).get());
-  if (has_streams(tensor.place())) producer = named != 0 ? named : legacy_stream;
+  from = {.stream = has_streams(tensor.place()) ? std::max(named, legacy_stream) : 0};
   return tensor;
 }
 
-inline Tensor import_by_table(DLManagedTensorVersioned* managed, const DLPackExchangeAPI& table,
-                              std::uintptr_t& producer) {
+[[gnu::always_inline]] inline Tensor import_by_table(DLManagedTensorVersioned* managed,
+                                                     const DLPackExchangeAPI& table,
+                                                     Provenance& from) {
   Tensor tensor = from_dlpack(managed);
-  if (has_streams(tensor.place())) producer = work_stream(table, tensor.place().ordinal);
+  const Place place = tensor.place();
+  if (!has_streams(place)) {
+    from = {};
+  } else if (from.table != &table || from.ordinal != place.ordinal) {
+    from = {work_stream(table, place.ordinal), &table, place.ordinal};
+  }
   return tensor;
 }
 
-/// Imports with no fence. Sets `producer` to the stream that may still be writing it, or to zero.
-inline Tensor import_tensor(PyObject* object, const Stream& consumer, std::uintptr_t& producer) {
-  producer = 0;
+/// Imports with no fence.
+inline Tensor import_tensor(PyObject* object, const Stream& consumer, Provenance& from) {
   const Producer library = producer_of(object);
   if (library.table != nullptr) {
     DLManagedTensorVersioned* managed = nullptr;
@@ -279,13 +294,14 @@ inline Tensor import_tensor(PyObject* object, const Stream& consumer, std::uintp
     }
     if (managed == nullptr || managed->version.major != DLPACK_MAJOR_VERSION ||
         managed->dl_tensor.dtype.code != kDLComplex || !library.has_method) [[likely]] {
-      return import_by_table(managed, *library.table, producer);
+      return import_by_table(managed, *library.table, from);
     }
     // PyTorch's table overlooks a pending conjugation, which its method refuses.
     if (managed->deleter != nullptr) managed->deleter(managed);
   }
-  if (!library.has_method) return consume(object);
-  return import_by_method(object, library, consumer, producer);
+  if (library.has_method) return import_by_method(object, library, consumer, from);
+  from = {};
+  return consume(object);
 }
 
 inline const DLPackExchangeAPI& table_of(PyObject* object, const char* refusal) {
@@ -325,9 +341,9 @@ inline PyObject* empty_by_module(PyObject* like, const Dims& shape, DType dtype)
 /// stream's first use waits for the producer's work so far. Give `consumer` if the tensor is for a
 /// stream that is being captured.
 inline Tensor to_tensor(PyObject* object, const Stream& consumer = {}) {
-  std::uintptr_t producer = 0;
-  Tensor tensor = detail::import_tensor(object, consumer, producer);
-  if (producer != 0) detail::mark_ready(tensor, producer);
+  detail::Provenance from;
+  Tensor tensor = detail::import_tensor(object, consumer, from);
+  if (from.stream != 0) detail::mark_ready(tensor, from.stream);
   return tensor;
 }
 
@@ -359,9 +375,9 @@ inline Stream current_stream(PyObject* tensor) {
       detail::table_of(tensor,
                        "current_stream: %R has no DLPack exchange table to ask; borrow its "
                        "library's current stream instead");
-  std::uintptr_t producer = 0;
-  const Place place = detail::import_tensor(tensor, {}, producer).place();
-  if (producer == 0) throw UsageError("current_stream: a tensor in host memory has none");
+  detail::Provenance from;
+  const Place place = detail::import_tensor(tensor, {}, from).place();
+  if (from.stream == 0) throw UsageError("current_stream: a tensor in host memory has none");
   return detail::borrow(Device::of(place), detail::work_stream(table, place.ordinal));
 }
 
@@ -369,8 +385,8 @@ inline Stream current_stream(PyObject* tensor) {
 /// `like`, on its device and by default with its shape and dtype.
 inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {},
                             std::optional<DType> dtype = {}) {
-  std::uintptr_t producer = 0;
-  const Tensor model = detail::import_tensor(like, {}, producer);
+  detail::Provenance from;
+  const Tensor model = detail::import_tensor(like, {}, from);
   const Layout layout(shape.value_or(model.shape()), dtype.value_or(model.dtype()));
   const DType type = layout.dtype();
   const DLPackExchangeAPI* table = detail::producer_of(like).table;
