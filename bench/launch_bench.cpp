@@ -72,6 +72,26 @@ Row launch_row(bool borrowed, double target) {
           }};
 }
 
+/// What a borrowed stream asks of the driver, whoever keeps the books.
+Row floor_row() {
+  return {.name = "launch, borrowed stream, against its driver calls",
+          .baseline = "cuStreamIsCapturing + cuLaunchKernelEx + cuEventRecord",
+          .set_up = [] {
+            const auto state = std::make_shared<Launches<4>>(true);
+            const auto drain = [state] { state->stream.synchronize(); };
+            const Event event = gpu().create_event();
+            const auto calls = [state, event, fence = event.native<CUevent>()] {
+              CUstreamCaptureStatus status{};
+              const CUlaunchConfig config{1, 1, 1, 32, 1, 1, 0, state->queue, nullptr, 0};
+              RAW(cuStreamIsCapturing, state->queue, &status);
+              RAW(cuLaunchKernelEx, &config, state->function, state->values.data(), nullptr);
+              RAW(cuEventRecord, fence, state->queue);
+            };
+            return Sides{
+                timed(batch, [state] { state->ours(); }, drain), timed(batch, calls, drain)};
+          }};
+}
+
 /// What safety costs by hand: shared_ptrs to the buffers, kept until the launch is known to have
 /// ended.
 using Kept = std::array<std::shared_ptr<int>, 3>;
@@ -152,10 +172,9 @@ Row threads_row() {
 }  // namespace
 
 std::vector<Row> rows() {
-  return {launch_row<4>(false, 1.03), launch_row<4>(true, 1.08),
-          launch_row<0>(false, 0),    launch_row<16>(false, 0),
-          launch_row<64>(false, 0),   by_hand_row(true),
-          by_hand_row(false),         threads_row()};
+  return {launch_row<4>(false, 1.03), launch_row<4>(true, 1.08), floor_row(),
+          launch_row<0>(false, 0),    launch_row<16>(false, 0),  launch_row<64>(false, 0),
+          by_hand_row(true),          by_hand_row(false),        threads_row()};
 }
 
 }  // namespace bench

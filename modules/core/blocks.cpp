@@ -19,7 +19,7 @@ constexpr std::size_t sizes = 41;  // Up to 640 bytes.
 #ifdef TENURE_SANITIZED
 constexpr std::uint8_t most_of_a_size = 0;  // A kept block would hide a use after release.
 #else
-constexpr std::uint8_t most_of_a_size = 64;
+constexpr std::uint8_t most_of_a_size = 255;
 #endif
 
 struct Block {

@@ -5,16 +5,15 @@ export module tenure.core:collection;
 
 import :handle;
 
-namespace tenure::detail {
-/// `synchronize`, but it throws no failure of the work.
-export void wait_for_all();
-}  // namespace tenure::detail
-
 export namespace tenure {
 
 /// Waits for the work enqueued so far on every timeline, then releases all that waited for it.
 /// Then throws `DeviceError` if some timeline's work has been found to fail since the last call.
 void synchronize();
+
+/// The same without the throw, which is left to the next `synchronize`: for an allocator that has
+/// run out, and must not report another device's failure.
+void reclaim();
 
 // The next two throw `DeviceError` if the work failed.
 

@@ -339,7 +339,7 @@ void collect() {
   }
 }
 
-void detail::wait_for_all() {
+void reclaim() {
   detail::require_free_thread("synchronize");
   // Releases can enqueue, as an exported tensor's does, so a second pass sees that out too.
   for (int pass = 0; pass < 2; ++pass) {
@@ -356,7 +356,7 @@ void detail::wait_for_all() {
 }
 
 void synchronize() {
-  detail::wait_for_all();
+  reclaim();
   const std::scoped_lock lock(collector().mutex);
   if (const auto failure = std::exchange(collector().failure, {})) throw DeviceError(*failure);
 }

@@ -12,7 +12,7 @@ import :kind;
 import :owner;
 
 namespace tenure::detail {
-export [[noreturn]] void refuse_empty(const char* operation);
+[[noreturn]] void refuse_empty(const char* operation);
 }
 
 export namespace tenure {
@@ -80,12 +80,6 @@ class Handle {
     return *owner_;
   }
 
-  /// The first handle of a newly constructed owner.
-  static inline Handle publish(Owner* owner) noexcept {
-    if (detail::tracking.load(std::memory_order_relaxed)) detail::track(*owner);
-    return Handle(owner);
-  }
-
   template <class T>
   static T from_native(void* native) {
     if constexpr (std::is_integral_v<T>) {
@@ -97,8 +91,17 @@ class Handle {
 
  private:
   friend class Owner;
+  template <class T>
+  friend class Ref;
 
   inline explicit Handle(Owner* owner) noexcept : owner_(owner) {}
+
+  template <class T, class... Arguments>
+  static Handle create(Arguments&&... arguments) {
+    Owner* owner = new T(std::forward<Arguments>(arguments)...);
+    if (detail::tracking.load(std::memory_order_relaxed)) detail::track(*owner);
+    return Handle(owner);
+  }
 
   [[nodiscard]] Handle nearest(std::string_view kind) const;
 
@@ -125,12 +128,17 @@ class Ref : public Handle {
   friend Ref<U> make_owner(Arguments&&... arguments);
 
   explicit Ref(Handle handle) noexcept : Handle(std::move(handle)) {}
+
+  template <class... Arguments>
+  static Ref create(Arguments&&... arguments) {
+    return Ref(Handle::create<T>(std::forward<Arguments>(arguments)...));
+  }
 };
 
 /// Creates an owner and gives its first handle.
 template <std::derived_from<Owner> T, class... Arguments>
 Ref<T> make_owner(Arguments&&... arguments) {
-  return Ref<T>(Ref<T>::publish(new T(std::forward<Arguments>(arguments)...)));
+  return Ref<T>::create(std::forward<Arguments>(arguments)...);
 }
 
 }  // namespace tenure

@@ -11,6 +11,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/empty.hpp"
 #include "support/text.hpp"
 module tenure.core;
 
@@ -177,8 +178,7 @@ Handle Handle::nearest(std::string_view kind) const {
 }
 
 void detail::refuse_empty(const char* operation) {
-  throw UsageError(
-      text("{}: the handle is empty; it was default-constructed or moved from", operation));
+  throw UsageError(support::empty_handle(operation));
 }
 
 }  // namespace tenure

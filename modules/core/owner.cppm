@@ -60,12 +60,6 @@ export class Owner : private detail::Link {
   Owner(const Owner&) = delete;
   Owner& operator=(const Owner&) = delete;
 
-  // Each thread keeps a few blocks of released owners, since the heap is a fifth of an import.
-  static void* operator new(std::size_t bytes);
-  static void operator delete(void* block, std::size_t bytes) noexcept;
-  static void* operator new(std::size_t bytes, std::align_val_t alignment);
-  static void operator delete(void* block, std::align_val_t alignment) noexcept;
-
   [[nodiscard]] inline Kind kind() const noexcept { return kind_; }
 
   /// The underlying library's handle. Unless overridden it throws an "unknown kind" `UsageError`.
@@ -77,6 +71,12 @@ export class Owner : private detail::Link {
 
  protected:
   using Visitor = std::function<void(Owner&)>;
+
+  // For `make_owner` alone. Each thread keeps some blocks, since the heap is a fifth of an import.
+  static void* operator new(std::size_t bytes);
+  static void operator delete(void* block, std::size_t bytes) noexcept;
+  static void* operator new(std::size_t bytes, std::align_val_t alignment);
+  static void operator delete(void* block, std::align_val_t alignment) noexcept;
 
   explicit Owner(Kind kind);
   /// `origin` is the first edge, and outlives even the destructor's code. In a plugin it must lead

@@ -127,7 +127,7 @@ bool Graph::release_in_order(Owner& owner, Clock& clock) noexcept {
   origin_stamp->used.store(clock.next_tick(), std::memory_order_relaxed);
   try {
     if (clock.exposed) clock.fence_latest();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): the enqueue that this is part of will fail too.
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it waited instead, and a lasting fault recurs.
   }
   return true;
 }

@@ -66,7 +66,7 @@ struct StridedOf {
 };
 
 /// Holds what an `Argument` points at. That is made in place: copying one just written would stall.
-export template <class T>
+template <class T>
 struct Bound;
 
 [[noreturn]] void refuse_empty_argument();

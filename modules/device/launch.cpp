@@ -29,51 +29,59 @@ constexpr std::size_t other_uses = 2;
 std::string show(Dim3 size) { return text("{} x {} x {}", size.x, size.y, size.z); }
 
 constexpr bool within(Dim3 size, Dim3 limit) noexcept {
-  return size.x >= 1 && size.x <= limit.x && size.y >= 1 && size.y <= limit.y && size.z >= 1 &&
-         size.z <= limit.z;
+  const auto from_one_to = [](std::uint64_t value, std::uint64_t most) { return value - 1 < most; };
+  return from_one_to(size.x, limit.x) && from_one_to(size.y, limit.y) &&
+         from_one_to(size.z, limit.z);
 }
 
 constexpr Dim3 largest_grid(0x7fffffff, 0xffff, 0xffff);
 constexpr Dim3 largest_block(1024, 1024, 64);
 
-/// Whether `check_call` would pass, and do nothing.
-inline bool is_plain_call(const Sink& sink, const Kernel& kernel, const LaunchOptions& options,
-                          std::size_t arguments) noexcept {
-  const Kernel::Description& description = kernel.description();
-  const Dim3& block = options.block;
-  return &kernel.device() == &sink.device() && arguments == description.parameter_sizes.size() &&
-         within(options.grid, largest_grid) && within(block, largest_block) &&
-         block.x * block.y * block.z <= description.max_block_threads &&
-         options.shared_bytes == 0 && !options.cluster;
+/// Builds the message out of line, so that a check that passes is a compare and no more.
+template <class Explain>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_with(const Kernel& kernel, Explain explain) {
+  refuse(kernel, explain());
 }
 
-[[gnu::noinline]] void check_call(const Sink& sink, Kernel& kernel, const LaunchOptions& options,
-                                  std::size_t arguments) {
-  const Place home = kernel.device().place();
-  if (home != sink.device().place()) {
-    refuse(kernel, text("it is loaded on {}, and cannot run on {}", to_string(home),
-                        to_string(sink.device().place())));
-  }
-  if (const std::size_t count = kernel.description().parameter_sizes.size(); arguments != count) {
-    refuse(kernel, text("it takes {} arguments, but {} were given", count, arguments));
-  }
-  const std::int64_t threads = kernel.description().max_block_threads;
-  const Dim3 block = options.block;
-  if (!within(options.grid, largest_grid)) {
-    refuse(kernel, text("the grid is {}, but must be from 1 x 1 x 1 to {}", show(options.grid),
-                        show(largest_grid)));
-  }
-  if (!within(block, largest_block) || block.x * block.y * block.z > threads) {
-    refuse(kernel, text("the block is {}, but must have from 1 to {} threads, within {}",
-                        show(block), threads, show(largest_block)));
-  }
+[[gnu::noinline]] void check_resources(Kernel& kernel, const LaunchOptions& options) {
   if (const auto& cluster = options.cluster;
       cluster && (!within(*cluster, options.grid) || options.grid.x % cluster->x != 0 ||
                   options.grid.y % cluster->y != 0 || options.grid.z % cluster->z != 0)) {
     refuse(kernel, text("the cluster, {}, does not divide the grid, {}", show(*cluster),
                         show(options.grid)));
   }
-  if (options.shared_bytes != 0 || options.cluster) kernel.permit(options);
+  kernel.permit(options);
+}
+
+inline void check_call(const Sink& sink, Kernel& kernel, const LaunchOptions& options,
+                       std::size_t arguments) {
+  const Device& home = kernel.device();
+  if (&home != &sink.device() && home.place() != sink.device().place()) {
+    refuse_with(kernel, [&home, &sink] {
+      return text("it is loaded on {}, and cannot run on {}", to_string(home.place()),
+                  to_string(sink.device().place()));
+    });
+  }
+  if (const std::size_t count = kernel.description().parameter_sizes.size(); arguments != count) {
+    refuse_with(kernel,
+                [=] { return text("it takes {} arguments, but {} were given", count, arguments); });
+  }
+  if (!within(options.grid, largest_grid)) {
+    refuse_with(kernel, [&options] {
+      return text("the grid is {}, but must be from 1 x 1 x 1 to {}", show(options.grid),
+                  show(largest_grid));
+    });
+  }
+  const Dim3& block = options.block;
+  if (const std::int64_t threads = kernel.description().max_block_threads;
+      !within(block, largest_block) || block.x * block.y * block.z > threads) {
+    refuse_with(kernel, [&block, threads] {
+      return text("the block is {}, but must have from 1 to {} threads, within {}", show(block),
+                  threads, show(largest_block));
+    });
+  }
+  if (options.shared_bytes != 0 || options.cluster) [[unlikely]]
+    check_resources(kernel, options);
 }
 
 void check_reach(const Kernel& kernel, std::size_t index, Place place) {
@@ -96,25 +104,23 @@ const char* show(Parameter::Form form) {
   return form == Parameter::Form::pointer ? "a pointer" : "a strided tensor";
 }
 
-[[noreturn, gnu::cold]] void refuse_type(const Kernel& kernel, std::size_t index,
-                                         const Parameter& parameter, const Argument& argument) {
-  if (argument.form != parameter.form) {
-    refuse(kernel, text("argument {} is {}, but the parameter is {}", index, show(argument.form),
-                        show(parameter.form)));
-  }
-  if (parameter.writes && argument.memory.read_only) {
-    refuse(kernel, text("argument {} is read-only, but the parameter is not const", index));
-  }
-  refuse(kernel, text("argument {} is {}, but the parameter is {}", index,
-                      to_string(argument.dtype), to_string(parameter.dtype)));
-}
-
 inline void check_type(const Kernel& kernel, std::size_t index, const Parameter& parameter,
                        const Argument& argument) {
-  if (argument.form != parameter.form || (parameter.writes && argument.memory.read_only) ||
-      (argument.dtype.bits != 0 && parameter.dtype.bits != 0 &&
-       argument.dtype != parameter.dtype)) {
-    refuse_type(kernel, index, parameter, argument);
+  if (argument.form != parameter.form) {
+    refuse_with(kernel, [index, is = argument.form, wanted = parameter.form] {
+      return text("argument {} is {}, but the parameter is {}", index, show(is), show(wanted));
+    });
+  }
+  if (parameter.writes && argument.memory.read_only) {
+    refuse_with(kernel, [index] {
+      return text("argument {} is read-only, but the parameter is not const", index);
+    });
+  }
+  if (argument.dtype.bits != 0 && parameter.dtype.bits != 0 && argument.dtype != parameter.dtype) {
+    refuse_with(kernel, [index, &argument, &parameter] {
+      return text("argument {} is {}, but the parameter is {}", index, to_string(argument.dtype),
+                  to_string(parameter.dtype));
+    });
   }
 }
 
@@ -172,8 +178,7 @@ void check_argument(const Kernel& kernel, std::size_t index, const Argument& arg
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
             std::span<const Argument> arguments) {
   Kernel& code = Access::get(kernel, "launch");
-  if (!is_plain_call(sink, code, options, arguments.size())) [[unlikely]]
-    check_call(sink, code, options, arguments.size());
+  check_call(sink, code, options, arguments.size());
   if (arguments.size() > usual_arguments) return launch_any(sink, code, options, arguments);
 
   // NOLINTBEGIN(*-member-init): only what is used is written.

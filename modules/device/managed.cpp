@@ -3,6 +3,7 @@ module;
 #include <initializer_list>
 #include <string>
 
+#include "support/empty.hpp"
 #include "support/text.hpp"
 module tenure.device;
 
@@ -23,7 +24,7 @@ Buffer managed_bytes(backend::Region region, const char* operation) {
              tensor.layout().span_bytes(),
              {.place = tensor.place()}};
   }
-  if (!bytes) detail::refuse_empty(operation);
+  if (!bytes) throw UsageError(support::empty_handle(operation));
   if (bytes.place().space != Space::managed) {
     throw UsageError(text("{}: the memory is on {}; allocate it from Device::managed_memory",
                           operation, to_string(bytes.place())));

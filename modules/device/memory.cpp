@@ -125,7 +125,7 @@ template <class Attempt>
 void MemoryResource::retry(Allocator& source, std::size_t bytes, const Attempt& attempt) {
   collect();
   if (attempt()) return;
-  detail::wait_for_all();  // Another device's failure is not for this call to throw.
+  reclaim();
   source.trim(0);
   if (attempt()) return;
   // The default pool gives nothing back by itself.

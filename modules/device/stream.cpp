@@ -4,6 +4,8 @@ module;
 #include <span>
 #include <utility>
 #include <variant>
+
+#include "support/empty.hpp"
 module tenure.device;
 
 namespace tenure {
@@ -65,7 +67,7 @@ void Stream::enqueue_foreign(std::span<const Handle> uses, backend::Foreign work
 }
 
 void Stream::mark_ready(const Handle& handle) const {
-  if (!handle) detail::refuse_empty("mark as ready");
+  if (!handle) throw UsageError(support::empty_handle("mark as ready"));
   Work work(Access::get(*this, "mark as ready"), *handle.owner());
   work.commit();
 }

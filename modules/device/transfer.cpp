@@ -14,6 +14,7 @@ module;
 #include <vector>
 
 #include "modules/device/walk.hpp"
+#include "support/empty.hpp"
 #include "support/text.hpp"
 module tenure.device;
 
@@ -37,7 +38,7 @@ struct Bytes {
 
 template <class Memory>
 Bytes bytes_of(const Memory& memory, std::size_t size, bool plain, const char* operation) {
-  if (!memory) detail::refuse_empty(operation);
+  if (!memory) throw UsageError(support::empty_handle(operation));
   return {.handle = memory,
           .data = static_cast<std::byte*>(memory.data()),
           .size = size,

@@ -81,6 +81,11 @@ class Vocabulary {
   friend Target;
   Vocabulary() = default;
 
+  template <class T, class Use>
+  static void bind(const T& value, const Use& use) {
+    use(detail::Bound<T>{value}.argument());
+  }
+
   auto launch_bound(const Kernel& kernel, const LaunchOptions& options,
                     std::span<const backend::Argument> arguments) const {
     return submit([&](backend::Sink& sink) { backend::launch(sink, kernel, options, arguments); });

@@ -24,7 +24,9 @@ export class NodeChange : private Vocabulary<NodeChange> {
   /// Of a kernel node. The other arguments stay.
   template <KernelArgument T>
   void set_argument(std::size_t index, const T& value) const&& {
-    target_.change_argument(source_, node_, index, detail::Bound<T>{value}.argument());
+    bind(value, [&](const backend::Argument& argument) {
+      target_.change_argument(source_, node_, index, argument);
+    });
   }
 
   template <class... Values>

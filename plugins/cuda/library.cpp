@@ -42,6 +42,8 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
     if (result == CUDA_ERROR_INVALID_VALUE) break;
     check(result, "get a kernel's parameters");
     description.parameter_sizes.push_back(size);
+    description.parameter_offsets.push_back(offset);
+    description.parameter_bytes = offset + size;
   }
   return description;
 }

@@ -36,8 +36,6 @@ class Import final : public Owner {
   [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
 
  private:
-  void destroy() noexcept override { delete this; }  // With no second virtual call.
-
   Managed& managed_;
   MemoryRange memory_;
 };
@@ -162,7 +160,7 @@ template <class... T>
   std::uintptr_t at = 0;
   if (__builtin_add_overflow(reinterpret_cast<std::uintptr_t>(tensor.data), tensor.byte_offset,
                              &at) ||
-      __builtin_add_overflow(at, layout.lowest_byte(), &at) ||
+      __builtin_sub_overflow(at, static_cast<std::uintptr_t>(-layout.lowest_byte()), &at) ||
       __builtin_add_overflow(at, layout.span_bytes(), &at)) {
     refuse("byte_offset {} and strides {} lead outside the address space", tensor.byte_offset,
            to_string(layout.strides()));

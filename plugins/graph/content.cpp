@@ -3,6 +3,7 @@ module;
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -12,17 +13,17 @@ module;
 #include <span>
 #include <string>
 #include <variant>
+#include <vector>
 
-#include "support/stack_array.hpp"
 #include "support/text.hpp"
 module tenure_cuda.graphs;
 
 namespace tenure::cuda {
 namespace {
 
-constexpr std::uint32_t words_for(std::size_t bytes) {
-  return static_cast<std::uint32_t>((bytes + 7) / 8);
-}
+constexpr std::size_t word = 8;
+
+constexpr std::size_t whole_words(std::size_t bytes) { return (bytes + word - 1) / word * word; }
 
 std::uint32_t count_owners(const backend::Argument& argument) {
   return static_cast<std::uint32_t>(argument.uses.size()) + (argument.owner != nullptr ? 1 : 0);
@@ -32,18 +33,27 @@ void hold(Handle& handle, Owner& owner) noexcept {
   if (handle.owner() != &owner) handle = Handle::share(owner);
 }
 
-/// Whole words are written, so that equal values are equal bytes.
-void save(std::uint64_t* words, const backend::Argument& argument) noexcept {
+void save(std::byte* to, const backend::Argument& argument) noexcept {
   // The usual sizes apart, so that they are plain moves.
   if (argument.size == 8) {
-    std::memcpy(words, argument.bytes(), 8);
+    std::memcpy(to, argument.bytes(), 8);
   } else if (argument.size == 4) {
-    *words = 0;
-    std::memcpy(words, argument.bytes(), 4);
+    std::memcpy(to, argument.bytes(), 4);
   } else {
-    words[words_for(argument.size) - 1] = 0;
-    std::memcpy(words, argument.bytes(), argument.size);
+    std::memcpy(to, argument.bytes(), argument.size);
   }
+}
+
+const backend::Launch* launch_of(const backend::Command& command) noexcept {
+  return std::get_if<backend::Launch>(&command.operation);
+}
+
+backend::Kernel* kernel_of(const backend::Command& command) noexcept {
+  return launch_of(command) != nullptr ? launch_of(command)->kernel : nullptr;
+}
+
+bool has_attributes(const LaunchOptions& options) noexcept {
+  return options.cluster || options.priority || options.cooperative || options.programmatic;
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] void refuse_type(NodeType from, NodeType to) {
@@ -53,14 +63,22 @@ void save(std::uint64_t* words, const backend::Argument& argument) noexcept {
 
 }  // namespace
 
-std::size_t Content::bytes_of(const Header& header) noexcept {
-  static_assert(sizeof(Header) == 64 && sizeof(Handle) == 8 && sizeof(Saved) == 8);
-  return sizeof header + 8 * (header.words + header.owners + header.arguments);
-}
-
-Content::Content(const Header& header)
-    : block_(new (operator new(bytes_of(header))) Header(header)) {
-  std::uninitialized_default_construct_n(handles(), header.owners);
+Content::Content(std::size_t owners, const backend::Kernel* kernel) {
+  static_assert(sizeof(Header) == 64 && sizeof(Handle) == word);
+  const std::size_t values_at = sizeof(Header) + owners * word;
+  std::size_t bounds_at = 0;
+  std::size_t bytes = values_at;
+  if (kernel != nullptr) {
+    const backend::Kernel::Description& code = kernel->description();
+    bounds_at = values_at + whole_words(code.parameter_bytes) + word;
+    bytes = bounds_at + (code.parameter_sizes.size() + 1) * sizeof(std::uint32_t);
+  }
+  // Padding too, so that equal contents are equal bytes. An empty handle is all zero.
+  block_ = static_cast<Header*>(std::memset(operator new(bytes), 0, bytes));
+  block_->bytes = static_cast<std::uint32_t>(bytes);
+  block_->owners = static_cast<std::uint32_t>(owners);
+  block_->values_at = static_cast<std::uint32_t>(values_at);
+  block_->bounds_at = static_cast<std::uint32_t>(bounds_at);
 }
 
 void Content::destroy() noexcept {
@@ -68,134 +86,149 @@ void Content::destroy() noexcept {
   operator delete(block_);
 }
 
-Content::Header Content::header_of(const backend::Command& command) noexcept {
-  Header header{.owners = static_cast<std::uint32_t>(command.uses.size())};
-  if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
-    header.attributes = attributes_of(*launch->options);
-    header.arguments = static_cast<std::uint32_t>(launch->arguments.size());
-    for (const backend::Argument& argument : launch->arguments) {
-      header.words += words_for(argument.size);
-    }
-  }
-  return header;
+Content::Content(const backend::Command& command)
+    : Content(command.uses.size(), kernel_of(command)) {
+  const backend::Launch* launch = launch_of(command);
+  if (launch != nullptr && has_attributes(*launch->options)) [[unlikely]]
+    block_->attributes = attributes_of(*launch->options);
+  assign(command);
 }
-
-Content::Content(const backend::Command& command) : Content(header_of(command)) { assign(command); }
 
 Content::Content(const Content& other) {
   if (other.block_ == nullptr) return;
-  *this = Content(*other.block_);
+  *this = Content(other.block_->owners, other.kernel());
+  *block_ = *other.block_;
   std::ranges::copy(other.owners(), handles());
-  std::copy_n(other.saved(), block_->arguments, saved());
-  std::copy_n(other.words(), block_->words, words());
+  std::memcpy(values(), other.values(), block_->bytes - block_->values_at);
 }
 
-Content::Content(const Content& launch, std::size_t index, const backend::Argument& argument) {
+Content::Content(const Content& launch, std::size_t index, const backend::Argument& argument)
+    : Content(launch.owners().size() - launch.owners(index).size() + count_owners(argument),
+              launch.kernel()) {
   const std::span<const Handle> all = launch.owners();
   const std::span<const Handle> replaced = launch.owners(index);
-  // May wrap round, and so may the sums.
-  const std::uint32_t growth = count_owners(argument) - static_cast<std::uint32_t>(replaced.size());
-  Header header = *launch.block_;
-  header.owners += growth;
-  *this = Content(header);
-  Handle* gap = std::copy(all.data(), replaced.data(), handles());
-  std::copy(replaced.data() + replaced.size(), all.data() + all.size(),
-            gap + count_owners(argument));
-  std::copy_n(launch.saved(), header.arguments, saved());
-  std::copy_n(launch.words(), header.words, words());
-  for (std::size_t i = index; i < header.arguments; ++i) saved()[i].owners_end += growth;
-  assign(index, argument);
+  Handle* next = std::copy(all.data(), replaced.data(), handles());
+  for_each_use(argument, [&](Owner& owner) { *next++ = Handle::share(owner); });
+  std::copy(replaced.data() + replaced.size(), all.data() + all.size(), next);
+
+  std::ranges::copy(launch.block_->shape, block_->shape);
+  block_->attributes = launch.block_->attributes;
+  std::memcpy(values(), launch.values(), block_->bytes - block_->values_at);
+  save(values() + description().parameter_offsets[index], argument);
+  const std::uint32_t growth = block_->owners - launch.block_->owners;  // May wrap round.
+  for (std::size_t i = description().parameter_sizes.size(); i > index; --i) bounds()[i] += growth;
 }
 
 bool Content::same_as(const Content& other) const noexcept {
   if (block_ == nullptr || other.block_ == nullptr) return block_ == other.block_;
-  return bytes_of(*block_) == bytes_of(*other.block_) &&
-         std::memcmp(block_, other.block_, bytes_of(*block_)) == 0;
+  return block_->bytes == other.block_->bytes &&
+         std::memcmp(block_, other.block_, block_->bytes) == 0;
 }
 
 bool Content::has_room_for(const backend::Command& command) const noexcept {
-  const auto* launch = std::get_if<backend::Launch>(&command.operation);
   return block_ != nullptr && block_->owners == command.uses.size() &&
-         kernel() == (launch != nullptr ? launch->kernel : nullptr);
+         kernel() == kernel_of(command);
 }
 
 void Content::assign(const backend::Command& command) noexcept {
   for (Handle* held = handles(); Owner* owner : command.uses) hold(*held++, *owner);
-  const auto* launch = std::get_if<backend::Launch>(&command.operation);
+  const backend::Launch* launch = launch_of(command);
   if (launch == nullptr) return;
-  const LaunchOptions& options = *launch->options;
-  unsigned* size = block_->shape;
-  for (const std::int64_t value :
-       {options.grid.x, options.grid.y, options.grid.z, options.block.x, options.block.y,
-        options.block.z, static_cast<std::int64_t>(options.shared_bytes)}) {
-    *size++ = static_cast<unsigned>(value);
+  const CUDA_KERNEL_NODE_PARAMS node = params_of(*launch);
+  std::ranges::copy(std::array{node.gridDimX, node.gridDimY, node.gridDimZ, node.blockDimX,
+                               node.blockDimY, node.blockDimZ, node.sharedMemBytes},
+                    block_->shape);
+  std::byte* packed = values();
+  const std::size_t* offset = launch->kernel->description().parameter_offsets.data();
+  std::uint32_t* bound = bounds();
+  std::uint32_t held = *bound++ = 1;  // The kernel is first.
+  for (const backend::Argument& argument : launch->arguments) {
+    *bound++ = held += count_owners(argument);
+    save(packed + *offset++, argument);
   }
-  Saved* entry = saved();
-  std::uint64_t* values = words();
-  for (Saved next{.first_word = 0, .owners_end = 1};
-       const backend::Argument& argument : launch->arguments) {
-    next.owners_end += count_owners(argument);
-    *entry++ = next;
-    save(values + next.first_word, argument);
-    next.first_word += words_for(argument.size);
-  }
-}
-
-std::span<const Handle> Content::owners(std::size_t index) const noexcept {
-  return {handles() + (index == 0 ? 1 : saved()[index - 1].owners_end),
-          handles() + saved()[index].owners_end};
 }
 
 bool Content::has_room_for(std::size_t index, const backend::Argument& argument) const noexcept {
-  return owners(index).size() == count_owners(argument);
+  return argument.size <= word && argument.uses.empty() &&
+         owners(index).size() == count_owners(argument);
 }
 
-void Content::assign(std::size_t index, const backend::Argument& argument) noexcept {
-  Handle* held = handles() + saved()[index].owners_end - count_owners(argument);
-  for_each_use(argument, [&](Owner& owner) { hold(*held++, owner); });
-  save(words() + saved()[index].first_word, argument);
+void Content::change(CUgraphExec executable, CUgraphNode node, std::size_t index,
+                     const backend::Argument& argument) {
+  std::byte* value = values() + description().parameter_offsets[index];
+  std::uint64_t before = 0;
+  std::memcpy(&before, value, word);
+  save(value, argument);
+  try {
+    apply(executable, node);
+  } catch (...) {
+    std::memcpy(value, &before, word);
+    throw;
+  }
+  if (argument.owner != nullptr) hold(handles()[bounds()[index]], *argument.owner);
 }
 
-void Content::apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
-                    const backend::Argument& argument) const {
-  support::StackArray<void*, 64> scratch(block_->arguments);
-  void** values = scratch.data();
-  for (std::size_t i = 0; i < block_->arguments; ++i) values[i] = words() + saved()[i].first_word;
-  values[index] = const_cast<void*>(argument.bytes());
+CUDA_KERNEL_NODE_PARAMS Content::params(void** values, void** packed) const noexcept {
   const unsigned* shape = block_->shape;
-  set_node(executable, node,
-           {static_cast<CUfunction>(kernel()->description().function), shape[0], shape[1], shape[2],
-            shape[3], shape[4], shape[5], shape[6], values, nullptr, nullptr, nullptr});
+  return {static_cast<CUfunction>(description().function),
+          shape[0],
+          shape[1],
+          shape[2],
+          shape[3],
+          shape[4],
+          shape[5],
+          shape[6],
+          values,
+          packed,
+          nullptr,
+          nullptr};
 }
 
-Content::Attributes Content::attributes_of(const LaunchOptions& options) noexcept {
+void Content::apply(CUgraphExec executable, CUgraphNode node) const {
+  // The driver takes packed values sooner. But a graph's can be read back by other code, which
+  // expects an array, and a cooperative launch has no packed form.
+  if (executable == nullptr || block_->attributes.cooperative) [[unlikely]]
+    return apply_unpacked(executable, node);
+  std::size_t bytes = description().parameter_bytes;
+  std::array<void*, 5> packed{CU_LAUNCH_PARAM_BUFFER_POINTER, values(), CU_LAUNCH_PARAM_BUFFER_SIZE,
+                              &bytes, CU_LAUNCH_PARAM_END};
+  set_node(executable, node, params(nullptr, packed.data()));
+}
+
+[[gnu::noinline]] void Content::apply_unpacked(CUgraphExec executable, CUgraphNode node) const {
+  std::vector<void*> pointers;
+  for (const std::size_t at : description().parameter_offsets) pointers.push_back(values() + at);
+  set_node(executable, node, params(pointers.data(), nullptr));
+}
+
+[[gnu::noinline]] Content::Attributes Content::attributes_of(
+    const LaunchOptions& options) noexcept {
   const Dim3 cluster = options.cluster ? *options.cluster : Dim3(0, 0, 0);
   return {.cluster = {static_cast<std::uint32_t>(cluster.x), static_cast<std::uint32_t>(cluster.y),
                       static_cast<std::uint32_t>(cluster.z)},
           .priority = options.priority.value_or(0),
-          .launch = true,
           .has_priority = options.priority.has_value(),
           .cooperative = options.cooperative,
-          .programmatic = options.programmatic};
+          .programmatic = options.programmatic,
+          .any = has_attributes(options)};
 }
 
 void Content::check_change(NodeType type, const backend::Command& command) const {
   if (type != type_of(command)) refuse_type(type, type_of(command));
-  const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch == nullptr || kernel() == nullptr ||
-      attributes_of(*launch->options) == block_->attributes) {
-    return;
+  const backend::Launch* launch = launch_of(command);
+  if (launch == nullptr || kernel() == nullptr) return;
+  if ((block_->attributes.any || has_attributes(*launch->options)) &&
+      attributes_of(*launch->options) != block_->attributes) [[unlikely]] {
+    refuse("change a node",
+           "its cluster, cooperative, programmatic and priority options must stay as they are; "
+           "remove it and add another");
   }
-  throw UsageError(
-      "change a node: its cluster, cooperative, programmatic and priority options must stay as "
-      "they are; remove it and add another");
 }
 
 void Content::check_change(std::size_t index, const backend::Argument& argument) const {
-  if (kernel() == nullptr) {
-    throw UsageError(
-        "change an argument: the node is not a launch whose other arguments Tenure knows; give the "
-        "whole launch");
+  if (kernel() == nullptr) [[unlikely]] {
+    refuse("change an argument",
+           "the node is not a launch whose other arguments Tenure knows; give the whole launch");
   }
   backend::check_argument(*kernel(), index, argument);
 }

@@ -59,7 +59,7 @@ class Content {
   }
   /// Null unless it is a launch.
   [[nodiscard]] inline backend::Kernel* kernel() const noexcept {
-    const bool launch = block_ != nullptr && block_->attributes.launch;
+    const bool launch = block_ != nullptr && block_->bounds_at != 0;
     return launch ? static_cast<backend::Kernel*>(handles()->owner()) : nullptr;
   }
   [[nodiscard]] inline bool has_priority() const noexcept {
@@ -71,63 +71,69 @@ class Content {
   /// Throws unless this is a launch that can take the argument.
   void check_change(std::size_t index, const backend::Argument& argument) const;
 
-  // Changes in place, which cannot fail and touch only the handles that differ.
+  /// `set_node` with this launch.
+  void apply(CUgraphExec executable, CUgraphNode node) const;
+
+  // Changes in place, which touch only the handles that differ.
 
   [[nodiscard]] bool has_room_for(const backend::Command& command) const noexcept;
   /// One that `check_change` accepts.
   void assign(const backend::Command& command) noexcept;
+
   /// Those of one argument of a launch.
-  [[nodiscard]] std::span<const Handle> owners(std::size_t index) const noexcept;
+  [[nodiscard]] inline std::span<const Handle> owners(std::size_t index) const noexcept {
+    return {handles() + bounds()[index], handles() + bounds()[index + 1]};
+  }
+  /// Whether it is a word at most, with as many owners as the one it replaces: none or one.
   [[nodiscard]] bool has_room_for(std::size_t index,
                                   const backend::Argument& argument) const noexcept;
-  void assign(std::size_t index, const backend::Argument& argument) noexcept;
-
-  /// `set_node` with this launch, but with `argument` at `index`.
-  void apply(CUgraphExec executable, CUgraphNode node, std::size_t index,
-             const backend::Argument& argument) const;
+  /// Replaces an argument that there is room for, here and in the executable or in neither.
+  void change(CUgraphExec executable, CUgraphNode node, std::size_t index,
+              const backend::Argument& argument);
 
  private:
   struct Attributes {
     std::uint32_t cluster[3]{};
     int priority = 0;
-    bool launch = false;
     bool has_priority = false;
     bool cooperative = false;
     bool programmatic = false;
+    /// Some other field is set.
+    bool any = false;
 
     bool operator==(const Attributes&) const = default;
   };
 
-  /// The handles follow it, then a `Saved` for each argument, then the words of the values.
+  /// The handles follow it. For a launch, so do the packed values, a word to spare, and the bounds:
+  /// where each argument's handles begin, and where the last one's end.
   struct Header {
+    std::uint32_t bytes = 0;  // Of the whole block.
     std::uint32_t owners = 0;
-    std::uint32_t arguments = 0;
-    std::uint64_t words = 0;
-    unsigned shape[7]{};  // Grid, block and shared bytes.
+    std::uint32_t values_at = 0;
+    std::uint32_t bounds_at = 0;  // Zero unless it is a launch.
+    unsigned shape[7]{};          // Grid, block and shared bytes.
     Attributes attributes{};
   };
 
-  struct Saved {
-    std::uint32_t first_word = 0;
-    /// Where its owners end. They begin where the previous argument's end.
-    std::uint32_t owners_end = 0;
-  };
-
-  /// With empty handles.
-  explicit Content(const Header& header);
+  /// With empty handles, and zero for the rest. `kernel` is null unless it is a launch.
+  Content(std::size_t owners, const backend::Kernel* kernel);
   void destroy() noexcept;
-  static std::size_t bytes_of(const Header& header) noexcept;
-  static Header header_of(const backend::Command& command) noexcept;
   static Attributes attributes_of(const LaunchOptions& options) noexcept;
+  void apply_unpacked(CUgraphExec executable, CUgraphNode node) const;
+  [[nodiscard]] CUDA_KERNEL_NODE_PARAMS params(void** values, void** packed) const noexcept;
 
   [[nodiscard]] inline Handle* handles() const noexcept {
     return reinterpret_cast<Handle*>(block_ + 1);
   }
-  [[nodiscard]] inline Saved* saved() const noexcept {
-    return reinterpret_cast<Saved*>(handles() + block_->owners);
+  [[nodiscard]] inline std::byte* values() const noexcept {
+    return reinterpret_cast<std::byte*>(block_) + block_->values_at;
   }
-  [[nodiscard]] inline std::uint64_t* words() const noexcept {
-    return reinterpret_cast<std::uint64_t*>(saved() + block_->arguments);
+  [[nodiscard]] inline std::uint32_t* bounds() const noexcept {
+    return reinterpret_cast<std::uint32_t*>(reinterpret_cast<std::byte*>(block_) +
+                                            block_->bounds_at);
+  }
+  [[nodiscard]] inline const backend::Kernel::Description& description() const noexcept {
+    return static_cast<backend::Kernel*>(handles()->owner())->description();
   }
 
   Header* block_ = nullptr;

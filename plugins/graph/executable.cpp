@@ -169,7 +169,14 @@ class Executable final : public backend::Executable {
   };
 
   struct Locks {
-    Locks(Store& store, Executable& executable) : first(store.mutex), second(executable.mutex_) {}
+    Locks(Store& store, Executable& executable)
+        : version(executable.version_), first(store.mutex), second(executable.mutex_) {}
+    // Last, so that a replay which reads the new version also sees the new readiness.
+    ~Locks() {
+      version.store(version.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    }
+
+    std::atomic<std::uint64_t>& version;
     DeferralScope deferral;
     std::scoped_lock<support::Mutex> first;
     std::scoped_lock<support::Mutex> second;
@@ -207,7 +214,7 @@ class Executable final : public backend::Executable {
       // A change since may have brought memory that this stream has not waited for.
       if (version != version_.load(std::memory_order_relaxed)) [[unlikely]]
         continue;
-      const ContextScope current(site_.context);
+      const ContextScope current(context_for(queue.queue(), site_.context));
       check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
       work.commit();
       return;
@@ -228,26 +235,24 @@ class Executable final : public backend::Executable {
     refuse_cycle(owner);
   }
 
-  // These two come before the driver's call, as they can fail, and do no harm if it does.
-
-  void take_on(Owner& owner) {
-    inherit_readiness(owner);
-    version_.store(version_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
-  }
+  // These come before the driver's call, as they can fail, and do no harm if it does.
 
   void let_go(Owner& owner) {
     pass_stamps_to(owner);
-    if (exposed_) superseded_.push_back(Handle::share(owner));
+    if (exposed_) [[unlikely]]
+      keep(owner);
   }
+
+  [[gnu::noinline]] void keep(Owner& owner) { superseded_.push_back(Handle::share(owner)); }
 
   void hand_over(std::span<const Handle> before, std::span<const Handle> after) {
     for (const Handle& owner : before) let_go(*owner.owner());
-    for (const Handle& owner : after) take_on(*owner.owner());
+    for (const Handle& owner : after) inherit_readiness(*owner.owner());
   }
 
   void hand_over(const Handle& before, Owner& after) {
     if (before.owner() != &after) let_go(*before.owner());
-    take_on(after);
+    inherit_readiness(after);
   }
 
   void replace(const Store::Record& record, Content& content, const backend::Command& command) {
@@ -275,11 +280,8 @@ class Executable final : public backend::Executable {
                         const backend::Argument& argument) {
     content.check_change(index, argument);
     if (content.has_room_for(index, argument)) [[likely]] {
-      const Handle* held = content.owners(index).data();
-      for_each_use(argument, [&](Owner& owner) { hand_over(*held++, owner); });
-      content.apply(executable_, node, index, argument);
-      content.assign(index, argument);
-      return;
+      if (argument.owner != nullptr) hand_over(content.owners(index).front(), *argument.owner);
+      return content.change(executable_, node, index, argument);
     }
     rebuild(node, content, index, argument);
   }
@@ -288,7 +290,7 @@ class Executable final : public backend::Executable {
                                  const backend::Argument& argument) {
     Content fresh(content, index, argument);
     hand_over(content.owners(index), fresh.owners(index));
-    content.apply(executable_, node, index, argument);
+    fresh.apply(executable_, node);
     content = std::move(fresh);
   }
 

@@ -274,8 +274,7 @@ class Scope final : public backend::Graph {
     const Locked locked(store);
     Record& record = store.at(id, "change a node");
     record.content.check_change(record.type, command);
-    rebind(record, std::move(content),
-           [&] { set_node(nullptr, record.node, command, store.site.context); });
+    rebind(record, content, [&] { set_node(nullptr, record.node, command, store.site.context); });
   }
 
   void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
@@ -284,8 +283,8 @@ class Scope final : public backend::Graph {
     const Locked locked(store);
     Record& record = store.at(id, "change an argument");
     record.content.check_change(which, argument);
-    rebind(record, Content(record.content, which, argument),
-           [&] { record.content.apply(nullptr, record.node, which, argument); });
+    Content content(record.content, which, argument);
+    rebind(record, content, [&] { content.apply(nullptr, record.node); });
   }
 
   Ref<Graph> clone() override {
@@ -317,7 +316,7 @@ class Scope final : public backend::Graph {
   }
 
   template <class TellDriver>
-  void rebind(Record& record, Content content, const TellDriver& tell_driver) {
+  void rebind(Record& record, Content& content, const TellDriver& tell_driver) {
     const ContextScope api(store.site.context);
     CUuserObject object = store.exposed ? store.attach(content) : nullptr;
     const Undo release_object([&] { store.detach(object); });

@@ -136,6 +136,9 @@ TEST_F(Streams, ADropOnAnyThreadLeavesItsContextAsItWas) {
     std::vector<Handle> handles{probe.watch(stream.allocate(4)),     probe.watch(ints({1})),
                                 probe.watch(device.create_stream()), probe.watch(load_kernels()),
                                 probe.watch(stream.record()),        probe.watch(Graph(device))};
+    const Buffer value = ints({0});
+    const Graph graph(device);
+    graph.launch(kernel("assign"), {}, value, 7, 1);
     stream.synchronize();
     std::thread([&] {
       if (current != nullptr) {
@@ -143,7 +146,8 @@ TEST_F(Streams, ADropOnAnyThreadLeavesItsContextAsItWas) {
       }
       handles.clear();
       stream.launch(kernel("assign"), {}, stream.allocate(4), 1, 1);
-      stream.synchronize();
+      stream.launch(graph.instantiate());
+      EXPECT_EQ(read(value), Ints{7});
       CUcontext after = nullptr;
       RAW(cuCtxGetCurrent, &after);
       EXPECT_EQ(after, current);

@@ -64,6 +64,65 @@ TEST_F(Executables, AChangeInTheNumberOfOwnersKeepsEachUntilItsReplaysHaveEnded)
   EXPECT_TRUE(probes[2].released());
 }
 
+TEST_F(Executables, AnArgumentThatTheDriverRefusesLeavesTheNodeAsItWas) {
+  if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver can be made to fail";
+  const Probe probe;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, ints({1}), 1);
+  const Executable replay = graph.instantiate();
+  const Current current(device);
+  {
+    const Buffer ten = probe.watch(ints({10}));
+    synchronize();
+    simulator()->fail_call(1);
+    EXPECT_THROW(replay.change(node).set_argument(1, ten), DeviceError);
+    EXPECT_TRUE(std::string(simulator()->fail_call(0)).starts_with("cuGraphExecKernelNodeSet"));
+  }
+  EXPECT_TRUE(probe.released());
+  replay.change(node).set_argument(2, 1);
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{1});
+}
+
+struct alignas(64) Aligned {
+  int value;
+};
+using Large = std::array<int, 4000>;
+
+TEST_F(Executables, ArgumentsOfAnySizeAndAlignmentChangeOneAtATime) {
+  if (simulator() != nullptr) GTEST_SKIP() << "the simulated driver has no such kernel";
+  const Source source = Source::cuda(R"(
+    struct alignas(64) Aligned { int value; };
+    struct Large { int values[4000]; };
+    extern "C" __global__ void sum(char a, short b, Aligned c, int* to, Large d, char e) {
+      *to = a + b + c.value + d.values[3999] + e;
+    })");
+  const Kernel sum = compile(source, {.target = device}).kernel("sum");
+  for (const bool cooperative : {false, true}) {
+    const Buffer total = ints({0});
+    const Graph graph(device);
+    const Node node = graph.launch(sum, {.cooperative = cooperative}, char{1}, short{10},
+                                   Aligned{100}, total, Large{}, char{0});
+    const Executable replay = graph.instantiate();
+    const auto with = [&](std::size_t index, const auto& value) {
+      replay.change(node).set_argument(index, value);
+      stream.launch(replay);
+      return read(total)[0];
+    };
+    Large large{};
+    large.back() = 1000;
+    EXPECT_EQ(with(0, char{2}), 112);
+    EXPECT_EQ(with(1, short{20}), 122);
+    EXPECT_EQ(with(2, Aligned{200}), 222);
+    EXPECT_EQ(with(4, large), 1222);
+    EXPECT_EQ(with(5, char{5}), 1227);
+    replay.update(graph);
+    stream.launch(replay);
+    EXPECT_EQ(read(total), Ints{111});
+  }
+}
+
 TEST_F(Executables, AnUpdateKeepsWhatForeignWorkUsedUntilItsReplaysHaveEnded) {
   const Probe probe;
   const Buffer value = ints({0});

@@ -183,7 +183,7 @@ Emit kernel_work(const Params& k) {
   return launch(k.func,
                 {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
                  k.sharedMemBytes, nullptr, nullptr, 0},
-                k.kernelParams);
+                k.extra != nullptr ? unpack(k.func, k.extra).data() : k.kernelParams);
 }
 
 void configure(Node& node, CUgraphNodeParams& params) {
@@ -379,7 +379,7 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 }
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     if (stream_of(stream)->capture) forbid("an upload in a capture");
     enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY,
             emit(await(all().executables[executable]->last_launch)));
@@ -387,7 +387,7 @@ CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
 }
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
-  SIM_CALL(context, {
+  SIM_CALL(on_stream, {
     if (stream_of(stream)->capture) forbid("a replay in a capture");
     Executable& executable = *all().executables[handle];
     enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [&](std::deque<Op>& ops) {

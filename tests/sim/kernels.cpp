@@ -125,6 +125,28 @@ void for_each_index(Index& index, Index size, const Visit& visit) {
 
 }  // namespace
 
+static std::size_t offset_of(const std::vector<std::size_t>& sizes, std::size_t index) {
+  std::size_t offset = 0;
+  for (std::size_t i = 1; i <= index; ++i) {
+    const std::size_t alignment = std::min<std::size_t>(sizes[i] & -sizes[i], 8);
+    offset = (offset + sizes[i - 1] + alignment - 1) / alignment * alignment;
+  }
+  return offset;
+}
+
+std::vector<void*> unpack(CUfunction function, void** extra) {
+  const auto& sizes = state().functions[function]->code->sizes;
+  if (extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE ||
+      *static_cast<std::size_t*>(extra[3]) != offset_of(sizes, sizes.size() - 1) + sizes.back()) {
+    forbid("packed arguments of the wrong size");
+  }
+  std::vector<void*> values;
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    values.push_back(static_cast<char*>(extra[1]) + offset_of(sizes, i));
+  }
+  return values;
+}
+
 Emit launch(CUfunction handle, const CUlaunchConfig& config, void** values) {
   const auto function = state().functions[handle];
   if (static_cast<int>(config.sharedMemBytes) > function->shared_bytes) {
@@ -219,12 +241,8 @@ CUresult cuFuncGetParamInfo(CUfunction function, std::size_t index, std::size_t*
   SIM_CALL(none, {
     const auto& sizes = state().functions[function]->code->sizes;
     if (index >= sizes.size()) throw Failure{CUDA_ERROR_INVALID_VALUE};
-    *offset = *size = 0;
-    for (std::size_t i = 0; i <= index; ++i) {
-      const std::size_t alignment = std::min<std::size_t>(sizes[i] & -sizes[i], 8);
-      *offset = (*offset + *size + alignment - 1) / alignment * alignment;
-      *size = sizes[i];
-    }
+    *offset = offset_of(sizes, index);
+    *size = sizes[index];
   });
 }
 

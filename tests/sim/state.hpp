@@ -205,6 +205,8 @@ void release(CUdeviceptr address);
 
 // kernels.cpp
 Emit launch(CUfunction function, const CUlaunchConfig& config, void** values);
+/// The address of each value in the packed form that a launch's `extra` gives.
+std::vector<void*> unpack(CUfunction function, void** extra);
 
 // graph.cpp
 CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work);

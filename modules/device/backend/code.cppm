@@ -43,6 +43,9 @@ class Kernel : public Owner {
     std::string name{};
     void* function = nullptr;
     std::vector<std::size_t> parameter_sizes{};
+    /// Where each begins when they are packed, and where the last one ends.
+    std::vector<std::size_t> parameter_offsets{};
+    std::size_t parameter_bytes = 0;
     std::int64_t max_block_threads = 0;
     std::optional<Signature> signature{};
   };
