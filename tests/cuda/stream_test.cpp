@@ -251,18 +251,16 @@ TEST_F(Streams, EventsOrderStreams) {
   EXPECT_EQ(read(copy), Ints{2});
 }
 
-TEST_F(Streams, NativeEventsAndLibrariesCanBeBorrowedOrAdopted) {
+TEST_F(Streams, NativeEventsCanBeBorrowedOrAdopted) {
   const Stream other = device.create_stream();
   const Current current(device);
   CUevent native = nullptr;
   RAW(cuEventCreate, &native, CU_EVENT_DISABLE_TIMING);
   const Probe probe;
   Event adopted = probe.watch(Event::adopt(device, native));
-  const Library library = load_kernels();
-  const Kernel assign = Library::borrow(device, library.native()).kernel("assign");
   const Buffer value = ints({1});
   Gate gate(stream);
-  stream.launch(assign, {}, value, 2, 1);
+  stream.fill(value, 2);
   stream.record(Event::borrow(device, native));
   other.wait(std::exchange(adopted, {}));
   EXPECT_TRUE(probe.held()) << "the wait is work that uses the event";
@@ -271,6 +269,14 @@ TEST_F(Streams, NativeEventsAndLibrariesCanBeBorrowedOrAdopted) {
   EXPECT_EQ(read(value), Ints{2});
   EXPECT_TRUE(probe.released());
   EXPECT_TRUE(refuses([&] { return Event::adopt(device, nullptr); }, {"null"}));
+}
+
+TEST_F(Streams, ABorrowedLibrarysKernelsLaunch) {
+  const Library library = load_kernels();
+  const Buffer value = ints({1});
+  stream.launch(Library::borrow(device, library.native()).kernel("assign"), {}, value, 2, 1);
+  EXPECT_EQ(read(value), Ints{2});
+  stream.synchronize();
   EXPECT_TRUE(refuses([&] { return Library::adopt(device, nullptr); }, {"null"}));
 }
 
