@@ -44,7 +44,8 @@ Tensor Stream::empty(Dims shape, DType dtype) const {
 }
 
 Tensor Stream::contiguous(const Tensor& tensor) const {
-  if (tensor.expect({}).is_contiguous()) return tensor;
+  if (!tensor) throw UsageError(support::empty_handle("make a tensor contiguous"));
+  if (tensor.is_contiguous()) return tensor;
   Tensor packed = empty(tensor.shape(), tensor.dtype());
   copy(packed, tensor);
   return packed;

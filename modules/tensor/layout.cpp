@@ -57,6 +57,15 @@ Layout::Layout(Dims shape, DType dtype)
   measure();
 }
 
+void Layout::set_axis(std::size_t axis, std::int64_t extent, std::int64_t stride) {
+  shape_[axis] = extent;
+  strides_[axis] = stride;
+  contiguous_ = true;
+  size_ = lowest_byte_ = 0;
+  span_bytes_ = 0;
+  measure_any();
+}
+
 void Layout::measure_any() {
   if (shape_.size() != strides_.size() || !is_valid(dtype_)) refuse(dtype_, shape_, strides_);
   const std::int64_t* shape = shape_.data();

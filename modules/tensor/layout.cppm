@@ -9,6 +9,8 @@ import :dtype;
 
 export namespace tenure {
 
+class Tensor;
+
 /// A dtype, a shape and strides, in elements, that have been checked: no extent is negative and no
 /// offset overflows. The constructors throw `UsageError`, naming the field.
 class Layout {
@@ -42,6 +44,11 @@ class Layout {
   [[nodiscard]] inline std::size_t span_bytes() const noexcept { return span_bytes_; }
 
  private:
+  friend class Tensor;
+
+  /// In place, since copying numbers that were just written would stall.
+  void set_axis(std::size_t axis, std::int64_t extent, std::int64_t stride);
+
   /// The usual layout, of a common type, with elements and in row-major order, takes no call.
   [[gnu::always_inline]] inline void measure() {
     if (shape_.size() != strides_.size() || dtype_.code > DType::Code::boolean)

@@ -83,16 +83,18 @@ std::optional<Dims> strides_for(const Dims& shape, const Layout& from) {
   return strides;
 }
 
-}  // namespace
-
-Tensor Tensor::derive(const char* operation, Layout&& layout, int64_t offset) const {
-  const int64_t bits = layout.size() == 0 ? 0 : offset * dtype().storage_bits();
+void* advance(const char* operation, void* data, DType dtype, int64_t elements) {
+  const int64_t bits = elements * dtype.storage_bits();
   if (bits % 8 != 0) {
     throw UsageError(text("{}: the view would begin inside a byte of packed {} elements", operation,
-                          to_string(dtype())));
+                          to_string(dtype)));
   }
-  return {*this, static_cast<std::byte*>(data_) + bits / 8, std::move(layout), options_};
+  return static_cast<std::byte*>(data) + bits / 8;
 }
+
+}  // namespace
+
+Tensor Tensor::derive(Layout&& layout) const { return {*this, data_, std::move(layout), options_}; }
 
 Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64_t> end,
                      int64_t step) const {
@@ -108,15 +110,15 @@ Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64
   const int64_t first = bound(begin, step > 0);
   const int64_t distance = bound(end, step < 0) - first;
   const bool any = step > 0 ? distance > 0 : distance < 0;
+  const int64_t count = any ? (distance - (step > 0 ? 1 : -1)) / step + 1 : 0;
+  const int64_t stride = strides()[at];
 
-  Dims new_shape = shape();
-  Dims new_strides = strides();
-  new_shape[at] = any ? (distance - (step > 0 ? 1 : -1)) / step + 1 : 0;
+  Tensor view = *this;
   // With no element, or one, nothing bounds these products, and nothing needs them.
   const bool has_elements = any && size() != 0;
-  if (has_elements && new_shape[at] > 1) new_strides[at] *= step;
-  return derive("slice", Layout(std::move(new_shape), std::move(new_strides), dtype()),
-                has_elements ? first * strides()[at] : 0);
+  view.layout_.set_axis(at, count, has_elements && count > 1 ? stride * step : stride);
+  if (has_elements) view.data_ = advance("slice", data_, dtype(), first * stride);
+  return view;
 }
 
 Tensor Tensor::select(int axis, int64_t index) const {
@@ -127,8 +129,9 @@ Tensor Tensor::select(int axis, int64_t index) const {
     throw UsageError(
         text("select: index {} is outside axis {} of shape {}", index, at, to_string(shape())));
   }
-  return derive("select", Layout(without(shape(), at), without(strides(), at), dtype()),
-                size() == 0 ? 0 : (index < 0 ? index + extent : index) * strides()[at]);
+  const int64_t offset = size() == 0 ? 0 : (index < 0 ? index + extent : index) * strides()[at];
+  return {*this, advance("select", data_, dtype(), offset),
+          Layout(without(shape(), at), without(strides(), at), dtype()), options_};
 }
 
 Tensor Tensor::permute(const Dims& axes) const {
@@ -145,20 +148,20 @@ Tensor Tensor::permute(const Dims& axes) const {
   if (axes.size() != rank() || seen.count() != rank()) {
     throw UsageError(text("permute: {} must name each of {} axes once", to_string(axes), rank()));
   }
-  return derive("permute", Layout(std::move(new_shape), std::move(new_strides), dtype()));
+  return derive(Layout(std::move(new_shape), std::move(new_strides), dtype()));
 }
 
 Tensor Tensor::reshape(const Dims& shape) const {
   (void)checked("reshape");
   Dims new_shape = resolve(shape, layout_);
-  if (is_contiguous()) return derive("reshape", Layout(std::move(new_shape), dtype()));
+  if (is_contiguous()) return derive(Layout(std::move(new_shape), dtype()));
   std::optional<Dims> new_strides = strides_for(new_shape, layout_);
   if (!new_strides) {
     throw UsageError(text(
         "reshape: shape {} with strides {} cannot be viewed as {}; copy it with Stream::contiguous",
         to_string(this->shape()), to_string(strides()), to_string(new_shape)));
   }
-  return derive("reshape", Layout(std::move(new_shape), std::move(*new_strides), dtype()));
+  return derive(Layout(std::move(new_shape), std::move(*new_strides), dtype()));
 }
 
 Tensor Tensor::broadcast(const Dims& shape) const {
@@ -174,7 +177,7 @@ Tensor Tensor::broadcast(const Dims& shape) const {
     throw UsageError(text("broadcast: shape {} does not stretch to {}", to_string(this->shape()),
                           to_string(shape)));
   }
-  Tensor result = derive("broadcast", Layout(shape, std::move(new_strides), dtype()));
+  Tensor result = derive(Layout(shape, std::move(new_strides), dtype()));
   result.options_.read_only |= result.size() > size();
   return result;
 }
@@ -188,7 +191,7 @@ Tensor Tensor::squeeze(std::optional<int> axis) const {
     }
     return select(*axis, 0);
   }
-  Tensor result = derive("squeeze", Layout(layout_));
+  Tensor result = *this;
   for (size_t at = rank(); at-- > 0;) {
     if (shape()[at] == 1) result = result.select(static_cast<int>(at), 0);
   }
@@ -200,14 +203,14 @@ Tensor Tensor::unsqueeze(int axis) const {
   const size_t at = axis_in("unsqueeze", axis, rank() + 1);
   int64_t stride = 1;
   if (at < rank() && __builtin_mul_overflow(shape()[at], strides()[at], &stride)) stride = 1;
-  return derive("unsqueeze", Layout(with(shape(), at, 1), with(strides(), at, stride), dtype()));
+  return derive(Layout(with(shape(), at, 1), with(strides(), at, stride), dtype()));
 }
 
 Tensor Tensor::reinterpret(DType dtype) const {
   (void)checked("reinterpret");
   const int64_t from = this->dtype().storage_bits();
   const int64_t to = dtype.storage_bits();
-  if (from == to || to == 0) return derive("reinterpret", Layout(shape(), strides(), dtype));
+  if (from == to || to == 0) return derive(Layout(shape(), strides(), dtype));
 
   const auto refuse = [&](const char* cause) {
     throw UsageError(text("reinterpret: {} with shape {} and strides {} cannot be viewed as {}: {}",
@@ -229,12 +232,12 @@ Tensor Tensor::reinterpret(DType dtype) const {
     if (size() == 0 || shape()[axis] == 1) continue;
     rescale(new_strides[axis], "a stride is not a whole number of new elements");
   }
-  return derive("reinterpret", Layout(std::move(new_shape), std::move(new_strides), dtype));
+  return derive(Layout(std::move(new_shape), std::move(new_strides), dtype));
 }
 
 Tensor Tensor::as_read_only() const {
   (void)checked("view as read-only");
-  Tensor result = derive("view as read-only", Layout(layout_));
+  Tensor result = *this;
   result.options_.read_only = true;
   return result;
 }

@@ -121,8 +121,7 @@ class Tensor : public Handle {
   void check_memory() const;
   void check_access(DType dtype, std::size_t alignment, bool writes, bool whole) const;
   [[nodiscard]] std::int64_t offset_of(const Dims& index) const;
-  [[nodiscard]] Tensor derive(const char* operation, Layout&& layout,
-                              std::int64_t offset = 0) const;
+  [[nodiscard]] Tensor derive(Layout&& layout) const;
 
   void* data_ = nullptr;
   Layout layout_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "support/empty.hpp"
 #include "support/text.hpp"
 
 import tenure.dlpack;
@@ -231,7 +232,7 @@ class Service final : public backend::DLPack {
 
   template <class Managed>
   Managed& make_export(const Tensor& tensor, const ExportOptions& options, Handle& origin) {
-    tensor.expect({});
+    if (!tensor) throw UsageError(support::empty_handle("export a DLPack tensor"));
     const DType dtype = tensor.dtype();
     const bool padded = dtype.storage_bits() != dtype.bits * dtype.lanes;
     if (!versioned<Managed> && (tensor.is_read_only() || padded)) {
