@@ -13,6 +13,7 @@ class ManualTimeline final : public Timeline {
     std::atomic<std::uint64_t> finished{0};
     std::atomic<int> records{0};
     std::atomic<int> queries{0};
+    std::atomic<int> discards{0};
     std::atomic<bool> failed{false};
 
     void finish_up_to(std::uint64_t count) {
@@ -52,6 +53,7 @@ class ManualTimeline final : public Timeline {
     ++queue->records;
     return queue->submitted;
   }
+  void discard(Fence /*fence*/) noexcept override { ++queue->discards; }
   bool passed(Fence fence) override {
     ++queue->queries;
     if (!queue->failed) return queue->finished >= fence;

@@ -127,6 +127,41 @@ TEST_F(Timelines, ATimelineOutlivesItsWork) {
   EXPECT_TRUE(probe.released());
 }
 
+TEST_F(Timelines, IsIdleOnceItsWorkHasEndedAndGivesItsFencesBack) {
+  Ref<ManualTimeline> timeline = make_owner<ManualTimeline>();
+  const auto queue = timeline->queue;
+  timeline->use({});
+  EXPECT_FALSE(timeline->idle());
+  timeline->use({});
+  EXPECT_FALSE(timeline->idle());
+  queue->finish_all();
+  EXPECT_TRUE(timeline->idle());
+  timeline = {};
+  EXPECT_TRUE(eventually([&] { return queue->discards == 2; }));
+}
+
+TEST_F(Timelines, FollowingAnOwnerWaitsForItsUnfinishedUsesElsewhere) {
+  const Handle handle = probe.make();
+  a->use({});
+  a->use({handle});
+  b->use({handle});
+  b->follow(*handle.owner());
+  EXPECT_EQ(b->waits, std::vector<Fence>{2});
+}
+
+TEST_F(Timelines, ANewTimelineInheritsNothingFromOneThatHasGone) {
+  const Handle handle = probe.make();
+  for (const bool produces : {true, false}) {
+    const Ref<ManualTimeline> gone = make_owner<ManualTimeline>();
+    produces ? gone->produce(handle) : (void)gone->use({handle});
+    gone->synchronize();
+  }
+  a->use({});
+  a->use({handle});
+  b->use({handle});
+  EXPECT_TRUE(b->waits.empty());
+}
+
 TEST_F(Timelines, OnlyTheFirstUseElsewhereWaitsAndOnlyForTheProducer) {
   const Handle handle = probe.make();
   a->use({});
@@ -311,7 +346,13 @@ TEST_F(Timelines, AForkedChildReleasesNothingOfItsParentsAndIsToldWhy) {
     handle = {};
     const Probe fresh;
     (void)fresh.make();
-    const bool refused = refuses([&] { return a->use({}); }, {"fork()"});
+    const Handle own_handle = own(0);
+    const std::array<std::function<void()>, 6> calls{
+        [&] { a->use({}); },       [&] { a->produce(own_handle); },
+        [&] { a->synchronize(); }, [&] { (void)a->idle(); },
+        [&] { a->expose(); },      [&] { a->follow(*own_handle.owner()); }};
+    const bool refused = std::ranges::all_of(
+        calls, [](const auto& call) { return static_cast<bool>(refuses(call, {"fork()"})); });
     _exit(refused && probe.releases() == 0 && fresh.releases() == 1 ? 0 : 1);
   }
   int status = -1;

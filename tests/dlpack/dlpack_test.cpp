@@ -329,6 +329,44 @@ TEST_F(Handover, AnExportWaitsForItsWorkAndOutlivesWhatTheConsumerQueued) {
   RAW(cuStreamDestroy, theirs);
 }
 
+TEST_F(Handover, AConsumerWaitsForLaterWritesTooAndMayDeleteInAHostCall) {
+  const Buffer storage = ints({0});
+  const Stream consumer = device.create_stream();
+  Gate writing(stream);
+  DLManagedTensorVersioned* managed = nullptr;
+  {
+    const Tensor tensor = from_dlpack(producer.give(storage));
+    stream.fill(tensor, 8);
+    managed = to_dlpack(tensor, {.consumer = consumer});
+  }
+  settle();
+  EXPECT_FALSE(consumer.done());
+  writing.open();
+  consumer.synchronize();
+
+  Gate reading(consumer);
+  stream.call([managed] { managed->deleter(managed); });
+  stream.synchronize();
+  EXPECT_TRUE(producer.deleter.held());
+  reading.open();
+  EXPECT_TRUE(producer.deleter.released());
+}
+
+TEST_F(Handover, AGraphHoldsWhatWasExportedToItsCapture) {
+  const Stream other = device.create_stream();
+  Tensor tensor = from_dlpack(producer.give(ints({0})));
+  DLManagedTensorVersioned* managed = nullptr;
+  Gate gate(other);
+  other.fill(tensor, 1);  // The capture must not try to wait for it.
+  Graph graph = capture(stream, [&] { managed = to_dlpack(tensor, {.consumer = stream}); });
+  gate.open();
+  tensor = {};
+  managed->deleter(managed);
+  EXPECT_TRUE(producer.deleter.held());
+  graph = {};
+  EXPECT_TRUE(producer.deleter.released());
+}
+
 TEST_F(Handover, ALoopOfImportedTemporariesStaysWithinTheBudget) {
   constexpr std::size_t bytes = 1 << 16;
   constexpr int rounds = 24;

@@ -251,6 +251,21 @@ TEST_F(Graphs, AGraphCannotHoldItself) {
   EXPECT_TRUE(refuses([&] { return graph.retain(outer); }, {"cycle"}));
 }
 
+TEST_F(Graphs, ANewArgumentCannotCloseACycleOrBeAnotherGraphsMemory) {
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, sum, 1);
+  const Executable replay = graph.instantiate();
+  const Buffer holder = ints({0});
+  holder.keep_alive(Group{graph, replay});
+  const Graph other(device);
+  const Buffer scratch = other.allocate(sizeof(int)).buffer;
+  for (const auto& [argument, cause] : {std::pair{holder, "cycle"}, {scratch, "another graph"}}) {
+    EXPECT_TRUE(refuses([&] { node.change().set_argument(1, argument); }, {cause}));
+    EXPECT_TRUE(refuses([&] { replay.change(node).set_argument(1, argument); }, {cause}));
+  }
+}
+
 TEST_F(Graphs, KernelNodesTakeEveryAttribute) {
   if (device.properties().architecture < 90) GTEST_SKIP() << "needs compute capability 9.0";
   const Buffer sum = ints({0});

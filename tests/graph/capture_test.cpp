@@ -65,6 +65,22 @@ TEST_F(Captures, ACapturedNodeCanBeChangedAndLetsGo) {
   EXPECT_EQ(read(sum), Ints{4});
 }
 
+TEST_F(Captures, WhatForeignWorkUsedIsAnEdgeOfTheGraphAndOfItsClones) {
+  const Probe probe;
+  Buffer value = probe.watch(ints({0}));
+  Graph graph = capture(stream, [&] {
+    stream.enqueue({value}, [&](void* queue) {
+      RAW(cuMemsetD32Async, value.native<CUdeviceptr>(), 1, 1, static_cast<CUstream>(queue));
+    });
+  });
+  EXPECT_TRUE(refuses([&] { value.keep_alive(graph); }, {"cycle"}));
+  value = {};
+  graph = graph.clone();
+  EXPECT_TRUE(probe.held());
+  graph = {};
+  EXPECT_TRUE(probe.released());
+}
+
 TEST_F(Captures, AnotherLibrarysCaptureRetainsWhatTenureEnqueues) {
   const Probe probe;
   const Buffer sum = ints({0});

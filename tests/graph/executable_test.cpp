@@ -172,6 +172,36 @@ TEST_F(Executables, AChangeToTheSameMemoryWaitsIfThatWasMarkedReadyAnew) {
   EXPECT_EQ(read(sum), Ints{11});
 }
 
+TEST_F(Executables, AReplayThatIsHeldUpAlsoWaitsForMemoryThatAChangeBringsMeanwhile) {
+  const Buffer sum = ints({0});
+  const Buffer first = ints({1});
+  const Buffer second = ints({0});
+  const Stream host = Device::host().create_stream();
+  const Stream producer = device.create_stream();
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, sum, 1);
+  const Executable replay = graph.instantiate();
+  stream.launch(replay);
+  stream.synchronize();
+
+  // A GPU stream cannot wait for a host stream, so the replaying thread does.
+  Gate on_host(host);
+  Gate on_device(producer);
+  host.mark_ready(first);
+  replay.change(node).set_argument(1, first);
+  std::jthread replaying([&] { stream.launch(replay); });
+  settle();
+  producer.fill(second, 10);
+  producer.mark_ready(second);
+  replay.change(node).set_argument(1, second);
+  on_host.open();
+  replaying.join();
+  settle();
+  EXPECT_FALSE(stream.done());
+  on_device.open();
+  EXPECT_EQ(read(sum), Ints{10});
+}
+
 TEST_F(Executables, AHundredThousandUpdatesKeepFlatMemoryAndOtherArguments) {
   constexpr int updates = 100'000;
   const Buffer sum = ints({0});
