@@ -47,6 +47,7 @@ class ManualTimeline final : public Timeline {
   const std::shared_ptr<Queue> queue = std::make_shared<Queue>();
   /// The fences of other timelines that this one was told to wait for.
   std::vector<Fence> waits;
+  bool can_wait = true;
 
  private:
   Fence record(Fence /*spare*/) override {
@@ -61,8 +62,8 @@ class ManualTimeline final : public Timeline {
     return true;
   }
   bool wait_for(Timeline& /*producer*/, Fence fence) override {
-    waits.push_back(fence);
-    return true;
+    if (can_wait) waits.push_back(fence);
+    return can_wait;
   }
   void finish() override { queue->finish_all(); }
 };

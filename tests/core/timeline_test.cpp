@@ -58,6 +58,18 @@ TEST_F(Timelines, WorkQueuedAfterTheDropDoesNotDelayTheRelease) {
   }
 }
 
+TEST_F(Timelines, WorkQueuedAfterTheDropDelaysItOnNoneOfSeveralTimelines) {
+  Handle handle = probe.make();
+  a->use({handle});
+  b->use({handle});
+  handle = {};
+  a->use({});
+  b->use({});
+  a->queue->finish_one();
+  b->queue->finish_one();
+  EXPECT_TRUE(probe.released());
+}
+
 TEST_F(Timelines, FinishedWorkMeansReleaseOnTheSpot) {
   Handle handle = probe.make();
   a->use({handle});
@@ -87,6 +99,13 @@ TEST_F(Timelines, APrivateTimelineIsNotFencedOrPolledWhileNothingWaits) {
   const Handle handle = probe.make();
   for (int i = 0; i < 1000; ++i) a->use({handle});
   EXPECT_EQ(a->queue->records, 0);
+  EXPECT_EQ(a->queue->queries, 0);
+}
+
+TEST_F(Timelines, AnExposedTimelineMovesOneFenceWhileNothingWaits) {
+  const Handle handle = probe.make();
+  a->expose();
+  for (int i = 0; i < 1000; ++i) a->use({handle});
   EXPECT_EQ(a->queue->queries, 0);
 }
 
@@ -174,6 +193,25 @@ TEST_F(Timelines, OnlyTheFirstUseElsewhereWaitsAndOnlyForTheProducer) {
   EXPECT_TRUE(a->waits.empty());
 }
 
+TEST_F(Timelines, TheCallerWaitsForAProducerIfItsTimelineCannot) {
+  const Handle handle = probe.make();
+  a->produce(handle);
+  b->can_wait = false;
+  const auto use = std::async(std::launch::async, [&] { b->use({handle}); });
+  EXPECT_EQ(use.wait_for(20ms), std::future_status::timeout);
+  a->queue->finish_all();
+  use.wait();
+  EXPECT_EQ(b->queue->submitted, 1U);
+}
+
+TEST_F(Timelines, EveryDependentOfAnUnreadyOwnerWaitsForIt) {
+  const Handle handle = probe.make();
+  a->produce(handle);
+  const Group first{handle};
+  b->use({Group{handle}});
+  EXPECT_EQ(b->waits, std::vector<Fence>{1});
+}
+
 TEST_F(Timelines, AGroupIsReadyWhenItsMembersAreAndPassesItsStampsOn) {
   const Probe other;
   Handle kept = other.make();
@@ -242,6 +280,16 @@ TEST_F(Timelines, TheOriginOfAnInOrderReleaseOutlastsThatRelease) {
     timeline->queue->finish_all();
     EXPECT_TRUE(origin.released());
   }
+}
+
+TEST_F(Timelines, AnInOrderReleaseIsFencedEvenIfTheEnqueueThatQueuedItFails) {
+  a->expose();
+  std::atomic<Timeline*> freed_on = nullptr;
+  a->produce(make_owner<Ordered>(freed_on, probe.make()));
+  (void)Work(*a, std::span<Owner* const>());
+  EXPECT_EQ(freed_on, a.get());
+  a->queue->finish_all();
+  EXPECT_TRUE(probe.released());
 }
 
 TEST_F(Timelines, AnInOrderReleaseDoesNotMoveAReadyFence) {
@@ -340,17 +388,24 @@ TEST_F(Timelines, TheBudgetAdmitsOneOversizedItemAndWhatTheWorkUsesAnyway) {
 
 TEST_F(Timelines, AForkedChildReleasesNothingOfItsParentsAndIsToldWhy) {
   Handle handle = probe.make();
+  const Handle unready = own(0);
   a->use({handle});
+  a->produce(unready);
   const pid_t child = fork();
   if (child == 0) {
     handle = {};
     const Probe fresh;
     (void)fresh.make();
     const Handle own_handle = own(0);
-    const std::array<std::function<void()>, 6> calls{
-        [&] { a->use({}); },       [&] { a->produce(own_handle); },
-        [&] { a->synchronize(); }, [&] { (void)a->idle(); },
-        [&] { a->expose(); },      [&] { a->follow(*own_handle.owner()); }};
+    const std::array<std::function<void()>, 8> calls{
+        [&] { a->use({}); },
+        [&] { a->produce(own_handle); },
+        [&] { a->synchronize(); },
+        [&] { (void)a->idle(); },
+        [&] { a->expose(); },
+        [&] { a->follow(*own_handle.owner()); },
+        [&] { wait_until_unused(unready); },
+        [&] { make_owner<ManualTimeline>()->use({unready}); }};
     const bool refused = std::ranges::all_of(
         calls, [](const auto& call) { return static_cast<bool>(refuses(call, {"fork()"})); });
     _exit(refused && probe.releases() == 0 && fresh.releases() == 1 ? 0 : 1);
