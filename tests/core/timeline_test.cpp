@@ -368,9 +368,9 @@ TEST_F(Timelines, PendingMemoryCountsOnce) {
 }
 
 TEST_F(Timelines, AnEnqueueWaitsWhileTheBudgetIsExceeded) {
-  set_pending_budget(150);
   a->use({memory(0, 100)});
   a->use({memory(200, 100)});
+  set_pending_budget(150);
   auto enqueue = std::async(std::launch::async, [&] { b->use({}); });
   EXPECT_EQ(enqueue.wait_for(30ms), std::future_status::timeout);
   a->queue->finish_one();
@@ -396,6 +396,7 @@ TEST_F(Timelines, AForkedChildReleasesNothingOfItsParentsAndIsToldWhy) {
     handle = {};
     const Probe fresh;
     (void)fresh.make();
+    synchronize();  // It must not wait for the parent's work.
     const Handle own_handle = own(0);
     const std::array<std::function<void()>, 8> calls{
         [&] { a->use({}); },

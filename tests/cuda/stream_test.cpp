@@ -251,6 +251,16 @@ TEST_F(Streams, EventsOrderStreams) {
   EXPECT_EQ(read(copy), Ints{2});
 }
 
+TEST_F(Streams, AnAdoptedOneIsDestroyedAndABorrowedOneIsNot) {
+  if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver counts calls";
+  CUstream native = raw_stream();
+  const long before = simulator()->calls("cuStreamDestroy_v2");
+  (void)Stream::borrow(device, native);
+  EXPECT_EQ(simulator()->calls("cuStreamDestroy_v2"), before);
+  (void)Stream::adopt(device, native);
+  EXPECT_EQ(simulator()->calls("cuStreamDestroy_v2"), before + 1);
+}
+
 TEST_F(Streams, NativeEventsCanBeBorrowedOrAdopted) {
   const Stream other = device.create_stream();
   const Current current(device);
