@@ -1,5 +1,7 @@
 /// Translates between DLPack's structs and tensors, and owns what is imported and exported.
+#include <cxxabi.h>
 #include <dlpack/dlpack.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <concepts>
@@ -30,7 +32,14 @@ class Import final : public Owner {
   Import(Kind kind, Handle& origin, Managed& managed, MemoryRange range)
       : Owner(kind, std::move(origin)), managed_(managed), memory_(range) {}
   ~Import() override {
-    if (managed_.deleter != nullptr) managed_.deleter(&managed_);
+    try {
+      if (managed_.deleter != nullptr) managed_.deleter(&managed_);
+    } catch (const abi::__forced_unwind&) {
+      // An exiting Python ends a thread that asks for the GIL. Unwinding a release would abort.
+      for (;;) pause();
+    } catch (...) {
+      report_current_exception();
+    }
   }
 
   void* native() override { return &managed_; }

@@ -152,6 +152,17 @@ TEST_F(DLPack, ABadFieldIsNamedAndTheDeleterRunsOnce) {
   }
 }
 
+TEST_F(DLPack, WhatADeleterThrowsGoesToTheErrorHandler) {
+  float value = 0;
+  DLManagedTensor managed{};
+  managed.dl_tensor = {&value, {kDLCPU, 0}, 0, {kDLFloat, 32, 1}, nullptr, nullptr, 0};
+  managed.deleter = [](DLManagedTensor* /*self*/) { throw std::runtime_error("from a deleter"); };
+  (void)from_dlpack(&managed);
+  const std::vector<std::string> errors = take_errors();
+  ASSERT_EQ(errors.size(), 1U);
+  EXPECT_TRUE(mentions(errors[0], {"from a deleter"}));
+}
+
 TEST_F(DLPack, TheHighestRankRoundTrips) {
   const Tensor tensor =
       from_dlpack(producer.give(data.data(), {.shape = std::vector<std::int64_t>(max_rank, 1)}));

@@ -164,6 +164,21 @@ def test_the_interpreter_exits_with_work_pending(device):
     """)
 
 
+@pytest.mark.parametrize("method", ["__del__", "__dlpack__"])
+def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_producers_code(method):
+    run_script(f"""
+        import threading, time, numpy as np, tenure
+        inside = threading.Event()
+        def stay(self, **options):
+            inside.set()
+            while True:
+                time.sleep(0)
+        Array = type("Array", (np.ndarray,), {{"{method}": stay}})
+        threading.Thread(target=lambda: tenure.from_dlpack(Array(1)), daemon=True).start()
+        inside.wait()
+    """)
+
+
 def test_the_exchange_table_exports_imports_and_allocates(device):
     class Lookalike:
         __dlpack_c_exchange_api__ = tenure.Tensor.__dlpack_c_exchange_api__

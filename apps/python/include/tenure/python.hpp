@@ -37,19 +37,27 @@ class PythonError : public std::exception {
   std::shared_ptr<PyObject> raised_;
 };
 
+namespace detail {
+
+/// For a function of Python's that may take the GIL. At exit that unwinds a daemon thread, which
+/// C++ callers cannot survive, so the thread stops here instead, as it does from Python 3.14 on.
+template <class Function, class... Arguments>
+auto call(Function function, Arguments... arguments) noexcept {
+  try {
+    return function(arguments...);
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+}  // namespace detail
+
 /// Runs `action` with the GIL released. Do this round every enqueue and wait: either may wait for a
 /// release, and a producer's deleter may need the GIL.
 template <class Action>
 decltype(auto) without_gil(const Action& action) {
   const struct Released {
-    ~Released() {
-      try {
-        PyEval_RestoreThread(state);
-      } catch (...) {
-        // At exit Python unwinds its daemon threads from here, which C++ callers cannot survive.
-        for (;;) pause();
-      }
-    }
+    ~Released() { detail::call(PyEval_RestoreThread, state); }
     PyThreadState* state;
   } released{PyEval_SaveThread()};
   return action();
@@ -224,8 +232,8 @@ inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   if (!backend::Access::get(consumer, "import a tensor").is_borrowed() && consumer.is_capturing()) {
     return 0;
   }
-  const Object device = checked(PyObject_CallMethodObjArgs(object, state().dlpack_device.get(),
-                                                           static_cast<PyObject*>(nullptr)));
+  const Object device = checked(call(PyObject_CallMethodObjArgs, object,
+                                     state().dlpack_device.get(), static_cast<PyObject*>(nullptr)));
   int type = 0;
   int id = 0;
   if (PyArg_Parse(device.get(), "(ii):__dlpack_device__", &type, &id) == 0) throw PythonError();
@@ -243,13 +251,13 @@ inline Object call_method(PyObject* object, const Producer& library, std::uintpt
   PyObject* keywords = (stream ? known.both_keywords : known.version_keyword).get();
   PyObject* capsule =
       library.fixed_method != nullptr
-          ? PyObject_Vectorcall(library.fixed_method, arguments.data(), 1, keywords)
-          : PyObject_VectorcallMethod(known.dlpack.get(), arguments.data(), 1, keywords);
+          ? call(PyObject_Vectorcall, library.fixed_method, arguments.data(), 1, keywords)
+          : call(PyObject_VectorcallMethod, known.dlpack.get(), arguments.data(), 1, keywords);
   if (capsule == nullptr && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
     PyErr_Clear();  // A producer from before DLPack 1.0 knows no `max_version`.
     const Object keyword = stream ? checked(Py_BuildValue("(s)", "stream")) : nullptr;
-    capsule = PyObject_VectorcallMethod(known.dlpack.get(), std::array{object, stream.get()}.data(),
-                                        1, keyword.get());
+    capsule = call(PyObject_VectorcallMethod, known.dlpack.get(),
+                   std::array{object, stream.get()}.data(), 1, keyword.get());
   }
   return checked(capsule);
 }
@@ -289,7 +297,7 @@ inline Tensor import_tensor(PyObject* object, const Stream& consumer, Provenance
   const Producer library = producer_of(object);
   if (library.table != nullptr) {
     DLManagedTensorVersioned* managed = nullptr;
-    if (library.table->managed_tensor_from_py_object_no_sync(object, &managed) != 0) {
+    if (call(library.table->managed_tensor_from_py_object_no_sync, object, &managed) != 0) {
       throw PythonError();
     }
     if (managed == nullptr || managed->version.major != DLPACK_MAJOR_VERSION ||
@@ -312,7 +320,7 @@ inline const DLPackExchangeAPI& table_of(PyObject* object, const char* refusal) 
 
 inline PyObject* wrap(const DLPackExchangeAPI& table, DLManagedTensorVersioned* managed) {
   void* object = nullptr;
-  if (table.managed_tensor_to_py_object_no_sync(managed, &object) != 0) throw PythonError();
+  if (call(table.managed_tensor_to_py_object_no_sync, managed, &object) != 0) throw PythonError();
   return static_cast<PyObject*>(object);
 }
 
@@ -330,8 +338,8 @@ inline PyObject* empty_by_module(PyObject* like, const Dims& shape, DType dtype)
   }
   const Object keywords = checked(Py_BuildValue("{sssssO}", "dtype", to_string(dtype).c_str(),
                                                 "order", "C", "shape", extents.get()));
-  return checked(
-             PyObject_Call(function.get(), checked(PyTuple_Pack(1, like)).get(), keywords.get()))
+  return checked(call(PyObject_Call, function.get(), checked(PyTuple_Pack(1, like)).get(),
+                      keywords.get()))
       .release();
 }
 
@@ -352,9 +360,9 @@ inline Tensor to_tensor(PyObject* object, const Stream& consumer = {}) {
 inline Stream to_stream(const Device& device, PyObject* object) {
   detail::Object number;
   if (const detail::Object protocol = detail::attribute(object, "__cuda_stream__")) {
-    const detail::Object pair =
-        detail::checked(PyCallable_Check(protocol.get()) != 0 ? PyObject_CallNoArgs(protocol.get())
-                                                              : Py_NewRef(protocol.get()));
+    const detail::Object pair = detail::checked(
+        PyCallable_Check(protocol.get()) != 0 ? detail::call(PyObject_CallNoArgs, protocol.get())
+                                              : Py_NewRef(protocol.get()));
     number = detail::checked(PySequence_GetItem(pair.get(), 1));
   }
   if (!number) number = detail::attribute(object, "cuda_stream");
