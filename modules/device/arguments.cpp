@@ -10,6 +10,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "support/empty.hpp"
 #include "support/room.hpp"
 #include "support/text.hpp"
 module tenure.device;
@@ -19,9 +20,8 @@ namespace tenure {
 using support::make_room;
 
 void detail::refuse_empty_argument() {
-  throw UsageError(
-      "bind a kernel argument: the handle is empty; it was default-constructed or moved from. For "
-      "a null pointer, pass nullptr");
+  throw UsageError(support::empty_handle("bind a kernel argument") +
+                   ". For a null pointer, pass nullptr");
 }
 
 void detail::refuse_strided_argument(const Tensor& tensor) {

@@ -136,6 +136,10 @@ inline void* pointer(CUdeviceptr address) noexcept {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+inline bool has_attributes(const LaunchOptions& options) noexcept {
+  return options.cluster || options.cooperative || options.priority || options.programmatic;
+}
+
 /// A launch's options, in the driver's terms.
 class LaunchConfig : public CUlaunchConfig {
  public:
@@ -150,8 +154,7 @@ class LaunchConfig : public CUlaunchConfig {
                        .hStream = stream,
                        .attrs = nullptr,
                        .numAttrs = 0} {
-    if (options.cluster || options.cooperative || options.priority || options.programmatic)
-        [[unlikely]]
+    if (has_attributes(options)) [[unlikely]]
       add_attributes(options);
   }
   LaunchConfig(const LaunchConfig&) = delete;

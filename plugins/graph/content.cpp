@@ -52,10 +52,6 @@ backend::Kernel* kernel_of(const backend::Command& command) noexcept {
   return launch_of(command) != nullptr ? launch_of(command)->kernel : nullptr;
 }
 
-bool has_attributes(const LaunchOptions& options) noexcept {
-  return options.cluster || options.priority || options.cooperative || options.programmatic;
-}
-
 [[noreturn, gnu::cold, gnu::noinline]] void refuse_type(NodeType from, NodeType to) {
   throw UsageError(text("change a node: its type, {}, cannot become {}; remove it and add another",
                         to_string(from), to_string(to)));
@@ -158,13 +154,10 @@ void Content::change(CUgraphExec executable, CUgraphNode node, std::size_t index
   std::byte* value = values() + description().parameter_offsets[index];
   std::uint64_t before = 0;
   std::memcpy(&before, value, word);
+  Undo restore([&] { std::memcpy(value, &before, word); });
   save(value, argument);
-  try {
-    apply(executable, node);
-  } catch (...) {
-    std::memcpy(value, &before, word);
-    throw;
-  }
+  apply(executable, node);
+  restore.dismiss();
   if (argument.owner != nullptr) hold(handles()[bounds()[index]], *argument.owner);
 }
 
