@@ -1,4 +1,5 @@
-# Only headers are taken from these: NVIDIA's libraries are opened at run time.
+# Other packages cache this choice, so without it the second configure would rebuild everything.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(fmt 11 REQUIRED)
 
@@ -14,6 +15,7 @@ function(tenure_find_headers target header package)
   target_include_directories(${target} SYSTEM INTERFACE ${${target}_DIR})
 endfunction()
 
+# Only headers are taken from these: NVIDIA's libraries are opened at run time.
 tenure_find_headers(tenure_boost_headers boost/intrusive/list.hpp "Boost's headers")
 tenure_find_headers(tenure_dlpack_headers dlpack/dlpack.h "DLPack 1.3")
 tenure_find_headers(tenure_cuda_headers cuda.h "the CUDA 13 toolkit")
