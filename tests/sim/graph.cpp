@@ -1,74 +1,11 @@
-/// Graphs, executables, captures and user objects.
+/// Graphs, captures and user objects.
+#include "tests/sim/graph.hpp"
+
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
-#include "tests/sim/state.hpp"
-
 namespace sim {
-namespace {
-
-struct UserObject {
-  UserObject(CUhostFn function, void* data) : destroy([=] { function(data); }) {}
-  UserObject(const UserObject&) = delete;
-  UserObject& operator=(const UserObject&) = delete;
-  ~UserObject() { on_callback_thread(destroy); }
-
-  std::function<void()> destroy;
-};
-
-struct Graph;
-
-struct Node {
-  CUgraph graph = nullptr;
-  CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
-  std::vector<CUgraphNode> after{};
-  Emit work{};
-  /// A child graph, or the bodies of a conditional.
-  std::vector<CUgraph> inner{};
-  CUDA_CONDITIONAL_NODE_PARAMS conditional{};
-  CUgraphNode cloned_from = nullptr;
-  /// Whether each side of a copy is in a pool, which an executable cannot change.
-  std::pair<bool, bool> pooled{};
-};
-
-struct Graph {
-  std::vector<CUgraphNode> nodes;
-  std::vector<std::pair<CUuserObject, std::shared_ptr<UserObject>>> objects;
-  std::map<cuuint64_t, unsigned> condition_defaults;
-  bool is_body = false;
-  std::weak_ptr<void> instance;
-};
-
-struct Step {
-  CUgraphNode node;
-  CUgraphNodeType type;
-  Emit work;
-  std::pair<bool, bool> pooled;
-  bool enabled = true;
-};
-
-/// A graph as it was when instantiated, in an order that respects its edges.
-struct Executable {
-  std::vector<Step> steps;
-  std::vector<std::shared_ptr<UserObject>> objects;
-  std::map<cuuint64_t, unsigned> condition_defaults;
-
-  /// Launches and uploads of one executable run one after another.
-  std::shared_ptr<double> last_launch{};
-
-  void emit_to(std::deque<Op>& ops) const {
-    for (const Step& step : steps) {
-      if (step.enabled && step.work) step.work(ops);
-    }
-  }
-};
-
-struct Graphs {
-  Table<CUgraph, Graph> graphs{"graph"};
-  Table<CUgraphNode, Node> nodes{"graph node"};
-  Table<CUgraphExec, Executable> executables{"executable"};
-  Table<CUuserObject, UserObject> objects{"user object"};
-};
 
 Graphs& all() {
   static auto* const instance = new Graphs;
@@ -82,6 +19,8 @@ bool has_conditional_or_memory_node(CUgraph graph) {
            type == CU_GRAPH_NODE_TYPE_MEM_FREE;
   });
 }
+
+namespace {
 
 CUgraphNode add_node(Node node) {
   Graph& graph = *all().graphs[node.graph];
@@ -129,77 +68,50 @@ void destroy(CUgraph graph) {
   for (CUgraphNode node : removed->nodes) destroy(node);
 }
 
-Executable freeze(CUgraph handle);
-
-Op choose(CUDA_CONDITIONAL_NODE_PARAMS conditional,
-          const std::shared_ptr<std::vector<Executable>>& bodies) {
-  return {.run = [=](Stream& stream) {
-    const unsigned value = state().conditions[conditional.handle];
-    const std::size_t body = conditional.type == CU_GRAPH_COND_TYPE_SWITCH ? value : value == 0;
-    if (body >= bodies->size()) return;
-    std::deque<Op> ops;
-    (*bodies)[body].emit_to(ops);
-    if (conditional.type == CU_GRAPH_COND_TYPE_WHILE) ops.push_back(choose(conditional, bodies));
-    stream.ops.insert(stream.ops.begin(), ops.begin(), ops.end());
-  }};
-}
-
-Emit freeze_work(const Node& node, Executable& outer) {
-  if (node.inner.empty()) return node.work;
-  const auto bodies = std::make_shared<std::vector<Executable>>();
-  for (CUgraph inner : node.inner) {
-    Executable& body = bodies->emplace_back(freeze(inner));
-    outer.objects.insert(outer.objects.end(), body.objects.begin(), body.objects.end());
-    outer.condition_defaults.merge(body.condition_defaults);
-  }
-  if (node.type == CU_GRAPH_NODE_TYPE_CONDITIONAL) return emit(choose(node.conditional, bodies));
-  return [bodies](std::deque<Op>& ops) { bodies->front().emit_to(ops); };
-}
-
-Executable freeze(CUgraph handle) {
-  const Graph& graph = *all().graphs[handle];
-  Executable frozen{.steps = {}, .objects = {}, .condition_defaults = graph.condition_defaults};
-  for (const auto& [name, object] : graph.objects) frozen.objects.push_back(object);
-  std::set<CUgraphNode> placed;
-  while (placed.size() < graph.nodes.size()) {
-    const std::size_t before = placed.size();
-    for (CUgraphNode next : graph.nodes) {
-      const Node& node = *all().nodes[next];
-      if (std::ranges::all_of(node.after, [&](CUgraphNode n) { return placed.contains(n); }) &&
-          placed.insert(next).second) {
-        frozen.steps.push_back({next, node.type, freeze_work(node, frozen), node.pooled});
-      }
-    }
-    if (placed.size() == before) throw Failure{CUDA_ERROR_INVALID_VALUE};
-  }
-  return frozen;
-}
-
 Emit set_usable(CUdeviceptr address, bool usable) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const auto allocation = state().allocations.at(reinterpret_cast<std::byte*>(address));
   return emit({.run = [=](Stream&) { allocation->usable = usable; }});
 }
 
-template <class Params>
-Emit kernel_work(const Params& k) {
-  return launch(k.func,
-                {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
-                 k.sharedMemBytes, nullptr, nullptr, 0},
-                k.extra != nullptr ? unpack(k.func, k.extra).data() : k.kernelParams);
+void give(const std::vector<CUgraphNode>& nodes, CUgraphNode* out, std::size_t* count) {
+  if (out != nullptr) std::copy_n(nodes.begin(), std::min(*count, nodes.size()), out);
+  *count = nodes.size();
+}
+
+}  // namespace
+
+void configure(Node& node, const CUDA_KERNEL_NODE_PARAMS& k) {
+  const unsigned required = required_cluster(k.func);
+  if (required != 0 && node.facts.cluster != 0 && required != node.facts.cluster) {
+    throw Failure{CUDA_ERROR_INVALID_CLUSTER_SIZE};
+  }
+  node.work = launch(k.func,
+                     {k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
+                      k.sharedMemBytes, nullptr, nullptr, 0},
+                     k.extra != nullptr ? unpack(k.func, k.extra).data() : k.kernelParams);
+  node.facts.function = k.func;
+  node.facts.required_cluster = required;
+  // Whatever context the node had, it now has the current one.
+  node.facts.context = context_stack().back();
 }
 
 void configure(Node& node, CUgraphNodeParams& params) {
   node.type = params.type;
   if (params.type == CU_GRAPH_NODE_TYPE_KERNEL) {
-    node.work = kernel_work(params.kernel);
+    CUDA_KERNEL_NODE_PARAMS kernel;
+    std::memcpy(&kernel, &params.kernel, sizeof kernel);
+    configure(node, kernel);
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEMCPY) {
     const CUDA_MEMCPY3D& c = params.memcpy.copyParams;
     node.work = copy(c.dstDevice, c.srcDevice, c.WidthInBytes);
-    node.pooled = {is_in_pool(c.dstDevice), is_in_pool(c.srcDevice)};
+    node.facts = {.context = params.memcpy.copyCtx,
+                  .mapped = {is_mapped(c.dstDevice), is_mapped(c.srcDevice)}};
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEMSET) {
     const auto& m = params.memset;
     node.work = fill(m.dst, m.value, m.elementSize, m.width);
+    node.facts = {.context = m.ctx,
+                  .fill = {m.dst, m.pitch, m.value, m.elementSize, m.width, m.height}};
   } else if (params.type == CU_GRAPH_NODE_TYPE_HOST) {
     node.work = host_call(params.host.fn, params.host.userData);
   } else if (params.type == CU_GRAPH_NODE_TYPE_EVENT_RECORD) {
@@ -223,25 +135,14 @@ void configure(Node& node, CUgraphNodeParams& params) {
   }
 }
 
-Step& step_of(CUgraphExec executable, CUgraphNode node) {
-  (void)all().nodes[node];
-  auto& steps = all().executables[executable]->steps;
-  const auto step = std::ranges::find(steps, node, &Step::node);
-  if (step == steps.end()) forbid("a node that is not in the executable");
-  return *step;
-}
-
-void give(const std::vector<CUgraphNode>& nodes, CUgraphNode* out, std::size_t* count) {
-  if (out != nullptr) std::copy_n(nodes.begin(), std::min(*count, nodes.size()), out);
-  *count = nodes.size();
-}
-
-}  // namespace
-
-CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work) {
+CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work, Facts facts) {
+  facts.context = context_of(stream);
   if (stream.capture->spoilt) throw Failure{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
-  return add_node(
-      {.graph = stream.capture->graph, .type = type, .after = stream.capture_tail, .work = work});
+  return add_node({.graph = stream.capture->graph,
+                   .type = type,
+                   .after = stream.capture_tail,
+                   .work = work,
+                   .facts = facts});
 }
 
 std::size_t live_graph_objects() {
@@ -279,11 +180,10 @@ CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* af
                         const CUgraphEdgeData* edges, std::size_t count,
                         CUgraphNodeParams* params) {
   SIM_CALL(context, {
-    if (edges != nullptr && edges->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC) {
-      sim::count("early start");
-    }
+    const bool early = edges != nullptr && edges->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    if (early) sim::count("early start");
     if (count > 1) sim::count("join");
-    Node node{.graph = graph, .after = {after, after + count}};
+    Node node{.graph = graph, .after = {after, after + count}, .facts = {.programmatic = early}};
     configure(node, *params);
     *added = add_node(std::move(node));
     if (params->type != CU_GRAPH_NODE_TYPE_CONDITIONAL) return;
@@ -294,10 +194,9 @@ CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* af
 CUresult cuGraphAddKernelNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
                               std::size_t count, const CUDA_KERNEL_NODE_PARAMS* params) {
   SIM_CALL(context, {
-    *added = add_node({.graph = graph,
-                       .type = CU_GRAPH_NODE_TYPE_KERNEL,
-                       .after = {after, after + count},
-                       .work = kernel_work(*params)});
+    Node node{.graph = graph, .type = CU_GRAPH_NODE_TYPE_KERNEL, .after = {after, after + count}};
+    configure(node, *params);
+    *added = add_node(std::move(node));
   });
 }
 
@@ -310,10 +209,47 @@ CUresult cuGraphNodeSetParams(CUgraphNode node, CUgraphNodeParams* params) {
 
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID which,
                                        const CUkernelNodeAttrValue* value) {
+  SIM_CALL(none, { set_attribute(all().nodes[node]->facts, which, *value); });
+}
+
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID which,
+                                       CUkernelNodeAttrValue* value) {
   SIM_CALL(none, {
-    (void)all().nodes[node];
-    check_attribute(which, *value);
+    const Facts& facts = all().nodes[node]->facts;
+    const unsigned other = facts.cluster != 0 ? 1 : 0;
+    if (which == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) value->cooperative = facts.cooperative;
+    if (which == CU_LAUNCH_ATTRIBUTE_PRIORITY) value->priority = facts.priority;
+    if (which == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      value->clusterDim = {facts.cluster, other, other};
   });
+}
+
+CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) {
+  SIM_CALL(context, { configure(*all().nodes[node], *params); });
+}
+
+CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* params) {
+  SIM_CALL(none, {
+    *params = {};
+    params->func = all().nodes[node]->facts.function;
+    params->ctx = all().nodes[node]->facts.context;
+  });
+}
+
+CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS* params) {
+  SIM_CALL(none, { *params = all().nodes[node]->facts.fill; });
+}
+
+CUresult cuGraphMemsetNodeSetParams(CUgraphNode handle, const CUDA_MEMSET_NODE_PARAMS* params) {
+  SIM_CALL(context, {
+    Node& node = *all().nodes[handle];
+    node.work = fill(params->dst, params->value, params->elementSize, params->width);
+    node.facts = {.context = context_stack().back(), .fill = *params};
+  });
+}
+
+CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph* graph) {
+  SIM_CALL(none, { *graph = all().nodes[node]->inner.at(0); });
 }
 
 CUresult cuGraphDestroyNode(CUgraphNode node) {
@@ -349,9 +285,18 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) {
   SIM_CALL(none, { *type = all().nodes[node]->type; });
 }
 
-CUresult cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode* nodes,
-                                    CUgraphEdgeData* /*edges*/, std::size_t* count) {
-  SIM_CALL(none, { give(all().nodes[node]->after, nodes, count); });
+CUresult cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode* nodes, CUgraphEdgeData* edges,
+                                    std::size_t* count) {
+  SIM_CALL(none, {
+    const std::vector<CUgraphNode>& after = all().nodes[node]->after;
+    for (std::size_t i = 0; edges != nullptr && i < std::min(*count, after.size()); ++i) {
+      const bool early = all().nodes[node]->facts.programmatic &&
+                         all().nodes[after[i]]->type == CU_GRAPH_NODE_TYPE_KERNEL;
+      edges[i].type =
+          early ? CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC : CU_GRAPH_DEPENDENCY_TYPE_DEFAULT;
+    }
+    give(after, nodes, count);
+  });
 }
 
 CUresult cuGraphNodeGetDependentNodes(CUgraphNode node, CUgraphNode* nodes,
@@ -372,97 +317,6 @@ CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle* handle, CUgrap
     *handle = state().conditions.size() + 1;
     all().graphs[graph]->condition_defaults[*handle] = state().conditions[*handle] = initial;
   });
-}
-
-CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
-  SIM_CALL(context | unsafe, {
-    std::weak_ptr<void>& instance = all().graphs[graph]->instance;
-    if (!instance.expired() && has_conditional_or_memory_node(graph)) {
-      forbid("a second executable of a graph that can have only one");
-    }
-    *executable = all().executables.add(std::make_shared<Executable>(freeze(graph)));
-    instance = all().executables[*executable];
-  });
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  SIM_CALL(destroys | unsafe, { all().executables.remove(executable); });
-}
-
-CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
-  SIM_CALL(on_stream, {
-    if (stream_of(stream)->capture) forbid("an upload in a capture");
-    enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY,
-            emit(await(all().executables[executable]->last_launch)));
-  });
-}
-
-CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
-  SIM_CALL(on_stream, {
-    if (stream_of(stream)->capture) forbid("a replay in a capture");
-    Executable& executable = *all().executables[handle];
-    enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [&](std::deque<Op>& ops) {
-      ops.push_back(await(executable.last_launch));
-      ops.push_back({.run = [defaults = executable.condition_defaults](Stream&) {
-        for (const auto& [condition, value] : defaults) state().conditions[condition] = value;
-      }});
-      executable.emit_to(ops);
-      ops.push_back({.run = [held = executable.objects](Stream&) {}});
-      executable.last_launch = mark_end(ops);
-    });
-  });
-}
-
-CUresult cuGraphExecUpdate(CUgraphExec handle, CUgraph graph, CUgraphExecUpdateResultInfo* info) {
-  SIM_CALL(context, {
-    Executable& old = *all().executables[handle];
-    Executable next = freeze(graph);
-    *info = {};
-    if (next.steps.size() != old.steps.size()) {
-      info->result = CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
-      throw Failure{CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE};
-    }
-    for (std::size_t i = 0; i < next.steps.size(); ++i) {
-      if (next.steps[i].type != old.steps[i].type) {
-        *info = {CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, next.steps[i].node, nullptr};
-        throw Failure{CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE};
-      }
-      if (next.steps[i].pooled != old.steps[i].pooled) {
-        *info = {CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED, next.steps[i].node, nullptr};
-        throw Failure{CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE};
-      }
-      // Nodes keep the names that they were instantiated under.
-      next.steps[i].node = old.steps[i].node;
-      next.steps[i].enabled = old.steps[i].enabled;
-    }
-    next.last_launch = old.last_launch;
-    old = std::move(next);
-  });
-}
-
-CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode handle,
-                                  CUgraphNodeParams* params) {
-  SIM_CALL(context, {
-    Step& step = step_of(executable, handle);
-    if (step.type != params->type) forbid("a change of a node's type");
-    Node node;
-    configure(node, *params);
-    if (node.pooled != step.pooled) throw Failure{CUDA_ERROR_INVALID_VALUE};
-    step.work = node.work;
-  });
-}
-
-CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) {
-  SIM_CALL(context, { all().nodes[node]->work = kernel_work(*params); });
-}
-
-CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
-                                        const CUDA_KERNEL_NODE_PARAMS* params) {
-  SIM_CALL(context, { step_of(executable, node).work = kernel_work(*params); });
-}
-
-CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
-  SIM_CALL(none, { step_of(executable, node).enabled = enabled != 0; });
 }
 
 CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn function, unsigned /*count*/,

@@ -20,6 +20,7 @@ struct Index {
   unsigned x, y, z;
 } threadIdx, blockIdx, blockDim, gridDim;
 sim::Share running_on;
+unsigned cluster_blocks() { return sim::state().cluster_blocks; }
 unsigned multiprocessor() { return running_on.first + blockIdx.x % running_on.count; }
 
 #define __global__
@@ -154,35 +155,22 @@ const std::vector<KernelCode>& known_kernels() {
 #define SIM_TRAINING(name) code_of(#name, training::name)
 #define SIM_KERNEL(name) code_of(#name, name)
   static const auto* const kernels = new std::vector{
-      SIM_KERNEL(saxpy),
-      SIM_KERNEL(assign),
-      SIM_KERNEL(add),
-      SIM_KERNEL(nothing),
-      SIM_KERNEL(scale),
-      SIM_KERNEL(gather),
-      SIM_KERNEL(set_condition),
-      SIM_KERNEL(count_down),
-      SIM_KERNEL(crash),
-      SIM_KERNEL(read_late),
-      SIM_KERNEL(clustered),
-      SIM_KERNEL(add_matrix),
-      SIM_KERNEL(bias_gelu),
-      SIM_KERNEL(copy_units),
-      code_of("copy_tiles", copy_tiles, 1),
-      SIM_KERNEL(mix),
-      SIM_KERNEL(scramble),
-      SIM_DECODE(embed),
-      SIM_DECODE(normalise),
-      SIM_DECODE(linear),
-      SIM_DECODE(gelu),
-      SIM_DECODE(remember),
-      SIM_DECODE(score),
-      SIM_DECODE(attend),
-      SIM_DECODE(pick),
-      SIM_KERNEL(locate),
-      SIM_TRAINING(multiply),
-      SIM_TRAINING(activate),
-      SIM_TRAINING(activate_backward),
+      SIM_KERNEL(saxpy),         SIM_KERNEL(assign),
+      SIM_KERNEL(add),           SIM_KERNEL(nothing),
+      SIM_KERNEL(scale),         SIM_KERNEL(gather),
+      SIM_KERNEL(set_condition), SIM_KERNEL(count_down),
+      SIM_KERNEL(crash),         SIM_KERNEL(read_late),
+      SIM_KERNEL(clustered),     SIM_KERNEL(measure_cluster),
+      SIM_KERNEL(measure_pair),  SIM_KERNEL(mix_bytes),
+      SIM_KERNEL(add_matrix),    SIM_KERNEL(bias_gelu),
+      SIM_KERNEL(copy_units),    code_of("copy_tiles", copy_tiles, 1),
+      SIM_KERNEL(mix),           SIM_KERNEL(scramble),
+      SIM_DECODE(embed),         SIM_DECODE(normalise),
+      SIM_DECODE(linear),        SIM_DECODE(gelu),
+      SIM_DECODE(remember),      SIM_DECODE(score),
+      SIM_DECODE(attend),        SIM_DECODE(pick),
+      SIM_KERNEL(locate),        SIM_TRAINING(multiply),
+      SIM_TRAINING(activate),    SIM_TRAINING(activate_backward),
       SIM_TRAINING(add_scaled),
   };
   return *kernels;
@@ -229,10 +217,31 @@ std::vector<void*> unpack(CUfunction function, void** extra) {
   return values;
 }
 
-void check_attribute(CUlaunchAttributeID which, const CUlaunchAttributeValue& value) {
-  if (which == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && value.clusterDim.x > 16) {
-    throw Failure{CUDA_ERROR_INVALID_CLUSTER_SIZE};
-  }
+void set_attribute(Facts& kernel, CUlaunchAttributeID which, const CUlaunchAttributeValue& value) {
+  if (which == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) kernel.cooperative = value.cooperative;
+  if (which == CU_LAUNCH_ATTRIBUTE_PRIORITY) kernel.priority = value.priority;
+  if (which == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) kernel.programmatic = true;
+  if (which != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return;
+  if (value.clusterDim.x > 16) throw Failure{CUDA_ERROR_INVALID_CLUSTER_SIZE};
+  kernel.cluster = value.clusterDim.x;
+}
+
+unsigned required_cluster(CUfunction function) {
+  const std::string& name = state().functions[function]->code->name;
+  if (name == "clustered") return 16;
+  return name == "measure_pair" ? 2 : 0;
+}
+
+Emit in_cluster(unsigned blocks, const Emit& kernel) {
+  if (blocks <= 1) return kernel;
+  return [=](std::deque<Op>& ops) {
+    kernel(ops);
+    ops.back().run = [blocks, run = ops.back().run](Stream& stream) {
+      state().cluster_blocks = blocks;
+      run(stream);
+      state().cluster_blocks = 1;
+    };
+  };
 }
 
 Emit launch(CUfunction handle, const CUlaunchConfig& config, void** values) {
@@ -246,7 +255,8 @@ Emit launch(CUfunction handle, const CUlaunchConfig& config, void** values) {
   const Index grid{config.gridDimX, config.gridDimY, config.gridDimZ};
   const Index block{config.blockDimX, config.blockDimY, config.blockDimZ};
   const Bound bound = function->code->bind(values);
-  CUgreenCtx within = config.hStream != nullptr ? stream_of(config.hStream)->green : nullptr;
+  CUgreenCtx within =
+      config.hStream != nullptr ? stream_of(config.hStream)->green : current_green();
   const auto green = within != nullptr ? state().greens[within] : std::make_shared<Green>();
   const auto run = [=](const std::vector<std::function<bool()>>& checks) {
     if (!green->alive) return violation("a kernel of a destroyed green context");
@@ -363,10 +373,11 @@ CUresult cuFuncGetParamInfo(CUfunction function, std::size_t index, std::size_t*
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
   SIM_CALL(context, {
     const int shared_bytes = state().functions[function]->shared_bytes;
-    if (state().functions[function]->code->name == "clustered" &&
-        which >= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH &&
+    if (required_cluster(function) != 0 && which >= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH &&
         which <= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH) {
-      *value = which == CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH ? 16 : 1;
+      *value = which == CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH
+                   ? static_cast<int>(required_cluster(function))
+                   : 1;
       return;
     }
     *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK           ? 1024
@@ -393,8 +404,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     context_stack().push_back(reinterpret_cast<CUcontext>(home));  // NOLINT(*-no-int-to-ptr)
     const std::unique_ptr<std::vector<CUcontext>, void (*)(std::vector<CUcontext>*)> pop(
         &context_stack(), [](std::vector<CUcontext>* stack) { stack->pop_back(); });
+    const unsigned required = required_cluster(function);
+    Facts facts{.function = function, .cluster = required, .required_cluster = required};
     for (const CUlaunchAttribute& each : std::span(config->attrs, config->numAttrs)) {
-      check_attribute(each.id, each.value);
+      set_attribute(facts, each.id, each.value);
     }
     if (const auto stream = stream_of(config->hStream); !stream->capture) {
       const auto free = std::exchange(stream->last_free, nullptr);
@@ -405,6 +418,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       if (starts_early) count("early start");
       if (starts_early && free && *free < 0) violation("a kernel that may start before a free");
     }
-    enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL, launch(function, *config, values));
+    const Emit work = launch(function, *config, values);
+    // An executable adds the cluster itself, since a patch may leave the wrong one in place.
+    const bool captured = stream_of(config->hStream)->capture != nullptr;
+    enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL,
+            captured ? work : in_cluster(facts.cluster, work), facts);
   });
 }

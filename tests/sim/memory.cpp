@@ -110,6 +110,11 @@ void discard(CUdeviceptr address) {
   std::free(bytes_at(address));
 }
 
+void enqueue_fill(CUstream stream, const CUDA_MEMSET_NODE_PARAMS& params) {
+  enqueue(stream, CU_GRAPH_NODE_TYPE_MEMSET,
+          fill(params.dst, params.value, params.elementSize, params.width), {.fill = params});
+}
+
 void refuse_memory_node(CUstream stream) {
   if (stream_of(stream)->capture) forbid("an allocation or free became a graph node");
 }
@@ -157,9 +162,9 @@ std::function<std::function<bool()>()> watch_pointer(const void* address) {
   };
 }
 
-bool is_in_pool(CUdeviceptr address) {
+bool is_mapped(CUdeviceptr address) {
   const auto allocation = allocation_at(bytes_at(address), 1);
-  return allocation && allocation->pool;
+  return allocation && (allocation->pool || allocation->reserved);
 }
 
 Emit copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes) {
@@ -296,15 +301,17 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void
     const auto found = allocation_at(bytes_at(address), 1);
     for (unsigned i = 0; found && i < count; ++i) {
       const auto answer = [&]<class T>(T value) { *static_cast<T*>(values[i]) = value; };
-      // A mapped range has no id, and is taken to be of this device.
-      const bool on_host = found->device < 0 && found->id != 0 && !found->managed;
+      // A mapped range is taken to be of this device.
+      const bool on_host = found->device < 0 && !found->reserved && !found->managed;
       if (which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
         answer(on_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
       }
       if (which[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED) answer(found->managed ? 1U : 0U);
       if (which[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) answer(std::max(found->device, 0));
       if (which[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID) answer(found->id);
-      if (which[i] == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE) answer(found->pool.get());
+      if (which[i] == CU_POINTER_ATTRIBUTE_CONTEXT) {
+        answer(is_mapped(address) ? nullptr : context_stack().back());
+      }
     }
   });
 }
@@ -350,7 +357,8 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_
     void* base =
         mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
-    state().allocations[static_cast<std::byte*>(base)] = std::make_shared<Allocation>();
+    state().allocations[static_cast<std::byte*>(base)] =
+        std::make_shared<Allocation>(Allocation{.reserved = true, .id = ++memory().last_id});
     *address = reinterpret_cast<CUdeviceptr>(base);
   });
 }
@@ -478,7 +486,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
       return wait_until([&] { return *end >= 0; });
     }
     if (captured || target->device < 0 || allocation_at(bytes_at(from), bytes)) {
-      return enqueue(stream, CU_GRAPH_NODE_TYPE_MEMCPY, copy(to, from, bytes));
+      return enqueue(stream, CU_GRAPH_NODE_TYPE_MEMCPY, copy(to, from, bytes),
+                     {.mapped = {is_mapped(to), is_mapped(from)}});
     }
     // Ordinary host memory is read at once, however far behind the stream is.
     const auto stage =
@@ -499,14 +508,14 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext /*to_context*/, CUdeviceptr
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t count, CUstream stream) {
-  SIM_CALL(context, { enqueue(stream, CU_GRAPH_NODE_TYPE_MEMSET, fill(to, value, 1, count)); });
+  SIM_CALL(context, { enqueue_fill(stream, {to, 0, value, 1, count, 1}); });
 }
 
 CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, std::size_t count,
                           CUstream stream) {
-  SIM_CALL(context, { enqueue(stream, CU_GRAPH_NODE_TYPE_MEMSET, fill(to, value, 2, count)); });
+  SIM_CALL(context, { enqueue_fill(stream, {to, 0, value, 2, count, 1}); });
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, std::size_t count, CUstream stream) {
-  SIM_CALL(context, { enqueue(stream, CU_GRAPH_NODE_TYPE_MEMSET, fill(to, value, 4, count)); });
+  SIM_CALL(context, { enqueue_fill(stream, {to, 0, value, 4, count, 1}); });
 }

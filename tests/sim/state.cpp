@@ -134,6 +134,16 @@ int current_device() {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(context_stack().back()) % 256) - 1;
 }
 
+CUgreenCtx current_green() {
+  const auto number = reinterpret_cast<std::uintptr_t>(context_stack().back()) / 256;
+  return reinterpret_cast<CUgreenCtx>(number);  // NOLINT(performance-no-int-to-ptr)
+}
+
+CUcontext context_of(const Stream& stream) {
+  const std::uintptr_t green = reinterpret_cast<std::uintptr_t>(stream.green) * 256;
+  return reinterpret_cast<CUcontext>(green + stream.device + 1);  // NOLINT(*-no-int-to-ptr)
+}
+
 void violation(const std::string& what) {
   ++books().violations;
   std::fprintf(stderr, "simulated driver: %s, in %s\n", what.c_str(),

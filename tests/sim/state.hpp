@@ -70,6 +70,24 @@ struct Op {
 using Emit = std::function<void(std::deque<Op>&)>;
 Emit emit(Op op);
 
+/// What the driver knows of a graph node, beside its work.
+struct Facts {
+  CUcontext context = nullptr;
+
+  // Of a kernel node. Only the x of a cluster is kept, and zero is none.
+  CUfunction function = nullptr;
+  unsigned cluster = 0;
+  unsigned required_cluster = 0;
+  int cooperative = 0;
+  int priority = 0;
+  /// Whether its edges from other kernels are programmatic.
+  bool programmatic = false;
+
+  CUDA_MEMSET_NODE_PARAMS fill{};
+  /// Whether a copy's destination and source are `is_mapped`, which an executable cannot change.
+  std::pair<bool, bool> mapped{};
+};
+
 struct Capture;
 
 inline constexpr int multiprocessors = 4;
@@ -141,6 +159,8 @@ struct Allocation {
   /// The address range of a memory node, which is kept for good.
   bool of_graph = false;
   bool managed = false;
+  /// A range of addresses that memory is mapped into.
+  bool reserved = false;
   unsigned long long id = 0;
 };
 
@@ -165,6 +185,8 @@ struct State {
   unsigned context_flags = 0;
   /// A thread is loading a kernel, and waits for the device.
   bool loading = false;
+  /// Of the kernel that is running.
+  unsigned cluster_blocks = 1;
   std::size_t memory_limit = std::size_t{16} << 30U;
   std::size_t memory_used = 0;
 
@@ -207,6 +229,9 @@ CUresult call(const char* name, unsigned rules, const std::function<void()>& bod
 std::vector<CUcontext>& context_stack();
 CUstreamCaptureMode& capture_mode();
 int current_device();
+/// Null unless the current context is a green one.
+CUgreenCtx current_green();
+CUcontext context_of(const Stream& stream);
 /// Counts something for `Control::calls`, as if it were a function.
 void count(const char* name);
 /// Runs whatever can run.
@@ -219,7 +244,7 @@ void on_callback_thread(std::function<void()> function);
 CUstream create_stream(int device, unsigned flags, int priority);
 std::shared_ptr<Stream> stream_of(CUstream handle);
 /// Queues work, or adds it as a node of the capture in progress.
-void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work);
+void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work, const Facts& facts = {});
 /// Queues a mark, which is negative until it is reached.
 std::shared_ptr<double> mark_end(std::deque<Op>& ops);
 Op await(std::shared_ptr<double> mark);
@@ -233,20 +258,25 @@ std::function<bool()> watch(const void* address, std::size_t bytes, bool pageabl
 /// For a kernel's pointer, which is only an address: if its memory has been freed by the time that
 /// the kernel is queued, the check is of whatever is there then.
 std::function<std::function<bool()>()> watch_pointer(const void* address);
-bool is_in_pool(CUdeviceptr address);
+/// Whether it is pool, virtual or shareable memory, which belongs to no context.
+bool is_mapped(CUdeviceptr address);
 Emit copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes);
 Emit fill(CUdeviceptr to, unsigned pattern, std::size_t width, std::size_t count);
 CUdeviceptr allocate(Allocation allocation);
 void release(CUdeviceptr address);
 
 // kernels.cpp
-void check_attribute(CUlaunchAttributeID which, const CUlaunchAttributeValue& value);
+void set_attribute(Facts& kernel, CUlaunchAttributeID which, const CUlaunchAttributeValue& value);
+/// The x of the kernel's `__cluster_dims__`, or zero.
+unsigned required_cluster(CUfunction function);
+Emit in_cluster(unsigned blocks, const Emit& kernel);
 Emit launch(CUfunction function, const CUlaunchConfig& config, void** values);
 /// The address of each value in the packed form that a launch's `extra` gives.
 std::vector<void*> unpack(CUfunction function, void** extra);
 
 // graph.cpp
-CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work);
+CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work,
+                              Facts facts = {});
 std::size_t live_graph_objects();
 
 inline int driver_version() {

@@ -72,10 +72,10 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
   return stream;
 }
 
-void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work) {
+void enqueue(CUstream handle, CUgraphNodeType type, const Emit& work, const Facts& facts) {
   const std::shared_ptr<Stream> stream = stream_of(handle);
   if (stream->capture) {
-    stream->capture_tail = {add_captured_node(*stream, type, work)};
+    stream->capture_tail = {add_captured_node(*stream, type, work, facts)};
     return;
   }
   if (handle == nullptr || handle == CU_STREAM_LEGACY) {
@@ -140,8 +140,7 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* home) {
     if (stream->green != nullptr && driver_version() < 13000) {
       throw Failure{CUDA_ERROR_NOT_SUPPORTED};
     }
-    const std::uintptr_t green = reinterpret_cast<std::uintptr_t>(stream->green) * 256;
-    *home = reinterpret_cast<CUcontext>(green + stream->device + 1);  // NOLINT(*-no-int-to-ptr)
+    *home = context_of(*stream);
   });
 }
 

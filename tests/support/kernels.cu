@@ -20,6 +20,11 @@ extern "C" __global__ void mix(unsigned* to, const unsigned* from, unsigned salt
   FOR_EACH(i, n) to[i] = 31 * to[i] + from[i] + salt;
 }
 
+extern "C" __global__ void mix_bytes(unsigned char* to, const unsigned char* from, unsigned salt,
+                                     int n) {
+  FOR_EACH(i, n) to[i] = static_cast<unsigned char>(31U * to[i] + from[i] + salt);
+}
+
 extern "C" __global__ void nothing() {}
 
 struct Job {
@@ -90,9 +95,17 @@ extern "C" __global__ void read_late(int* to, const int* from) {
 }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define CLUSTER_OF_16 __cluster_dims__(16)
+#define CLUSTER_OF(blocks) __cluster_dims__(blocks)
+__device__ unsigned cluster_blocks() { return __clusterSizeInBlocks(); }
 #else
-#define CLUSTER_OF_16
+#define CLUSTER_OF(blocks)
+#ifdef __CUDA_ARCH__
+__device__ unsigned cluster_blocks() { return 1; }
+#endif
 #endif
 
-extern "C" __global__ void CLUSTER_OF_16 clustered(int* to) { to[blockIdx.x] = int(blockIdx.x); }
+extern "C" __global__ void CLUSTER_OF(16) clustered(int* to) { to[blockIdx.x] = int(blockIdx.x); }
+
+// Each notes how many blocks its cluster has.
+extern "C" __global__ void measure_cluster(int* to) { *to = int(cluster_blocks()); }
+extern "C" __global__ void CLUSTER_OF(2) measure_pair(int* to) { *to = int(cluster_blocks()); }

@@ -1,0 +1,1 @@
+tenure_test(random CUDA SOURCES *.cpp)

@@ -1,0 +1,53 @@
+/// What the simulated graphs and executables share.
+#pragma once
+
+#include "tests/sim/state.hpp"
+
+namespace sim {
+
+struct UserObject {
+  UserObject(CUhostFn function, void* data) : destroy([=] { function(data); }) {}
+  UserObject(const UserObject&) = delete;
+  UserObject& operator=(const UserObject&) = delete;
+  ~UserObject() { on_callback_thread(destroy); }
+
+  std::function<void()> destroy;
+};
+
+struct Node {
+  CUgraph graph = nullptr;
+  CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
+  std::vector<CUgraphNode> after{};
+  Emit work{};
+  /// A child graph, or the bodies of a conditional.
+  std::vector<CUgraph> inner{};
+  CUDA_CONDITIONAL_NODE_PARAMS conditional{};
+  CUgraphNode cloned_from = nullptr;
+  Facts facts{};
+};
+
+struct Graph {
+  std::vector<CUgraphNode> nodes;
+  std::vector<std::pair<CUuserObject, std::shared_ptr<UserObject>>> objects;
+  std::map<cuuint64_t, unsigned> condition_defaults;
+  bool is_body = false;
+  std::weak_ptr<void> instance;
+};
+
+struct Executable;
+
+struct Graphs {
+  Table<CUgraph, Graph> graphs{"graph"};
+  Table<CUgraphNode, Node> nodes{"graph node"};
+  Table<CUgraphExec, Executable> executables{"executable"};
+  Table<CUuserObject, UserObject> objects{"user object"};
+};
+
+Graphs& all();
+bool has_conditional_or_memory_node(CUgraph graph);
+
+/// Gives a node new parameters. A kernel node keeps its attributes.
+void configure(Node& node, CUgraphNodeParams& params);
+void configure(Node& node, const CUDA_KERNEL_NODE_PARAMS& k);
+
+}  // namespace sim
