@@ -150,6 +150,20 @@ tenure_status tenure_enqueue(tenure_handle stream, void (*work)(void*, void*), v
   });
 }
 
+tenure_status tenure_lend(tenure_handle stream, void (*work)(void*, void*), void* context,
+                          tenure_handle retain) {
+  return guarded([&] {
+    const auto& queue = get<Stream>(stream, "stream");
+    const auto call = given(work, "work");
+    const Group uses{any_or_none(retain, "retain")};
+    void* native = queue.native();
+    const detail::Loan loan(state_of(backend::Access::get(queue, "lend a stream")).batcher);
+    queue.enqueue({uses}, [](void*) {});  // The stream waits until they are ready.
+    call(context, native);
+    queue.enqueue({uses}, [](void*) {});
+  });
+}
+
 tenure_status tenure_retain(tenure_handle stream, tenure_handle handle) {
   return guarded([&] { get<Stream>(stream, "stream").retain(any(handle, "handle")); });
 }

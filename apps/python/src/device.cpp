@@ -97,24 +97,19 @@ class ForeignWork {
     Handle held = Operands(stream_, Operands::Last::yes).retained(uses_);
     const std::uintptr_t native = mark(held);  // The stream waits until they are ready.
     held_ = std::move(held);
-    count_loan(1);
+    loan_ = std::make_unique<tenure::detail::Loan>(
+        state_of(backend::Access::get(stream_, "enqueue")).batcher);
     return native;
   }
 
   /// Also after an exception, since some of the work may have been queued.
   void exit() {
     if (!held_) throw UsageError("enqueue: this block has not begun");
-    count_loan(-1);
+    loan_.reset();
     (void)mark(std::exchange(held_, {}));
   }
 
  private:
-  /// Raw work in the block would overtake what a batch withheld.
-  void count_loan(int change) const {
-    tenure::detail::Batcher* batcher = state_of(backend::Access::get(stream_, "enqueue")).batcher;
-    if (batcher != nullptr) batcher->count_loan(change);
-  }
-
   [[nodiscard]] std::uintptr_t mark(const Handle& uses) const {
     void* native = nullptr;
     without_gil([&] { stream_.enqueue({uses}, [&](void* queue) { native = queue; }); });
@@ -124,6 +119,7 @@ class ForeignWork {
   Stream stream_;
   nb::tuple uses_;
   Handle held_;
+  std::unique_ptr<tenure::detail::Loan> loan_;
 };
 
 void bind_work(nb::class_<Stream, Handle>& stream) {

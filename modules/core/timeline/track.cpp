@@ -80,7 +80,6 @@ void Track::flush() {
   keeper->flush();
   withheld_ = nullptr;
   if (exposed_) fence_latest();
-  keeper->throw_failure();
 }
 
 void Track::lock_and_flush() {

@@ -13,12 +13,8 @@ export namespace tenure::detail {
 /// Whatever needs the queue's real position flushes first. A drop or a poll never does.
 class Withheld {
  public:
-  // The timeline is locked for both.
-
-  /// Puts the work on the queue, in order. What fails is left out.
+  /// Puts the work on the queue, in order, and leaves out what fails. The timeline is locked.
   virtual void flush() noexcept = 0;
-  /// Throws what has failed, if this is the thread to be told.
-  virtual void throw_failure() = 0;
 
  protected:
   ~Withheld() = default;

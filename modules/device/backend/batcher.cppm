@@ -45,8 +45,8 @@ class Batcher : public Withheld {
   /// Keeps `handle` until soon after what has been given so far is on the queue. Others cannot
   /// reuse its `bytes` meanwhile, so many of those end the run early.
   void hold(Handle handle, std::size_t bytes);
-  /// While the count of these is positive, raw work may be queued, so nothing is withheld.
-  inline void count_loan(int change) noexcept { lent_ += change; }
+  /// On the batch's own thread, throws the error of a command that the driver has refused.
+  void throw_failure();
   [[nodiscard]] BatchStatistics statistics() const;
 
  protected:
@@ -66,8 +66,9 @@ class Batcher : public Withheld {
   void note_failure() noexcept;
 
  private:
+  friend class Loan;
+
   void flush() noexcept final;
-  void throw_failure() final;
   [[nodiscard]] bool takes_commands() const noexcept;
   void throw_any_failure();
   void count(const BatchStatistics& more) noexcept;
@@ -90,6 +91,23 @@ class Batcher : public Withheld {
   std::size_t flushed_ = 0;
   std::size_t held_bytes_ = 0;
   BatchStatistics statistics_;
+};
+
+/// While it lasts, the user may mix raw work with Tenure's commands, so batches withhold nothing.
+class Loan {
+ public:
+  /// `batcher` is null for a stream that has no batches.
+  inline explicit Loan(Batcher* batcher) noexcept : batcher_(batcher) {
+    if (batcher_ != nullptr) ++batcher_->lent_;
+  }
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  inline ~Loan() {
+    if (batcher_ != nullptr) --batcher_->lent_;
+  }
+
+ private:
+  Batcher* batcher_;
 };
 
 }  // namespace detail

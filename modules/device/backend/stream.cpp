@@ -83,3 +83,7 @@ void tenure::detail::try_submit(backend::Stream& stream, const backend::Command&
   }
   work.commit();
 }
+
+void tenure::detail::throw_batch_failure(backend::Stream& stream) {
+  if (Batcher* batcher = state_of(stream).batcher) batcher->throw_failure();
+}

@@ -69,6 +69,9 @@ struct StreamState {
 void try_submit(backend::Stream& stream, const backend::Command& command,
                 const Admission* admission);
 
+/// Ends a user's wait for the stream. See `Batcher::throw_failure`.
+void throw_batch_failure(backend::Stream& stream);
+
 /// Held, before any `capture_mutex`, while a stream joins a capture and while a capture ends. So
 /// the one that ends it knows every stream that it must lock.
 std::recursive_mutex& capture_membership_mutex();

@@ -109,6 +109,7 @@ void download(const Stream& stream, HostBytes<void> to, backend::Region from) {
   const Buffer target(own(0), to.data, to.bytes(), {});
   stream.copy(target, from);
   wait_until_unused(target);
+  throw_batch_failure(backend::Access::get(stream, "download"));
 }
 
 std::size_t count_as(DType element, backend::Region memory) {

@@ -88,7 +88,9 @@ bool Stream::is_capturing() const {
 bool Stream::done() const {
   backend::Stream& stream = Access::get(*this, "query a stream");
   detail::flush(stream);
-  return detail::wait_for_user(Wait::timeline, &stream, [&] { return stream.done(); });
+  const bool ended = detail::wait_for_user(Wait::timeline, &stream, [&] { return stream.done(); });
+  detail::throw_batch_failure(stream);
+  return ended;
 }
 
 void Stream::synchronize() const {
@@ -97,6 +99,7 @@ void Stream::synchronize() const {
     stream.synchronize();
     return true;
   });
+  detail::throw_batch_failure(stream);
 }
 
 }  // namespace tenure

@@ -44,6 +44,30 @@ TEST_F(Wrapper, LaunchesInBatchesAndGraphsOnTheModulesObjects) {
   EXPECT_EQ(stream.download<int>(from_c<Tensor>(sum.get())), (Ints{25, 50, 75, 100}));
 }
 
+TEST_F(Wrapper, RawWorkInALoanOvertakesNothingThatABatchHolds) {
+  const cu::Stream queue(to_c(stream));
+  const cu::Tensor one = queue.upload(Ints{1});
+  const cu::Tensor sum = queue.upload(Ints{0});
+  const Current current(device);
+  const auto work = [&](void* native) {
+    queue.launch(add(), {1, 1}, sum, one, 1);
+    RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(sum.data()), 10, 1,
+        static_cast<CUstream>(native));
+  };
+  cu::batch(queue, [&] { queue.lend({sum}, work); }, {.exclusive = true});
+  EXPECT_EQ(queue.download<int>(sum), Ints{10});
+
+  // The batch goes on after a loan, also after one that throws.
+  const auto body = [&] {
+    EXPECT_THROW(queue.lend({}, [](void*) { throw std::domain_error("the user's own"); }),
+                 std::domain_error);
+    const std::size_t direct = stream.batch_statistics().direct;
+    queue.launch(add(), {1, 1}, sum, one, 1);
+    EXPECT_EQ(stream.batch_statistics().direct, direct);
+  };
+  cu::batch(queue, body, {.exclusive = true});
+}
+
 TEST_F(Wrapper, OptionsAndPaddedDTypesCrossTheInterface) {
   const cu::Stream queue(to_c(stream));
   const cu::Event start = queue.record({.timed = true});

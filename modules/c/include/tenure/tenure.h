@@ -237,6 +237,10 @@ tenure_status tenure_call(tenure_handle stream, void (*function)(void* context),
 /* Calls `work` now, to put another library's work on the native stream. It must not use Tenure. */
 tenure_status tenure_enqueue(tenure_handle stream, void (*work)(void* context, void* native),
                              void* context, tenure_handle retain);
+/* Like tenure_enqueue, but `work` may use Tenure, and runs in the caller's CUDA context. A batch
+ * holds nothing back meanwhile. From then on the stream's native handle counts as given out. */
+tenure_status tenure_lend(tenure_handle stream, void (*work)(void* context, void* native),
+                          void* context, tenure_handle retain);
 tenure_status tenure_retain(tenure_handle stream, tenure_handle handle);
 
 /* Batches and captures. A scope that is dropped without its end submits, or discards, its work. */

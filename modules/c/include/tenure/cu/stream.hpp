@@ -167,20 +167,7 @@ class Stream : public Handle {
   /// it. `work` gets the stream as a `void*`, for this call only. It must not call Tenure.
   template <class Function>
   void enqueue(std::initializer_list<Handle> uses, Function work) const {
-    struct Call {
-      Function& work;
-      std::exception_ptr thrown;
-    } call{work, nullptr};
-    const auto run = [](void* context, void* native) {
-      auto* each = static_cast<Call*>(context);
-      try {
-        each->work(native);
-      } catch (...) {
-        each->thrown = std::current_exception();
-      }
-    };
-    check(tenure_enqueue(get(), run, &call, Group(uses).get()));
-    if (call.thrown) std::rethrow_exception(call.thrown);
+    give_native(tenure_enqueue, uses, work);
   }
 
   /// `enqueue` for work that allocates from this stream, as Thrust does with a `ThrustAllocator`.
@@ -188,16 +175,7 @@ class Stream : public Handle {
   /// the current device as it is.
   template <class Function>
   void lend(std::initializer_list<Handle> uses, Function work) const {
-    const auto mark = [&] { enqueue(uses, [](void*) {}); };
-    void* const queue = native();
-    mark();
-    try {
-      work(queue);
-    } catch (...) {
-      mark();
-      throw;
-    }
-    mark();
+    give_native(tenure_lend, uses, work);
   }
 
   /// Keeps `handle` alive until the work so far has finished.
@@ -223,6 +201,26 @@ class Stream : public Handle {
   }
 
   Place place_{};
+
+  /// Calls `work` through `give`, a C function that no exception may cross.
+  template <class Function>
+  void give_native(decltype(tenure_enqueue)* give, std::initializer_list<Handle> uses,
+                   Function& work) const {
+    struct Call {
+      Function& work;
+      std::exception_ptr thrown;
+    } call{work, nullptr};
+    const auto run = [](void* context, void* native) {
+      auto* each = static_cast<Call*>(context);
+      try {
+        each->work(native);
+      } catch (...) {
+        each->thrown = std::current_exception();
+      }
+    };
+    check(give(get(), run, &call, Group(uses).get()));
+    if (call.thrown) std::rethrow_exception(call.thrown);
+  }
 };
 
 /// A GPU, or the host.

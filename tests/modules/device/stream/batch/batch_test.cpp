@@ -98,6 +98,52 @@ TEST_F(Batches, NameTheCommandThatTheDriverRefusesAndRunTheRest) {
   EXPECT_EQ(read(sum), Ints{25});
 }
 
+TEST_F(Batches, LoseNoOtherCommandToOneThatTheDriverRefuses) {
+  const Stream side = device.create_stream();
+  const Buffer pinned = device.pinned_memory().allocate(sizeof(int));
+  const Buffer ordinary = Device::host().memory().allocate(sizeof(int));
+  const Executable replay = capture(stream, [&] { stream.fill(pinned, 1); }).instantiate();
+  int* const result = pinned.values<int>().data();
+  ordinary.values<int>()[0] = 1;
+  // Each submits the run, and then sets the result to 1.
+  const std::vector<std::pair<const char*, std::function<void()>>> commands{
+      {"host call", [&] { stream.call([=] { *result = 1; }); }},
+      {"priority", [&] { stream.launch(kernel("assign"), {.priority = -1}, pinned, 1, 1); }},
+      {"pinned fill", [&] { stream.fill(pinned, 1); }},
+      {"copy on the host", [&] { stream.copy(pinned, ordinary); }},
+      {"replay", [&] { stream.launch(replay); }},
+      {"a full run",
+       [&] {
+         count(stream, 40);
+         stream.copy(pinned, one);
+       }},
+      {"another stream",
+       [&] {
+         side.wait(stream);
+         side.fill(pinned, 1);
+       }},
+  };
+  for (const auto& [name, command] : commands) {
+    *result = 0;
+    const auto body = [&] {
+      stream.launch(kernel("assign"), {.grid = 64, .cluster = 64}, sum, 0, 1);
+      command();
+    };
+    EXPECT_TRUE(refuses<DeviceError>([&] { batch(stream, body); }, {"launch 'assign'"})) << name;
+    synchronize();
+    EXPECT_EQ(*result, 1) << name;
+  }
+}
+
+TEST_F(Batches, ThrowARefusedCommandsErrorFromALaterDownload) {
+  batch(stream, [&] {
+    stream.launch(kernel("assign"), {.grid = 64, .cluster = 64}, sum, 0, 1);
+    stream.call([] {});
+    EXPECT_TRUE(
+        refuses<DeviceError>([&] { return stream.download<int>(sum); }, {"launch 'assign'"}));
+  });
+}
+
 TEST_F(Batches, SubmitFirstForWhateverNeedsTheStreamsPosition) {
   const Stream side = device.create_stream();
   const Executable replay =
