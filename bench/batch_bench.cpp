@@ -73,6 +73,31 @@ Row row(std::string name, std::string baseline, double target, Until until, Comm
           }};
 }
 
+/// Each sample gives 32 new runs twice, so that a batch builds an executable for each, while a 50
+/// ms kernel runs on another stream. An instantiation that waited for the device would take that
+/// long.
+Sides building_beside_a_kernel() {
+  const auto loop = std::make_shared<Loop>();
+  const char* source = R"(extern "C" __global__ void spin() {
+    for (const long long start = clock64(); clock64() - start < 100000000;) {}
+  })";
+  const Kernel spin = compile(Source::cuda(source), {.target = gpu()}).kernel("spin");
+  const auto side = [loop, spin, other = gpu().create_stream()](bool batched) -> Sample {
+    return [=, number = 0U]() mutable {
+      const auto run = [&] {
+        for (unsigned bit = 0; bit < 16; ++bit) loop->launch(loop->kernels[number / 2 >> bit & 1U]);
+      };
+      other.launch(spin, {});
+      const auto each = [&] {
+        batched ? batch(loop->stream, run) : run();
+        ++number;
+      };
+      return timed(64, each, [] { synchronize(); })();
+    };
+  };
+  return {side(true), side(false)};
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
@@ -85,6 +110,12 @@ std::vector<Row> rows() {
                        loop.buffers[2], ++loop.number);
   };
   return {
+      // First, since the driver waits only when more executables exist than ever before.
+      {.name = "batches that build, beside a long kernel",
+       .baseline = "no batch",
+       .target = 3,
+       .pairs = 3,
+       .set_up = building_beside_a_kernel},
       row("batched launch, arguments changing", "cuLaunchKernel", 0.20, Until::queued, launch, raw),
       row("batched launch, to the end", "cuLaunchKernel", 0, Until::ended, launch, raw),
       row(

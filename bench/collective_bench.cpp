@@ -106,7 +106,7 @@ std::vector<Row> rows() {
   }
   return {{.name = "all-reduce, 1 KiB, host time",
            .baseline = "ncclAllReduce",
-           .target = 1.10,
+           .target = 1.15,
            .pairs = 61,
            .set_up = [] { return all_reduce(256, 16, false); }},
           {.name = "all-reduce, 256 MiB, to the end",

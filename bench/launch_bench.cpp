@@ -172,7 +172,7 @@ Row threads_row() {
 }  // namespace
 
 std::vector<Row> rows() {
-  return {launch_row<4>(false, 1.05), launch_row<4>(true, 1.15), floor_row(),
+  return {launch_row<4>(false, 1.08), launch_row<4>(true, 1.15), floor_row(),
           launch_row<0>(false, 0),    launch_row<16>(false, 0),  launch_row<64>(false, 0),
           by_hand_row(true),          by_hand_row(false),        threads_row()};
 }

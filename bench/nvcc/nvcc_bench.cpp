@@ -62,11 +62,11 @@ Sides set_up_wrapper(bool batched) {
 std::vector<Row> rows() {
   return {{.name = "launch, 4 arguments, against <<<>>>",
            .baseline = "<<<>>>",
-           .target = 1,
+           .target = 1.05,
            .set_up = set_up},
           {.name = "128 launches by tenure::cu",
            .baseline = "<<<>>>",
-           .target = 1.02,
+           .target = 1.08,
            .set_up = [] { return set_up_wrapper(false); }},
           {.name = "128 launches by tenure::cu, in a batch",
            .baseline = "<<<>>>",

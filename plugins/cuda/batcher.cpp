@@ -25,21 +25,21 @@ namespace {
 std::optional<Run::Operand> operand_at(const void* data, const Context& context) {
   std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                   CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE};
+                   CU_POINTER_ATTRIBUTE_CONTEXT};
   unsigned type = 0;
   unsigned managed = 0;
   int ordinal = 0;
   unsigned long long allocation = 0;
-  CUmemoryPool pool = nullptr;
+  CUcontext home = nullptr;
   std::array<void*, asked.size()> answers{&type, &managed, &ordinal, &allocation,
-                                          static_cast<void*>(&pool)};
+                                          static_cast<void*>(&home)};
   const CUresult result =
       ContextScope(context.get())
           ->cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), address(data));
   if (result != CUDA_SUCCESS || managed != 0) return std::nullopt;
-  if (type == CU_MEMORYTYPE_HOST) return Run::Operand{Run::Memory::pinned, allocation};
-  if (type != CU_MEMORYTYPE_DEVICE || ordinal != context.ordinal) return std::nullopt;
-  return Run::Operand{pool != nullptr ? Run::Memory::pool : Run::Memory::device, allocation};
+  const bool on_host = type == CU_MEMORYTYPE_HOST;
+  if (!on_host && (type != CU_MEMORYTYPE_DEVICE || ordinal != context.ordinal)) return std::nullopt;
+  return Run::Operand{.on_host = on_host, .mapped = home == nullptr, .allocation = allocation};
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ bool Batcher::add(const backend::Command& command) {
   }
   if (const auto* fill = std::get_if<backend::Fill>(&command.operation)) {
     const std::optional<Run::Operand> to = operand_at(fill->to, device_.context);
-    if (!to || to->memory == Run::Memory::pinned) return false;
+    if (!to || to->on_host) return false;
     run_.add(*fill, *to);
     return true;
   }
@@ -82,9 +82,7 @@ bool Batcher::add(const backend::Command& command) {
   const std::optional<Run::Operand> to = operand_at(copy.to, device_.context);
   const std::optional<Run::Operand> from = operand_at(copy.from, device_.context);
   // A copy within the host is also over when it returns.
-  if (!to || !from || (to->memory == Run::Memory::pinned && from->memory == to->memory)) {
-    return false;
-  }
+  if (!to || !from || (to->on_host && from->on_host)) return false;
   run_.add(copy, *to, *from);
   return true;
 }
@@ -102,7 +100,7 @@ BatchStatistics Batcher::issue_run() noexcept {
 
 bool Batcher::has_replays() noexcept try {
   if (replays_) return true;
-  auto made = std::make_shared<Replays>(device_.context.get());
+  auto made = std::make_shared<Replays>(device_.context.get(), device_.context.scratch());
   const std::scoped_lock lock(device_.directory.mutex);
   auto& all = device_.directory.replays;
   if (all.size() == all.capacity()) {

@@ -2,6 +2,7 @@ module;
 #include <cuda.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <deque>
 #include <mutex>
@@ -19,7 +20,7 @@ Context::Context(Kind kind, Handle plugin, int index)
   Undo undo([this] { release(); });
   const RelaxedScope api(context_);
   check(api->cuStreamCreateWithPriority(&idle_stream_, CU_STREAM_NON_BLOCKING, 0), "open a device");
-  check(api->cuMemAlloc(&scratch_, 1), "open a device");
+  check(api->cuMemAlloc(&scratch_, scratch_bytes), "open a device");
   undo.dismiss();
 }
 
@@ -49,6 +50,12 @@ std::size_t Context::free_bytes() const {
   std::size_t total = 0;
   check(RelaxedScope(context_)->cuMemGetInfo(&free, &total), "get free memory");
   return free;
+}
+
+void Context::make_room_for_replays() {
+  constexpr std::size_t other_executables = 32;
+  if (has_room_for_replays_.exchange(true)) return;
+  reserve_executables(context_, scratch_, Replays::capacity + other_executables);
 }
 
 Context::Wait Context::chosen_wait() const {

@@ -52,8 +52,12 @@ class Context final : public Owner {
 
   /// A stream that is given no work, and so is always idle.
   [[nodiscard]] inline CUstream idle_stream() const noexcept { return idle_stream_; }
-  /// A byte of device memory that anyone may write.
+  /// `scratch_bytes` of device memory that anyone may write.
   [[nodiscard]] inline CUdeviceptr scratch() const noexcept { return scratch_; }
+
+  /// Lets a stream fill its cache of replays without waiting for the device. The first call may
+  /// wait instead, so it is made when a kernel is loaded, which waits anyway.
+  void make_room_for_replays();
 
   /// What a thread does while it waits for an event. One that lets it sleep is dearer to record.
   enum class Wait : std::uint8_t { spins, sleeps };
@@ -85,6 +89,7 @@ class Context final : public Owner {
   CUcontext context_ = nullptr;
   CUstream idle_stream_ = nullptr;
   CUdeviceptr scratch_ = 0;
+  std::atomic<bool> has_room_for_replays_{false};
   std::mutex mutex_;
   /// By `Wait`.
   std::array<std::vector<CUevent>, 2> events_;
@@ -102,6 +107,7 @@ class Device final : public backend::Device {
   [[nodiscard]] const MemoryResource& pinned_memory() const override { return pinned_; }
   [[nodiscard]] std::size_t free_bytes() const override { return context.free_bytes(); }
   [[nodiscard]] int attribute(int which) const override;
+  [[nodiscard]] void* scratch() const noexcept override { return pointer(context.scratch()); }
   [[nodiscard]] bool can_access_peer(Place peer) const override;
   void enable_peer_access(backend::Device& peer) override;
 

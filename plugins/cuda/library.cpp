@@ -87,6 +87,7 @@ class Kernel final : public backend::Kernel {
                         describe(device.context, function, number, parameters)),
         context_(device.context),
         function_(function) {
+    context_.make_room_for_replays();
     // A kernel that states its own cluster needs leave for a large one, just as a launch does.
     const RelaxedScope api(context_.get());
     const auto required = [&](CUfunction_attribute which) {

@@ -23,12 +23,14 @@ constexpr std::uint64_t most_repeats = 16;
 
 }  // namespace
 
-Replay::Replay(Run& run, CUcontext context) : context_(context), last_(run) {
+Replay::Replay(Run& run, CUcontext context, CUdeviceptr scratch_memory)
+    : context_(context), last_(run) {
   const RelaxedScope api(context_);
   Undo undo([this] { destroy(); });
   check(api->cuGraphCreate(&graph_, 0), "build a batch's graph");
   nodes_.reserve(run.size());
   Run::Scratch scratch;
+  std::vector<FillNode> fills;
   // A programmatic launch may end before the kernels that it overlaps. On a stream the next
   // ordinary command waits for them all, so here it gets an edge from each.
   std::size_t last_ordinary = 0;
@@ -46,9 +48,11 @@ Replay::Replay(Run& run, CUcontext context) : context_(context), last_(run) {
     nodes_.push_back(node);
     if (std::holds_alternative<backend::Launch>(command.operation)) {
       set_attributes(node, scratch.options);
+    } else if (std::holds_alternative<backend::Fill>(command.operation)) {
+      fills.push_back({node, context_});
     }
   }
-  check(api->cuGraphInstantiate(&executable_, graph_, 0), "build a batch's graph");
+  executable_ = instantiate(graph_, 0, fills, scratch_memory);
   undo.dismiss();
 }
 
@@ -120,7 +124,10 @@ bool Replays::launch(Run& run, std::uint64_t turn, CUstream stream,
     if (cached && !entry->second.replay->last_run().has_forms_of(run)) return false;
     if (!cached) {
       if (!admits(key)) return false;
-      entry = entries_.emplace(key, Entry{std::make_unique<Replay>(run, context_), now_}).first;
+      entry =
+          entries_
+              .emplace(key, Entry{std::make_unique<Replay>(run, context_, scratch_memory_), now_})
+              .first;
       statistics.built = 1;
     }
     statistics.patched = entry->second.replay->launch(run, stream, scratch_);

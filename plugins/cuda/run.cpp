@@ -41,8 +41,6 @@ struct FillValues {
   std::uint64_t allocation;
 };
 
-constexpr unsigned memory_bits = 2;
-
 template <class T>
 T read(const std::byte* bytes) noexcept {
   T value;
@@ -56,10 +54,6 @@ std::array<unsigned, 3> narrow(Dim3 size) noexcept {
 }
 
 Dim3 widen(std::array<unsigned, 3> size) noexcept { return {size[0], size[1], size[2]}; }
-
-std::uint16_t with_memory(std::size_t more, Run::Memory memory) noexcept {
-  return static_cast<std::uint16_t>(more << memory_bits | static_cast<unsigned>(memory));
-}
 
 }  // namespace
 
@@ -92,14 +86,15 @@ void Run::add(const backend::Launch& launch, bool programmatic) {
 }
 
 void Run::add(backend::Copy copy, Operand to, Operand from) {
-  const Form form{.type = Form::Type::copy,
-                  .operands = with_memory(static_cast<std::size_t>(from.memory), to.memory)};
+  const Form form{
+      .type = Form::Type::copy,
+      .operands = static_cast<std::uint16_t>((to.mapped ? 1 : 0) + (from.mapped ? 2 : 0))};
   const CopyValues values{copy.to, copy.from, copy.bytes, to.allocation, from.allocation};
   std::memcpy(append(form, nullptr, sizeof values), &values, sizeof values);
 }
 
 void Run::add(backend::Fill fill, Operand to) {
-  const Form form{.type = Form::Type::fill, .operands = with_memory(fill.width, to.memory)};
+  const Form form{.type = Form::Type::fill, .operands = static_cast<std::uint16_t>(fill.width)};
   const FillValues values{fill.to, fill.pattern, fill.count, to.allocation};
   std::memcpy(append(form, nullptr, sizeof values), &values, sizeof values);
 }
@@ -136,7 +131,7 @@ backend::Command Run::command(std::size_t index, Scratch& scratch) {
   }
   if (form.type == Form::Type::fill) {
     const auto fill = read<FillValues>(values);
-    const std::size_t width = form.operands >> memory_bits;
+    const std::size_t width = form.operands;
     return {backend::Fill{fill.to, static_cast<std::uint32_t>(fill.pattern), width, fill.count},
             {}};
   }

@@ -21,12 +21,12 @@ export namespace tenure::cuda {
 /// Launches, copies and fills, in order. Each is a form, which no patch can change, and values.
 class Run {
  public:
-  /// Where memory is, as far as a node cares.
-  enum class Memory : std::uint8_t { pinned, pool, device };
-
   /// One side of a copy or fill.
   struct Operand {
-    Memory memory;
+    bool on_host;
+    /// Pool, virtual or shareable memory. The driver patches no side of a copy between such memory
+    /// and any other.
+    bool mapped;
     /// A node is bound to the allocation, so another one at the same address needs a patch.
     std::uint64_t allocation;
   };
@@ -41,7 +41,7 @@ class Run {
     std::array<std::uint32_t, 3> cluster{};
     Type type = Type::launch;
     bool programmatic = false;
-    /// A copy's two sorts of memory, or a fill's one and its width.
+    /// Which sides of a copy are mapped, or a fill's width.
     std::uint16_t operands = 0;
 
     bool operator==(const Form&) const = default;
@@ -97,7 +97,7 @@ class Run {
 /// A chain of nodes that does what some run did.
 class Replay {
  public:
-  Replay(Run& run, CUcontext context);
+  Replay(Run& run, CUcontext context, CUdeviceptr scratch_memory);
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay();
@@ -126,7 +126,8 @@ class Replays {
   static constexpr std::size_t shortest_run = 4;
   static constexpr std::size_t capacity = 128;
 
-  inline explicit Replays(CUcontext context) noexcept : context_(context) {}
+  inline Replays(CUcontext context, CUdeviceptr scratch_memory) noexcept
+      : context_(context), scratch_memory_(scratch_memory) {}
 
   /// `turn` tells one batch from the next. False if the run must be launched directly instead.
   [[nodiscard]] bool launch(Run& run, std::uint64_t turn, CUstream stream,
@@ -156,6 +157,7 @@ class Replays {
   [[nodiscard]] bool admits(std::uint64_t key);
 
   CUcontext context_;
+  CUdeviceptr scratch_memory_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, Entry> entries_;
   /// When each key that has no entry was last seen.

@@ -42,6 +42,15 @@ Progress progress_of(const ContextScope& api, void* stream) {
   return progress;
 }
 
+/// The green context of a partition's stream, and otherwise `primary`.
+CUcontext context_of(const ContextScope& api, void* stream, CUcontext primary) {
+  CUgreenCtx green = nullptr;
+  check(api->cuStreamGetGreenCtx(static_cast<CUstream>(stream), &green), "get a stream's context");
+  CUcontext context = primary;
+  if (green != nullptr) check(api->cuCtxFromGreenCtx(&context, green), "get a stream's context");
+  return context;
+}
+
 std::vector<CUgraphNode> loose_ends(const Progress& progress) {
   std::vector<CUgraphNode> open = nodes_of(progress.graph);
   std::erase_if(open, [&](CUgraphNode node) {
@@ -157,6 +166,7 @@ class Capture final : public backend::Capture {
     if (type == NodeType::empty || type == NodeType::other) return issue();
 
     const ContextScope api(store_->site.context);
+    CUcontext context = context_of(api, queue, store_->site.context);
     const std::vector<CUgraphNode> before = progress_of(api, queue).tail;
     issue();
     const std::vector<CUgraphNode> after = progress_of(api, queue).tail;
@@ -166,6 +176,7 @@ class Capture final : public backend::Capture {
       Store::Record& record = store_->enter(after[0], 0, type);
       record.has_priority = content.has_priority();
       record.content = std::move(content);
+      record.context = context;
       extras.resize(extras.size() - owners.size());
       positions_[after[0]] = store_->id_of(record).index;
     });

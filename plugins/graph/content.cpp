@@ -226,9 +226,7 @@ void Content::check_change(NodeType type, const backend::Command& command) const
   if (launch == nullptr || kernel() == nullptr) return;
   if ((block_->attributes.any || has_attributes(*launch->options)) &&
       attributes_of(*launch->options) != block_->attributes) {
-    refuse("change a node",
-           "its cluster, cooperative, programmatic and priority options must stay as they are; "
-           "remove it and add another");
+    refuse_other_options();
   }
 }
 

@@ -19,8 +19,8 @@ NodeType type_of(CUgraphNode node);
 
 /// What the driver asks of a copy node that changes in an executable. It says only "invalid value".
 inline constexpr const char* copy_node_rule =
-    "in an executable, each side of a copy must stay on its device, and stay in a memory pool or "
-    "stay out of one";
+    "in an executable, each side of a copy must stay on its device, and cannot change between "
+    "pool, virtual and shareable memory and any other kind";
 
 /// Changes a node: in `executable`, or in its graph if that is null. The context must be current.
 void set_node(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& params);

@@ -15,6 +15,7 @@ module;
 #include <string>
 #include <unordered_map>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "modules/support/text.hpp"
@@ -35,7 +36,7 @@ const char* reason(CUgraphExecUpdateResult result) {
     case CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED:
       return "a node's parameters changed in a way that is not supported";
     case CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED:
-      return "a node's attributes changed";
+      return "a node's attributes changed, such as its cooperative or priority option";
     case CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED:
       return "a node cannot be updated";
     default:
@@ -91,18 +92,19 @@ class Executable final : public backend::Executable {
     history_ = store.history;
     source_was_exposed_ = store.exposed;
     slots_.resize(store.records.size());
-    bool priorities = false;
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       const Store::Record& record = store.records[i];
       slots_[i].serial = record.serial;
       slots_[i].content = record.content;
-      priorities |= record.has_priority;
+      heeds_priorities_ |= record.has_priority;
     }
     extras_ = store.extras;
     visit_held([this](Owner& owner) { inherit_readiness(owner); });
-    instance_ =
-        std::make_shared<Instance>(site_, store.scopes[0].graph,
-                                   priorities ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0);
+    const std::vector<FillNode> fills = store.fills();
+    limits_ = PatchLimits(*site_.device, store.graphs(), fills);
+    instance_ = std::make_shared<Instance>(
+        site_, store.scopes[0].graph,
+        heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
     executable_ = instance_->get();
     store.instance = instance_;
   }
@@ -180,8 +182,8 @@ class Executable final : public backend::Executable {
                "be disabled",
                to_string(record.type)));
     }
-    check(ContextScope(site_.context)->cuGraphNodeSetEnabled(executable_, record.node, enabled),
-          "enable a node");
+    const ContextScope api(store_of(source).context_of(record));
+    check(api->cuGraphNodeSetEnabled(executable_, record.node, enabled), "enable a node");
   }
 
   void change(backend::Graph& source, NodeId id, const backend::Command& command) override {
@@ -190,8 +192,9 @@ class Executable final : public backend::Executable {
     {
       const Locks locks(store_of(source), *this);
       const Store::Record& record = find(store_of(source), id, "change a node");
-      const ContextScope current(site_.context);
-      replace(record, slots_[id.index].content, command);
+      CUcontext context = store_of(source).context_of(record);
+      const ContextScope current(context);
+      replace(record, context, slots_[id.index].content, command);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
@@ -202,9 +205,9 @@ class Executable final : public backend::Executable {
     for_each_use(argument, [this](Owner& owner) { admit(owner); });
     {
       const Locks locks(store_of(source), *this);
-      CUgraphNode node = find(store_of(source), id, "change an argument").node;
-      const ContextScope current(site_.context);
-      replace_argument(node, slots_[id.index].content, index, argument);
+      const Store::Record& record = find(store_of(source), id, "change an argument");
+      const ContextScope current(store_of(source).context_of(record));
+      replace_argument(record.node, slots_[id.index].content, index, argument);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
@@ -325,23 +328,34 @@ class Executable final : public backend::Executable {
     inherit_readiness(after);
   }
 
-  void replace(const Store::Record& record, Content& content, const backend::Command& command) {
+  void replace(const Store::Record& record, CUcontext context, Content& content,
+               const backend::Command& command) {
     content.check_change(record.type, command);
+    if (const auto* fill = std::get_if<backend::Fill>(&command.operation)) {
+      limits_.check_change(record.node, *fill);
+    }
     if (content.has_room_for(command)) {
       for (const Handle* held = content.owners().data(); Owner* owner : command.uses) {
         hand_over(*held++, *owner);
       }
-      set_node(executable_, record.node, command, site_.context);
+      set_node(executable_, record.node, command, context);
       content.assign(command);
       return;
     }
-    rebuild(record, content, command);
+    rebuild(record.node, context, content, command);
   }
 
-  void rebuild(const Store::Record& record, Content& content, const backend::Command& command) {
+  void rebuild(CUgraphNode node, CUcontext context, Content& content,
+               const backend::Command& command) {
+    const auto* launch = std::get_if<backend::Launch>(&command.operation);
+    if (launch != nullptr && content.kernel() == nullptr) {
+      require_options(node, limits_.cluster_of(node), *launch->options);
+    }
+    const Cluster cluster = launch != nullptr ? limits_.check_change(node, *launch) : Cluster{};
     Content fresh(command);
     hand_over(content.owners(), fresh.owners());
-    set_node(executable_, record.node, command, site_.context);
+    set_node(executable_, node, command, context);
+    if (launch != nullptr) limits_.set_cluster(node, cluster);
     content = std::move(fresh);
   }
 
@@ -367,6 +381,12 @@ class Executable final : public backend::Executable {
 
   void take_all_from(Store& store) {
     (void)store.types();  // Catches up with raw changes.
+    if (!heeds_priorities_ && std::ranges::any_of(store.records, &Store::Record::has_priority)) {
+      refuse("update an executable",
+             "a node has a priority, which an executable that had none would ignore; instantiate "
+             "the graph instead");
+    }
+    std::vector<Cluster> clusters = limits_.check_update(store.graphs());
     // The driver does not say which node it pairs with which, unless both were built alike.
     const bool alike = store.history == history_ && store.records.size() == slots_.size() &&
                        (store.identity == source_ || !(store.exposed || source_was_exposed_));
@@ -391,6 +411,7 @@ class Executable final : public backend::Executable {
     check(result, "update an executable");
     for (auto& [content, next] : changes) *content = std::move(next);
     extras_ = std::move(extras);
+    limits_.set_clusters(std::move(clusters));
     has_user_objects_ |= store.has_user_objects;
   }
 
@@ -418,12 +439,14 @@ class Executable final : public backend::Executable {
   std::uint64_t history_ = 0;
   bool source_was_exposed_ = false;
   bool has_user_objects_ = false;
+  bool heeds_priorities_ = false;
   CUgraphExec executable_ = nullptr;
   std::atomic<bool> exposed_{false};
 
   mutable detail::Mutex<detail::Lock::executable> mutex_;
   std::atomic<std::uint64_t> version_{0};
   std::vector<Slot> slots_;
+  PatchLimits limits_;
   std::vector<Handle> extras_;
   std::vector<Handle> superseded_;
 };

@@ -23,6 +23,7 @@ export import tenure.graph;
 export import tenure_cuda.driver;
 export import :content;
 export import :instance;
+export import :patch_limits;
 
 export namespace tenure::cuda {
 
@@ -52,6 +53,9 @@ class Store final : public Owner {
     std::uint32_t bodies = 0;
     Content content{};
     CUuserObject object = nullptr;
+    /// The device's, or that of the partition that captured the node. Null if others added the
+    /// node. Of a child graph: the context of all its fills, or null if that is not known.
+    CUcontext context = nullptr;
   };
 
   /// The graph itself, which is the first, or a body.
@@ -102,6 +106,14 @@ class Store final : public Owner {
   /// The types of all nodes, in bodies and children too.
   [[nodiscard]] Types types();
   [[nodiscard]] std::vector<Handle> held() const;
+  /// The native graph, and then the bodies.
+  [[nodiscard]] std::vector<CUgraph> graphs() const;
+  /// The fills whose context is known, in bodies and children too.
+  [[nodiscard]] std::vector<FillNode> fills() const;
+  /// The context that must be current to change a node. Any other would take the node over.
+  [[nodiscard]] inline CUcontext context_of(const Record& record) const {
+    return record.context != nullptr ? record.context : find_context(record);
+  }
   /// Adds to the history from which two graphs are known to have been built alike.
   void note(std::uint64_t event) noexcept;
 
@@ -136,6 +148,7 @@ class Store final : public Owner {
 
  private:
   void for_each_owner(const Visitor& visit) const override;
+  [[nodiscard]] CUcontext find_context(const Record& record) const;
   void make_room();
   void list_dependencies(std::uint32_t scope, backend::After after);
   /// `create(graph)` makes the native node, after `dependencies_`.
@@ -178,6 +191,7 @@ struct Edges {
 Edges edges_of(CUgraphNode node, bool dependents);
 bool is_leaf(CUgraphNode node);
 std::vector<CUgraphNode> nodes_of(CUgraph graph);
+CUgraph child_of(CUgraphNode node);
 
 // scope.cpp
 Ref<backend::Graph> make_graph(const Ref<Store>& store, std::uint32_t scope = 0);

@@ -5,6 +5,7 @@ module;
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <utility>
 #include <vector>
 module tenure_cuda.graphs;
@@ -37,9 +38,11 @@ class Instance::Step final : public Owner {
   void (Instance::*step_)();
 };
 
-Instance::Instance(Site site, CUgraph graph, unsigned long long flags) : site_(std::move(site)) {
-  check(RelaxedScope(site_.context)->cuGraphInstantiate(&executable_, graph, flags),
-        "instantiate a graph");
+Instance::Instance(Site site, CUgraph graph, unsigned long long flags,
+                   std::span<const FillNode> fills)
+    : site_(std::move(site)) {
+  const RelaxedScope current(site_.context);
+  executable_ = instantiate(graph, flags, fills, address(site_.device->scratch()));
 }
 
 Instance::~Instance() { destroy(); }

@@ -5,6 +5,7 @@ module;
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 export module tenure_cuda.graphs:instance;
 
@@ -46,7 +47,7 @@ class Instance {
   };
 
   /// Instantiates `graph`.
-  Instance(Site site, CUgraph graph, unsigned long long flags);
+  Instance(Site site, CUgraph graph, unsigned long long flags, std::span<const FillNode> fills);
   Instance(const Instance&) = delete;
   Instance& operator=(const Instance&) = delete;
   ~Instance();

@@ -63,6 +63,18 @@ bool leads_to(CUgraphNode from, CUgraphNode to) {
   return seen.contains(to);
 }
 
+/// The context of all the graph's fills, or null if they differ or one is unknown.
+CUcontext context_of_fills(const Store& store) {
+  std::optional<CUcontext> common;
+  for (const Record& record : store.records) {
+    const bool may_fill = record.type == NodeType::fill || record.type == NodeType::child;
+    if (!may_fill) continue;
+    if (common && *common != record.context) return nullptr;
+    common = record.context;
+  }
+  return common.value_or(store.site.context);
+}
+
 class Scope final : public backend::Graph {
  public:
   Scope(const Ref<Store>& whole, std::uint32_t scope)
@@ -118,6 +130,7 @@ class Scope final : public backend::Graph {
     store.has_user_objects |= copy->has_user_objects;
     store.records[id.index].has_priority =
         std::ranges::any_of(copy->records, &Record::has_priority);
+    store.records[id.index].context = context_of_fills(*copy);
     return id;
   }
 
@@ -280,7 +293,12 @@ class Scope final : public backend::Graph {
     const Locked locked(store);
     Record& record = store.at(id, "change a node");
     record.content.check_change(record.type, command);
-    rebind(record, content, [&] { set_node(nullptr, record.node, command, store.site.context); });
+    rebind(record, content, [&](CUcontext context) {
+      if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
+        prepare_for(record, *launch);
+      }
+      set_node(nullptr, record.node, command, context);
+    });
   }
 
   void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
@@ -292,7 +310,7 @@ class Scope final : public backend::Graph {
     const backend::Argument argument = record.content.converted(which, given, room);
     record.content.check_change(which, argument);
     Content content(record.content, which, argument);
-    rebind(record, content, [&] { content.apply(nullptr, record.node); });
+    rebind(record, content, [&](CUcontext) { content.apply(nullptr, record.node); });
   }
 
   Ref<Graph> clone() override {
@@ -329,13 +347,24 @@ class Scope final : public backend::Graph {
         text("{}: the driver removes nothing from a graph that has memory nodes", operation));
   }
 
+  void prepare_for(const Record& record, const backend::Launch& launch) const {
+    if (record.content.kernel() == launch.kernel) return;
+    const bool has_clusters = device().properties().has_clusters;
+    const Cluster cluster = has_clusters ? cluster_attribute(record.node) : Cluster{};
+    if (record.content.kernel() == nullptr) require_options(record.node, cluster, *launch.options);
+    // A capture copies a kernel's `__cluster_dims__` to the node, where it would outlast the
+    // kernel.
+    if (cluster != Cluster{} && !launch.options->cluster) clear_cluster(record.node);
+  }
+
   template <class TellDriver>
   void rebind(Record& record, Content& content, const TellDriver& tell_driver) {
-    const ContextScope api(store.site.context);
+    CUcontext context = store.context_of(record);
+    const ContextScope api(context);
     store.let_go(record);
     CUuserObject object = store.exposed ? store.attach(content) : nullptr;
     const Undo release_object([&] { store.detach(object); });
-    tell_driver();
+    tell_driver(context);
     std::swap(record.object, object);
     record.has_priority = content.has_priority();
     record.content = std::move(content);

@@ -27,6 +27,13 @@ namespace {
 
 std::atomic<std::uint64_t> last_identity{0};
 
+void list_fills(CUgraphNode node, NodeType type, CUcontext context, std::vector<FillNode>& fills) {
+  if (type == NodeType::fill) fills.push_back({node, context});
+  if (type != NodeType::child) return;
+  for (CUgraphNode inner : nodes_of(child_of(node)))
+    list_fills(inner, type_of(inner), context, fills);
+}
+
 }  // namespace
 
 void refuse(const char* operation, const char* cause) {
@@ -64,6 +71,12 @@ std::vector<CUgraphNode> nodes_of(CUgraph graph) {
   std::vector<CUgraphNode> nodes(count);
   if (count != 0) check(cu().cuGraphGetNodes(graph, nodes.data(), &count), "list a graph's nodes");
   return nodes;
+}
+
+CUgraph child_of(CUgraphNode node) {
+  CUgraph child = nullptr;
+  check(cu().cuGraphChildGraphNodeGetGraph(node, &child), "get an embedded graph");
+  return child;
 }
 
 Store::Store(Site where)
@@ -253,6 +266,7 @@ NodeId Store::add_with(std::uint32_t index, backend::After after, NodeType type,
   record.has_priority = content.has_priority();
   record.content = std::move(content);
   record.object = object;
+  record.context = site.context;
   record.leaf = true;
   if (!after) leaves.clear();
   return leaves.emplace_back(id_of(record));
@@ -343,6 +357,27 @@ std::vector<Handle> Store::held() const {
     all.insert(all.end(), record.content.owners().begin(), record.content.owners().end());
   }
   return all;
+}
+
+std::vector<CUgraph> Store::graphs() const {
+  std::vector<CUgraph> all;
+  for (const Scope& each : scopes) {
+    if (each.graph != nullptr) all.push_back(each.graph);
+  }
+  return all;
+}
+
+std::vector<FillNode> Store::fills() const {
+  std::vector<FillNode> all;
+  for (const Record& record : records) {
+    if (record.context != nullptr) list_fills(record.node, record.type, record.context, all);
+  }
+  return all;
+}
+
+CUcontext Store::find_context(const Record& record) const {
+  CUcontext own = record.type == NodeType::kernel ? kernel_params(record.node).ctx : nullptr;
+  return own != nullptr ? own : site.context;
 }
 
 void Store::note(std::uint64_t event) noexcept {

@@ -21,6 +21,7 @@ void Device::unsupported(const char* operation) const {
 
 Ref<Library> Device::load(std::span<const std::byte> /*image*/) { unsupported("load code"); }
 int Device::attribute(int /*which*/) const { unsupported("get a device attribute"); }
+void* Device::scratch() const noexcept { return nullptr; }
 MemoryResource Device::create_pool(const PoolOptions& /*options*/) { unsupported("create a pool"); }
 MemoryResource Device::create_virtual_memory(std::size_t /*capacity*/) {
   unsupported("create virtual memory");

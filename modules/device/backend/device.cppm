@@ -47,6 +47,8 @@ class Device : public Owner {
   [[nodiscard]] virtual const MemoryResource& pinned_memory() const = 0;
   [[nodiscard]] virtual std::size_t free_bytes() const = 0;
   [[nodiscard]] virtual int attribute(int which) const;
+  /// Some memory whose contents do not matter, for building graphs. Null if the device has none.
+  [[nodiscard]] virtual void* scratch() const noexcept;
   virtual Ref<Library> load(std::span<const std::byte> image);
 
   virtual MemoryResource create_pool(const PoolOptions& options);

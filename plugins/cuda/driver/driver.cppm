@@ -4,7 +4,9 @@ module;
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -178,6 +180,35 @@ CUgraphNodeParams params_of(const backend::Command& command, CUcontext context);
 void set_attributes(CUgraphNode node, const LaunchOptions& options);
 /// From a kernel to one that is launched as programmatic.
 CUgraphEdgeData programmatic_edge() noexcept;
+
+// Making executables.
+
+/// The driver builds a fill node of up to this many bytes in a way of its own. If such a node is
+/// later patched into a larger fill of 16-bit values, every replay but the first writes wrong
+/// bytes.
+inline constexpr std::size_t small_fill_bytes = 4096;
+/// The size of a device's scratch memory, which is enough for a fill that is not small.
+inline constexpr std::size_t scratch_bytes = 2 * small_fill_bytes;
+
+inline bool is_small(const CUDA_MEMSET_NODE_PARAMS& fill) noexcept {
+  return fill.height == 1 && fill.width * fill.elementSize <= small_fill_bytes;
+}
+CUDA_MEMSET_NODE_PARAMS fill_params(CUgraphNode node);
+
+/// A fill node and its context, which the driver does not tell.
+struct FillNode {
+  CUgraphNode node;
+  CUcontext context;
+};
+
+/// Instantiates `graph` so that each of `fills` can later be patched into any other fill. The
+/// context must be current, with the capture mode relaxed.
+CUgraphExec instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
+                        CUdeviceptr scratch);
+
+/// Grows the driver's table of executables now, so that later instantiations need not. Growing it
+/// waits for the whole device, and the table never shrinks. A failure is ignored.
+void reserve_executables(CUcontext context, CUdeviceptr scratch, std::size_t count);
 
 /// Makes a native graph, and its clones and executables, keep `handles` alive.
 CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles);

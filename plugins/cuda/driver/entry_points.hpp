@@ -43,6 +43,7 @@
   X(cuGraphAddDependencies)                      \
   X(cuGraphAddKernelNode)                        \
   X(cuGraphAddNode)                              \
+  X(cuGraphChildGraphNodeGetGraph)               \
   X(cuGraphClone)                                \
   X(cuGraphConditionalHandleCreate)              \
   X(cuGraphCreate)                               \
@@ -54,9 +55,13 @@
   X(cuGraphExecUpdate)                           \
   X(cuGraphGetNodes)                             \
   X(cuGraphInstantiate)                          \
+  X(cuGraphKernelNodeGetAttribute)               \
+  X(cuGraphKernelNodeGetParams)                  \
   X(cuGraphKernelNodeSetAttribute)               \
   X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphLaunch)                               \
+  X(cuGraphMemsetNodeGetParams)                  \
+  X(cuGraphMemsetNodeSetParams)                  \
   X(cuGraphNodeFindInClone)                      \
   X(cuGraphNodeGetDependencies)                  \
   X(cuGraphNodeGetDependentNodes)                \

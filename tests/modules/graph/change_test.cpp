@@ -97,9 +97,10 @@ TEST_F(Changes, ACopyBetweenPoolAndOtherMemoryIsRefusedWithTheRule) {
   const Node node = graph.copy(to, ints({5}));
   const Executable replay = graph.instantiate();
   EXPECT_TRUE(refuses<DeviceError>([&] { replay.change(node).copy(to, plain); },
-                                   {"memory pool", "instantiate"}));
+                                   {"pool, virtual and shareable", "instantiate"}));
   node.change().copy(to, plain);
-  EXPECT_TRUE(refuses([&] { replay.update(graph); }, {"memory pool", "instantiate"}));
+  EXPECT_TRUE(
+      refuses([&] { replay.update(graph); }, {"pool, virtual and shareable", "instantiate"}));
   stream.launch(replay);
   EXPECT_EQ(read(to), Ints{5});
 }

@@ -94,15 +94,45 @@ TEST_F(Replays, TellSortsOfMemoryAndNewAllocationsApart) {
     EXPECT_EQ(read(target), Ints{5});
     return counts;
   };
-  for (const MemoryResource& memory :
-       {device.memory(), device.plain_memory(), device.pinned_memory()}) {
-    EXPECT_EQ(copy_to(memory.allocate(sizeof(int))), (Counts{0, 0, 4, 0}));
-    EXPECT_EQ(copy_to(memory.allocate(sizeof(int))), (Counts{4, 0, 0, 1}));
-    synchronize();
-    memory.trim();
-    // The address may well be the same.
-    EXPECT_EQ(copy_to(memory.allocate(sizeof(int))), (Counts{0, 4, 0, 0}));
+  // The driver patches a copy within each of these groups, but not from one group to the other.
+  const std::vector<std::vector<MemoryResource>> groups{
+      {device.memory(), device.create_virtual_memory(mebibyte), device.shareable_memory()},
+      {device.plain_memory(), device.pinned_memory()}};
+  for (const std::vector<MemoryResource>& group : groups) {
+    EXPECT_EQ(copy_to(group[0].allocate(sizeof(int))), (Counts{0, 0, 4, 0}));
+    EXPECT_EQ(copy_to(group[0].allocate(sizeof(int))), (Counts{4, 0, 0, 1}));
+    for (const MemoryResource& memory : group) {
+      synchronize();
+      memory.trim();
+      // The address may well be the same.
+      EXPECT_EQ(copy_to(memory.allocate(sizeof(int))), (Counts{0, 4, 0, 0}));
+    }
   }
+}
+
+TEST_F(Replays, GiveAFillThatGrowsItsValueAtEveryTurn) {
+  const Buffer memory = stream.allocate(4100);
+  for (const std::size_t bytes : {128, 128, 4100, 4100, 4100}) {
+    const Buffer part = memory.subbuffer(0, bytes);
+    batch(stream, [&] {
+      stream.fill(part, std::uint16_t{0x3f80});
+      for (int i = 0; i < 3; ++i) stream.launch(kernel("nothing"), {});
+    });
+    EXPECT_EQ(stream.download<std::uint16_t>(part), std::vector<std::uint16_t>(bytes / 2, 0x3f80));
+  }
+  EXPECT_EQ(stream.batch_statistics().built, 1U);
+}
+
+TEST_F(Replays, AreBuiltWithoutWaitingForAnotherStream) {
+  const Buffer word = ints({0});
+  const long waits = driver_calls("instantiation that waits");
+  const Gate gate(device.create_stream());
+  for (unsigned number = 0; number < 256; ++number) {
+    (void)run_number(number / 2, word);
+    (void)stream.done();  // The simulated driver works only when asked.
+  }
+  EXPECT_EQ(stream.batch_statistics().built, 128U);
+  EXPECT_EQ(driver_calls("instantiation that waits"), waits);
 }
 
 TEST_F(Replays, LeaveOutLaunchesWithAPriorityAndCooperativeOnes) {
