@@ -1,6 +1,7 @@
 module;
 #include <dlpack/dlpack.h>
 
+#include <cstddef>
 #include <memory>
 #include <utility>
 module tenure.dlpack;
@@ -48,6 +49,16 @@ Tensor import_tensor(Managed* managed, const ImportOptions& options) {
   return tensor;
 }
 
+/// So that a wait for the tensor also covers work on the consumer's views, once those are imported.
+void lend(const Tensor& tensor) {
+  if (!tensor || tensor.size() == 0) return;
+  const Layout& layout = tensor.layout();
+  const std::byte* lowest = static_cast<const std::byte*>(tensor.data()) + layout.lowest_byte();
+  if (detail::note_lent_memory(*tensor.owner(), lowest, layout.span_bytes())) {
+    detail::note_lent(tensor);
+  }
+}
+
 template <class Managed>
 Managed* with_deleter(Managed& managed) noexcept {
   managed.deleter = &release_export<Managed>;
@@ -79,13 +90,13 @@ Tensor from_dlpack(DLManagedTensor* managed, const ImportOptions& options) {
 
 DLManagedTensorVersioned* to_dlpack(const Tensor& tensor, const ExportOptions& options) {
   auto service = dlpack_service.get<backend::DLPack>();
-  detail::note_lent(tensor);
+  lend(tensor);
   return with_deleter(service->export_tensor(tensor, options, service.pin));
 }
 
 DLManagedTensor* to_legacy_dlpack(const Tensor& tensor, const ExportOptions& options) {
   auto service = dlpack_service.get<backend::DLPack>();
-  detail::note_lent(tensor);
+  lend(tensor);
   return with_deleter(service->export_legacy_tensor(tensor, options, service.pin));
 }
 

@@ -28,9 +28,9 @@ struct ImportOptions {
 [[nodiscard]] Tensor from_dlpack(DLManagedTensor* managed, const ImportOptions& options = {});
 
 struct ExportOptions {
-  /// The stream that the consumer works on. It waits for the work so far that named the tensor
-  /// itself, rather than a group or graph, and the memory outlives what is queued there when the
-  /// deleter is called. It must still exist then. Without it, ordering is left to the caller.
+  /// The stream that the consumer works on. It waits for the work so far that uses the tensor, also
+  /// through a group or graph, and the memory outlives what is queued there when the deleter is
+  /// called. The stream must still exist then. Without it, ordering is left to the caller.
   Stream consumer{};
   /// Tells the consumer that this is a copy, which nobody else uses.
   bool copied = false;

@@ -29,6 +29,7 @@ class Offer final : public Owner {
         name(std::move(offered_name)),
         service(offered.get()) {
     allow_weak_access();
+    expect_many_dependents();
   }
 
   const std::string name;

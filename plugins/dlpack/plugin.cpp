@@ -73,6 +73,7 @@ class Export final : public Owner {
         context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)},
         shape_(tensor.shape()),
         strides_(tensor.strides()) {
+    stay_out_of_routes();
     const DType dtype = tensor.dtype();
     if (context_.consumer) {
       context_.capture = backend::Access::get(context_.consumer, "export a tensor").capture_id();

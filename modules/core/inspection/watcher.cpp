@@ -11,6 +11,7 @@ namespace tenure::detail {
 std::atomic<Watcher*> watcher{nullptr};
 std::atomic<Tracer*> tracer{nullptr};
 std::atomic<bool> checking{false};
+std::atomic<bool> any_ordered{false};
 
 std::string label_of(Owner& owner) { return edges_of(owner).label(); }
 bool keeps_others(Owner& owner) noexcept { return edges_of(owner).may_keep(); }
@@ -22,6 +23,7 @@ void for_each_kept(Owner& owner, const std::function<void(Owner&)>& visit) {
 void note_adopted(Owner& owner, MemoryRange memory) {
   const auto begin = reinterpret_cast<std::uintptr_t>(memory.address);
   if (memory.bytes != 0) edges_of(owner).adopt(begin, begin + memory.bytes);
+  if (any_lent) link_to_lenders(owner, memory.address, memory.bytes);
 }
 
 void for_each_adopted(Owner& owner, const std::function<void(MemoryRange)>& visit) {

@@ -22,6 +22,8 @@ class Watcher {
   virtual void released(Owner& owner) noexcept = 0;
   /// Calls `wait`, which says whether the work has ended. `subject` is null for `everything`.
   virtual bool waiting(Wait what, Owner* subject, const std::function<bool()>& wait) = 0;
+  /// Such a wait has returned, with the work ended.
+  virtual void waited(Wait what, Owner* subject) noexcept = 0;
   /// The host is given the address of memory.
   virtual void accessed(Owner& owner, MemoryRange memory, bool writes) = 0;
 
@@ -45,13 +47,16 @@ class Tracer {
 extern std::atomic<Watcher*> watcher;
 extern std::atomic<Tracer*> tracer;
 
-/// Whether the race check is on. Only then does the watcher hear of waits and accesses.
+/// Whether the race check is on. Only then are `waiting` and `accessed` called.
 extern std::atomic<bool> checking;
+/// Whether an ordered stream has ever used memory. Only then is `waited` called.
+extern std::atomic<bool> any_ordered;
 
 /// Runs `wait` for the user, as opposed to a poll of Tenure's own.
 template <class Wait>
 bool wait_for_user(Watcher::Wait what, Owner* subject, const Wait& wait) {
   const bool ended = checking ? watcher.load()->waiting(what, subject, wait) : wait();
+  if (ended && any_ordered) watcher.load()->waited(what, subject);
   if (any_interruption) throw_interruption(subject);
   return ended;
 }

@@ -1,11 +1,15 @@
 module;
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 export module tenure.core:edges;
+
+import :progress;
 
 namespace tenure {
 
@@ -14,8 +18,10 @@ export class Owner;
 
 namespace detail {
 
+struct Junction;
+
 /// One owner's place in the lifetime graph. It answers two questions without a walk over all that
-/// the owner holds: could a new edge close a cycle, and which work reaches an edge that is cut?
+/// the owner holds: could a new edge close a cycle, and which work reaches the owner?
 class Edges {
  public:
   inline Edges() noexcept = default;
@@ -28,12 +34,31 @@ class Edges {
   /// Zero until the owner first gets a dependent. From then on it is below the rank of every
   /// dependent that has one, so an edge that leads to a lower rank cannot close a cycle.
   std::atomic<std::uint64_t> rank{0};
-  /// Whether the owner's edges can be cut, or it leads to an owner whose edges can. Only such
-  /// owners have their dependents listed, in `Routes`.
-  std::atomic<bool> leads_to_change{false};
 
-  /// Whether `note_edge` has anything to do for an edge that leads here.
-  [[nodiscard]] inline bool needs_note() const noexcept { return rank == 0 || leads_to_change; }
+  /// Null until the owner is in the routes, which list each owner's dependents.
+  std::atomic<Junction*> junction{nullptr};
+  /// One of the listed dependents, usually the latest. Null if there is none.
+  std::atomic<const Junction*> last_dependent{nullptr};
+  /// Whether it has ever cut an edge.
+  std::atomic<bool> has_cut{false};
+  // See `Owner::expect_many_dependents` and `Owner::stay_out_of_routes`.
+  bool lists_dependents = true;
+  bool is_listed = true;
+
+  [[nodiscard]] inline bool hides_dependents() const noexcept {
+    return !lists_dependents && rank != 0;
+  }
+  /// False if no work can have reached the owner through another.
+  [[nodiscard]] inline bool has_dependents() const noexcept {
+    return last_dependent != nullptr || hides_dependents();
+  }
+  /// Whether `note_edge` has anything to do for an edge from `dependent` to here.
+  [[nodiscard]] inline bool needs_note(const Edges& dependent) const noexcept {
+    if (rank == 0) return true;
+    if (!lists_dependents || !dependent.is_listed) return false;
+    const Junction* theirs = dependent.junction;
+    return theirs == nullptr || theirs != last_dependent;
+  }
   /// Whether the ranks show that an edge from here to `owner` closes no cycle.
   [[nodiscard]] inline bool may_hold(const Edges& owner) const noexcept {
     // In this order: if this one gets its rank after the check, that will be the higher one.
@@ -80,6 +105,24 @@ std::uint64_t rank_of(Owner& owner) noexcept;
 void note_edge(Owner& dependent, Owner& owner) noexcept;
 /// Gives `owner` the stamps of all unfinished work that reaches `holder` (invariant 9).
 void pass_stamps(Owner& holder, Owner& owner);
+/// The unfinished or failed work that may reach `owner`, which need have no handle left.
+export [[nodiscard]] Points work_reaching(Owner& owner);
+/// Gives `owner` the stamps of all unfinished or failed work that reaches it through other owners,
+/// as if that work had named it. Every wait for an owner's work begins with this. It may call
+/// `for_each_owner`, so hold no lock that any of those takes.
+void gather_stamps(Owner& owner);
+
+/// Says that another library has been given this memory of `owner`. From now on, an owner that is
+/// made over that memory, such as the import of the library's view, is a route to `owner`. False
+/// if it had been said before.
+export bool note_lent_memory(Owner& owner, const void* address, std::size_t bytes);
+/// The beginning and the end of all that `owner` has lent. If that is nothing, the end is zero.
+export [[nodiscard]] std::pair<std::uintptr_t, std::uintptr_t> lent_range(Owner& owner) noexcept;
+/// Unless it is set, `link_to_lenders` has nothing to do.
+extern std::atomic<bool> any_lent;
+/// Makes `owner`, which has this memory, a route to each owner that has lent any of it.
+void link_to_lenders(Owner& owner, const void* address, std::size_t bytes) noexcept;
+
 /// Takes an owner that is ending out of the routes.
 void forget_routes(Owner& owner) noexcept;
 

@@ -32,7 +32,7 @@ Owner::Owner(Kind kind) : Owner(kind, Handle{}) {}
 
 Owner::Owner(Kind kind, Handle&& origin) : kind_(kind), generation_(detail::process_generation()) {
   if (origin) {
-    inherit_readiness(*origin.owner_);
+    inherit_from(*origin.owner_);
     origin_ = std::exchange(origin.owner_, nullptr);
   } else if (kind.options().needs_origin) {
     refuse_missing_origin(kind);
@@ -40,14 +40,17 @@ Owner::Owner(Kind kind, Handle&& origin) : kind_(kind), generation_(detail::proc
 }
 
 Owner::~Owner() {
-  if (edges_.leads_to_change) detail::forget_routes(*this);
+  if (edges_.junction != nullptr) detail::forget_routes(*this);
   if (origin_ != nullptr && !releasing_) origin_->drop();
 }
 
 void detail::introduce(Owner& owner) noexcept {
-  owner.for_each_owner([&owner](Owner& member) {
-    if (member.edges_.needs_note()) note_edge(owner, member);
-  });
+  if (owner.origin_ != nullptr) owner.note_edge_to(*owner.origin_);
+  owner.for_each_owner([&owner](Owner& member) { owner.note_edge_to(member); });
+  if (any_lent) {
+    const MemoryRange memory = owner.memory_range();
+    link_to_lenders(owner, memory.address, memory.bytes);
+  }
   if (Census::taking) Census::enter(owner);
 }
 
@@ -75,7 +78,10 @@ void Owner::inherit_producers(Owner& held) {
   stamps_.add_producers(held.stamps_.unfinished_producers());
 }
 
-void Owner::pass_stamps_to(Owner& held) { detail::pass_stamps(*this, held); }
+void Owner::pass_stamps_to(Owner& held) {
+  detail::publish(edges_.has_cut, true);
+  detail::pass_stamps(*this, held);
+}
 
 void Owner::dropped() noexcept { detail::Disposal(*this).begin(); }
 

@@ -29,7 +29,7 @@ export inline std::size_t count_of(const Owner& owner) noexcept;
 /// Has the `Watcher` told of its release.
 export inline void watch(Owner& owner) noexcept;
 
-/// The last step of `make_owner`: notes the owner's member edges, and lists it for snapshots.
+/// The last step of `make_owner`: notes the owner's edges, and lists it for snapshots.
 void introduce(Owner& owner) noexcept;
 
 }  // namespace detail
@@ -108,19 +108,25 @@ export class Owner {
   /// Call it from the constructor if member edges will be added or cut later. Then call
   /// `refuse_cycle` and `inherit_readiness` to add one, and `pass_stamps_to` to cut one. A change
   /// must not overlap with another, or with an enqueue that reaches this owner.
-  inline void allow_edge_changes() noexcept { edges_.leads_to_change = true; }
+  inline void allow_edge_changes() noexcept { allow_weak_access(); }
+
+  /// Call it from the constructor of an owner, such as a pool, whose dependents come and go so fast
+  /// that listing them would cost too much. A wait for its work then waits for all work.
+  inline void expect_many_dependents() noexcept { edges_.lists_dependents = false; }
+  /// Call it from the constructor if no work ever uses this owner, or if nothing but this owner can
+  /// name what it holds. That saves listing it as a dependent.
+  inline void stay_out_of_routes() noexcept { edges_.is_listed = false; }
 
   /// Before adding an edge, and under no lock that any `for_each_owner` takes: throws `UsageError`
   /// if `held` leads back here.
   inline void refuse_cycle(Owner& held) {
     if (!edges_.may_hold(held.edges_)) detail::refuse_cycle(*this, held);
-    if (held.edges_.needs_note()) detail::note_edge(*this, held);
+    note_edge_to(held);
   }
   /// On adding an edge: work that uses this owner will first wait until `held` is ready.
   inline void inherit_readiness(Owner& held) {
-    if (!held.stamps_.known_ready()) inherit_producers(held);
-    if (held.brings_memory()) detail::publish(novelty_, Novelty::inherited);
-    if (held.edges_.needs_note()) detail::note_edge(*this, held);
+    inherit_from(held);
+    note_edge_to(held);
   }
   /// Before cutting an edge: `held` stays until the work enqueued so far that reaches this owner,
   /// directly or through any of its dependents, has finished.
@@ -165,6 +171,13 @@ export class Owner {
     dropped();
   }
   void dropped() noexcept;
+  inline void note_edge_to(Owner& held) noexcept {
+    if (held.edges_.needs_note(edges_)) detail::note_edge(*this, held);
+  }
+  inline void inherit_from(Owner& held) {
+    if (!held.stamps_.known_ready()) inherit_producers(held);
+    if (held.brings_memory()) detail::publish(novelty_, Novelty::inherited);
+  }
   void inherit_producers(Owner& held);
   [[nodiscard]] inline bool brings_memory() const noexcept {
     const Novelty novelty = novelty_;

@@ -152,11 +152,11 @@ void Disposal::release_during_enqueue(Track& track) noexcept {
 }
 
 /// Whether `origin` needs no stamp from `track`, because it will wait until that is idle. That
-/// saves each free a fence. It does need one if it leads to an edge that can be cut, which reads
-/// stamps.
+/// saves each free a fence. It does need one if waits and cuts rely on its stamps, which they do
+/// unless it hides its dependents.
 bool Disposal::waits_anyway(const Owner& origin, const Track& track) noexcept {
   return origin.kind().options().release == Release::when_idle && track.is_in(origin.domain()) &&
-         !origin.edges_.leads_to_change;
+         origin.edges_.hides_dependents();
 }
 
 /// Queues the release behind the owner's last use. If that fails, the owner is as it was.

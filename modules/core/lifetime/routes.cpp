@@ -1,25 +1,49 @@
-/// Makes a cut edge last until all work that reached its holder has ended (invariant 9).
+/// Edges, listed backwards. Work stamps only the owners that it names, so this is how an owner
+/// finds the work that reaches it through others: for a wait, and for a cut edge (invariant 9).
 module;
-#include "modules/core/lifetime/routes.hpp"
-
+#include <algorithm>
 #include <atomic>
+#include <boost/container/small_vector.hpp>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <new>
+#include <set>
+#include <unordered_set>
+#include <utility>
 #include <vector>
 
+#include "modules/support/intervals.hpp"
 #include "modules/support/per_process.hpp"
 module tenure.core;
 
 import :collector;
 
 namespace tenure::detail {
+
+/// One owner's place in the routes. It outlives the owner, so that an owner's end need not visit
+/// all that the owner holds. It is guarded by the table's mutex.
+struct Junction {
+  /// Null once the owner has gone.
+  Owner* owner = nullptr;
+  /// Keeps the junction for as long as the owner lives.
+  std::shared_ptr<Junction> self;
+  /// It may have too many: repeats, dependents that have gone, and edges that have been cut.
+  boost::container::small_vector<std::shared_ptr<Junction>, 2> dependents;
+  /// The memory that has been lent to other libraries. It only grows, and is read with no lock.
+  std::atomic<std::uintptr_t> lent_begin{UINTPTR_MAX};
+  std::atomic<std::uintptr_t> lent_end{0};
+};
+
+std::atomic<bool> any_lent{false};
+
 namespace {
 
-/// An owner cannot finish its destructor while it is in `routes` and the mutex is held.
+/// An owner that has a junction cannot finish its destructor while the mutex is held.
 struct Table {
   Mutex<Lock::routes> mutex;
-  Routes<Owner> routes;
+  support::Intervals<Junction*> lent;
   /// False once a link has been lost for want of memory.
   bool complete = true;
 };
@@ -28,6 +52,86 @@ Table& table() { return support::per_process<Table>(); }
 
 /// Guarded by the table's mutex. It starts high, since ranks are also lowered.
 std::uint64_t last_rank = std::uint64_t{1} << 63U;
+
+std::pair<std::uintptr_t, std::uintptr_t> bounds_of(MemoryRange memory) noexcept {
+  const auto begin = reinterpret_cast<std::uintptr_t>(memory.address);
+  return {begin, begin + memory.bytes};
+}
+
+// The table's mutex is held for the next three.
+
+Junction& junction_of(Owner& owner) {
+  if (Junction* known = edges_of(owner).junction) return *known;
+  const auto made = std::make_shared<Junction>();
+  made->owner = &owner;
+  made->self = made;
+  edges_of(owner).junction = made.get();
+  return *made;
+}
+
+/// Removes the repeats, and the dependents that have gone.
+void prune(Junction& junction) noexcept {
+  auto& dependents = junction.dependents;
+  std::ranges::sort(dependents);
+  dependents.erase(std::unique(dependents.begin(), dependents.end()), dependents.end());
+  const auto gone = std::partition(dependents.begin(), dependents.end(),
+                                   [](const auto& each) { return each->owner != nullptr; });
+  // Before any is freed, since a new junction may then get its address.
+  edges_of(*junction.owner).last_dependent =
+      gone != dependents.begin() ? (gone - 1)->get() : nullptr;
+  dependents.erase(gone, dependents.end());
+}
+
+void link(Owner& dependent, Owner& owner) noexcept try {
+  Junction& above = junction_of(dependent);
+  Junction& below = junction_of(owner);
+  if (below.dependents.size() == below.dependents.capacity()) {
+    prune(below);
+    below.dependents.reserve(2 * below.dependents.size());
+  }
+  below.dependents.push_back(above.self);
+  edges_of(owner).last_dependent = &above;
+} catch (const std::bad_alloc&) {
+  table().complete = false;
+}
+
+/// Whether to go on from an owner to one of its dependents. The table's mutex is held.
+using Follows = std::function<bool(Owner& dependent, const Owner& held)>;
+
+bool always(Owner& /*dependent*/, const Owner& /*held*/) { return true; }
+
+/// Adds the unfinished or failed work that names `owner`.
+void add_work_on(Owner& owner, Points& points) {
+  stamps_of(owner).for_each([&points](const Stamps::Reading& stamp) {
+    if (!stamp.finished || stamp.timeline->failed(stamp.used)) {
+      points.push_back({stamp.timeline, stamp.used});
+    }
+  });
+}
+
+/// The unfinished or failed work that names an owner which leads to `start`. A dependent that has
+/// gone has left its stamps with what it held, so read those of `start` afterwards.
+Points work_above(Owner& start, const Follows& follows) {
+  Points points;
+  std::unordered_set<const Owner*> seen{&start};
+  const std::scoped_lock lock(table().mutex);
+  for (std::vector<Owner*> open{&start}; !open.empty();) {
+    Owner& held = *open.back();
+    open.pop_back();
+    // If some dependents are unknown, any work at all may have come by way of them.
+    if (!table().complete || edges_of(held).hides_dependents()) return collector::unfinished_work();
+    if (edges_of(held).last_dependent == nullptr) continue;
+    Junction& junction = *edges_of(held).junction;
+    prune(junction);
+    for (const std::shared_ptr<Junction>& above : junction.dependents) {
+      Owner& dependent = *above->owner;
+      if (!follows(dependent, held) || !seen.insert(&dependent).second) continue;
+      open.push_back(&dependent);
+      add_work_on(dependent, points);
+    }
+  }
+  return points;
+}
 
 }  // namespace
 
@@ -43,38 +147,98 @@ std::uint64_t rank_of(Owner& owner) noexcept {
 
 void note_edge(Owner& dependent, Owner& owner) noexcept {
   rank_of(owner);
-  if (!edges_of(owner).leads_to_change) return;
+  if (!edges_of(owner).needs_note(edges_of(dependent))) return;
   const std::scoped_lock lock(table().mutex);
-  Edges& edges = edges_of(dependent);
-  // Any dependents that it has by now came when there was no reason to list them.
-  const bool has_unlisted = !edges.leads_to_change.exchange(true) && edges.rank != 0;
-  try {
-    if (has_unlisted) table().routes.mark_incomplete(dependent);
-    table().routes.link(dependent, owner);
-  } catch (const std::bad_alloc&) {
-    table().complete = false;
+  link(dependent, owner);
+}
+
+bool note_lent_memory(Owner& owner, const void* address, std::size_t bytes) {
+  auto [begin, end] = bounds_of({address, bytes});
+  const Junction* known = edges_of(owner).junction;
+  if (bytes == 0 || (known != nullptr && known->lent_begin <= begin && end <= known->lent_end)) {
+    return false;
   }
+  // All of it at once, so that an export of another part has nothing to do.
+  if (const MemoryRange whole = owner.memory_range(); whole.address != nullptr) {
+    begin = std::min(begin, bounds_of(whole).first);
+    end = std::max(end, bounds_of(whole).second);
+  }
+  const std::scoped_lock lock(table().mutex);
+  Junction& junction = junction_of(owner);
+  begin = std::min<std::uintptr_t>(begin, junction.lent_begin);
+  end = std::max<std::uintptr_t>(end, junction.lent_end);
+  table().lent.insert(begin, end, &junction);
+  if (junction.lent_end != 0) table().lent.erase(junction.lent_begin, junction.lent_end, &junction);
+  any_lent = true;
+  junction.lent_begin = begin;
+  junction.lent_end = end;
+  return true;
+}
+
+std::pair<std::uintptr_t, std::uintptr_t> lent_range(Owner& owner) noexcept {
+  const Junction* junction = edges_of(owner).junction;
+  if (junction == nullptr) return {};
+  return {junction->lent_begin, junction->lent_end};
+}
+
+void link_to_lenders(Owner& owner, const void* address, std::size_t bytes) noexcept {
+  if (address == nullptr || bytes == 0) return;
+  const auto [begin, end] = bounds_of({address, bytes});
+  const std::scoped_lock lock(table().mutex);
+  table().lent.for_each(begin, end, [&owner](Junction* lender) {
+    if (lender->owner != &owner) link(owner, *lender->owner);
+    return true;
+  });
 }
 
 void pass_stamps(Owner& holder, Owner& owner) {
-  const auto pass = [&](Owner& from) {
-    if (stamps_of(from).known_unused()) return;
-    stamps_of(owner).add_uses(stamps_of(from).unfinished_uses());
-  };
-  if (edges_of(holder).rank != 0) {
-    const std::scoped_lock lock(table().mutex);
-    if (!table().complete || !table().routes.for_each_above(holder, pass)) {
-      // Some dependents are unknown, so any work at all may have come by way of them.
-      stamps_of(owner).add_uses(collector::unfinished_work());
+  if (edges_of(holder).has_dependents()) stamps_of(owner).add_uses(work_above(holder, always));
+  if (stamps_of(holder).known_unused()) return;
+  stamps_of(owner).add_uses(stamps_of(holder).unfinished_uses());
+}
+
+Points work_reaching(Owner& owner) {
+  Points points = edges_of(owner).has_dependents() ? work_above(owner, always) : Points();
+  add_work_on(owner, points);
+  return points;
+}
+
+void gather_stamps(Owner& owner) {
+  if (!edges_of(owner).has_dependents()) return;
+  // A link outlasts its edge. Whether the edge is still there can be asked only without the mutex.
+  std::vector<std::pair<Handle, const Owner*>> doubtful;
+  Points points = work_above(owner, [&doubtful](Owner& dependent, const Owner& held) {
+    if (edges_of(dependent).has_cut) {
+      doubtful.emplace_back(Handle(), &held).first = Handle::try_share(dependent);
     }
+    return true;
+  });
+  std::set<std::pair<const Owner*, const Owner*>> cut;
+  for (const auto& [dependent, held] : doubtful) {
+    if (points.empty() || !dependent) continue;
+    bool holds = false;
+    for_each_edge(*dependent.owner(), [&holds, held](Owner& edge) { holds |= &edge == held; });
+    if (!holds) cut.emplace(dependent.owner(), held);
   }
-  // The holder comes last: a dependent that has just gone has left its stamps with it.
-  pass(holder);
+  // Each cut has passed on the stamps of the work that came before it.
+  if (!cut.empty()) {
+    points = work_above(owner, [&cut](Owner& dependent, const Owner& held) {
+      return !cut.contains({&dependent, &held});
+    });
+  }
+  stamps_of(owner).add_uses(points);
 }
 
 void forget_routes(Owner& owner) noexcept {
   const std::scoped_lock lock(table().mutex);
-  table().routes.forget(owner);
+  Junction& junction = *edges_of(owner).junction;
+  if (junction.lent_end != 0) {
+    table().lent.erase(junction.lent_begin, junction.lent_end, &junction);
+    any_lent = !table().lent.empty();
+  }
+  junction.owner = nullptr;
+  junction.dependents.clear();
+  const std::shared_ptr<Junction> last = std::move(junction.self);
 }
 
 }  // namespace tenure::detail

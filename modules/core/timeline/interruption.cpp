@@ -21,7 +21,6 @@ import :track;
 namespace tenure::detail {
 
 std::atomic<bool> any_interruption{false};
-std::atomic<int> time_limits{0};
 
 namespace {
 

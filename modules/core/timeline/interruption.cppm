@@ -12,21 +12,18 @@ import :progress;
 export namespace tenure::detail {
 
 /// A new owner that has the stamps of all unfinished work that reaches `holder`, through groups and
-/// executables too. `holder` must have called `allow_edge_changes`, which has those listed.
+/// executables too.
 [[nodiscard]] Handle witness_of(Owner& holder);
 /// The same work as points.
 [[nodiscard]] Points unfinished_work_on(Owner& holder);
 /// Removes those of its points that are known to have passed. Neither function waits.
 void remove_finished(Points& points) noexcept;
-/// How many threads are timing work in that way. While any is, a copy does not wait for its queue
-/// under the timeline's lock: nobody could see that the timed work has ended.
-extern std::atomic<int> time_limits;
 
 /// While it lives, graphs that hold `cause` are not replayed. If any work that reaches `cause` is
 /// unfinished, the user's next wait throws `error`, and so does the next for each such timeline.
 class Interruption {
  public:
-  /// `cause` is as for `witness_of`, and outlives this. With `unseen_work` it may have work that
+  /// `cause` outlives this. With `unseen_work` it may have work that
   /// Tenure knows nothing of.
   Interruption(Owner& cause, const DeviceError& error, bool unseen_work);
   Interruption(const Interruption&) = delete;

@@ -7,7 +7,7 @@ module tenure.core;
 namespace tenure::detail {
 
 void Progress::require_success(Tick tick) const {
-  if (failed_ && failure_ && tick > last_success_) throw DeviceError(*failure_);
+  if (failed(tick) && failure_) throw DeviceError(*failure_);
 }
 
 Tick Progress::submit() noexcept {
@@ -23,7 +23,7 @@ void Progress::complete(Tick tick) noexcept {
 }
 
 bool Progress::fail(const DeviceError& error) noexcept {
-  if (failed_) return false;
+  if (failing_.exchange(true)) return false;
   failure_ = error;
   last_success_ = completed_;
   failed_ = true;

@@ -34,7 +34,11 @@ class Progress {
   [[nodiscard]] inline bool idle() const noexcept { return passed(submitted_); }
   /// Whether the timeline has been released. All its ticks have passed then.
   [[nodiscard]] inline bool closed() const noexcept { return closed_; }
-  /// Throws the timeline's `DeviceError` if `tick` was ended by that failure instead of finishing.
+  /// Whether `tick` is ended by a failure of the timeline, instead of finishing.
+  [[nodiscard]] inline bool failed(Tick tick) const noexcept {
+    return failed_ && tick > last_success_;
+  }
+  /// Throws the timeline's `DeviceError` if `tick` has `failed`.
   void require_success(Tick tick) const;
 
   /// Counts one enqueue, and gives its tick.
@@ -42,6 +46,7 @@ class Progress {
   /// Says that the work up to `tick`, which has been submitted, has ended.
   void complete(Tick tick) noexcept;
   /// Blames `error` for all that has not completed yet. False if an earlier failure is known.
+  /// Unlike the others, it needs no lock.
   bool fail(const DeviceError& error) noexcept;
   void close() noexcept;
 
@@ -49,6 +54,8 @@ class Progress {
   std::atomic<Tick> submitted_{0};
   std::atomic<Tick> completed_{0};
   std::atomic<bool> closed_{false};
+  /// Taken by the first failure.
+  std::atomic<bool> failing_{false};
   /// Publishes the next two, which never change after it is set.
   std::atomic<bool> failed_{false};
   Tick last_success_ = 0;

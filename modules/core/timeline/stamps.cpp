@@ -18,7 +18,7 @@ namespace tenure::detail {
 /// is enqueuing has not. The `far` ones, for an owner that many timelines use, need the lock.
 struct Stamps::More {
   void forget_closed() {
-    std::erase_if(far, [](const auto& entry) { return entry.second.timeline->closed(); });
+    std::erase_if(far, [](const auto& entry) { return entry.second.is_free(); });
     forget_at = 2 * far.size() + 8;
   }
 
@@ -57,7 +57,6 @@ Stamps::Slot& Stamps::claim(const std::shared_ptr<Progress>& timeline) {
   if (Slot* slot = find_near(*timeline)) return *slot;
   if (Slot* slot = find_far(*timeline)) return *slot;
 
-  const auto is_free = [](const Slot& slot) { return !slot.timeline || slot.timeline->closed(); };
   const auto take = [&](Slot& slot) -> Slot& {
     if (slot.timeline) {
       slot.used = 0;
@@ -70,11 +69,11 @@ Stamps::Slot& Stamps::claim(const std::shared_ptr<Progress>& timeline) {
     slot.timeline = timeline;
     return slot;
   };
-  if (is_free(first_)) return take(first_);
+  if (first_.is_free()) return take(first_);
   if (more_ == nullptr) more_ = new More;
   More& more = *more_;
   for (Slot& slot : more.near) {
-    if (is_free(slot)) return take(slot);
+    if (slot.is_free()) return take(slot);
   }
   if (more.far.size() >= more.forget_at) more.forget_closed();
   return take(more.far[timeline.get()]);
@@ -97,7 +96,9 @@ Points Stamps::list_producers() {
   Points points;
   if (known_ready()) return points;
   for_each_slot([&](const Slot& slot) {
-    if (!slot.timeline->passed(slot.produced)) points.push_back({slot.timeline, slot.produced});
+    if (!slot.timeline->passed(slot.produced) || slot.timeline->failed(slot.produced)) {
+      points.push_back({slot.timeline, slot.produced});
+    }
   });
   if (points.empty()) ready_at_ = epoch_.load();
   return points;

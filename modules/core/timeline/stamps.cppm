@@ -75,6 +75,7 @@ class Stamps {
   /// `visit` runs under the owner's lock.
   void for_each(const std::function<void(const Reading&)>& visit);
   [[nodiscard]] Points unfinished_uses();
+  /// With those that have failed.
   [[nodiscard]] Points unfinished_producers();
 
   // These take over another owner's points, as if that work had named this owner too.
@@ -91,6 +92,11 @@ class Stamps {
     std::atomic<Tick> finished{0};
     Tick produced = 0;
     std::atomic<Epoch> prepared{0};
+
+    /// A stamp of failed work is kept, so that what waits for the owner learns of the failure.
+    [[nodiscard]] inline bool is_free() const noexcept {
+      return !timeline || (timeline->closed() && !timeline->failed(used));
+    }
   };
   struct More;
 

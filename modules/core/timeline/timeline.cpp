@@ -38,7 +38,11 @@ bool Timeline::diverted() { return false; }
 bool Timeline::wait_for(Timeline& /*producer*/, Fence /*fence*/) { return false; }
 
 void Timeline::report_failure(const DeviceError& error) noexcept {
-  if (track().fail(error)) detail::collector::note_failure(error);
+  detail::report_failure(track(), error);
+}
+
+void detail::report_failure(Progress& timeline, const DeviceError& error) noexcept {
+  if (timeline.fail(error)) collector::note_failure(error);
 }
 
 void Timeline::synchronize() {
@@ -70,6 +74,7 @@ bool Timeline::idle() {
 
 void Timeline::follow(Owner& owner) {
   track().require_usable("order a stream");
+  detail::gather_stamps(owner);
   for (const detail::Point& use : detail::stamps_of(owner).unfinished_uses()) {
     if (!track().order_after(use)) return;  // A recording cannot wait for work outside it.
   }
@@ -97,6 +102,20 @@ void detail::stamp_held(Timeline& timeline) {
 }
 
 void detail::await(const Point& point) { Track::of(*point.timeline).await(point.tick); }
+
+bool detail::poll(const Point& point) noexcept {
+  const DeferralScope deferral;
+  if (!point.timeline->passed(point.tick)) Track::of(*point.timeline).try_poll();
+  return point.timeline->passed(point.tick);
+}
+
+void detail::request_poll(Timeline& timeline) noexcept {
+  Track::of(timeline).request(Track::poll_now);
+}
+
+detail::Points detail::unfinished_work_in(const void* domain) {
+  return collector::unfinished_work(domain);
+}
 
 bool detail::order_after(Timeline& timeline, const Point& point) {
   return Track::of(timeline).order_after(point);

@@ -26,8 +26,17 @@ export void stamp_held(Timeline& timeline);
 
 /// Blocks this thread until `point` has passed.
 export void await(const Point& point);
+/// Whether `point` has passed. It asks the queue, unless another thread is enqueuing there.
+export [[nodiscard]] bool poll(const Point& point) noexcept;
+/// Has the next enqueue find out how far the work has come.
+export void request_poll(Timeline& timeline) noexcept;
+/// The latest tick of each timeline of a `TimelineOptions::domain` that is not idle.
+export [[nodiscard]] Points unfinished_work_in(const void* domain);
+/// `Timeline::report_failure`, for any thread and with no lock.
+export void report_failure(Progress& timeline, const DeviceError& error) noexcept;
+
 /// Makes later work on `timeline` wait for `point`, or else this thread. False, with nothing done,
-/// if the queue is diverted.
+/// if the queue is diverted. Throws `DeviceError` if that work is found to have failed.
 export [[nodiscard]] bool order_after(Timeline& timeline, const Point& point);
 /// Has the work so far fenced before any more is queued, because others are likely to wait for it.
 export void expect_waiters(Timeline& timeline) noexcept;
@@ -81,8 +90,8 @@ export class Timeline : public Owner {
   /// Whether the work enqueued so far has finished. Does not wait for it.
   [[nodiscard]] bool idle();
 
-  /// Makes later work wait for the work enqueued so far, on any timeline, that named `owner`
-  /// itself. While the queue is diverted it does nothing.
+  /// Makes later work wait for the work enqueued so far, on any timeline, that uses `owner`,
+  /// also through a group, a graph or the like. While the queue is diverted it does nothing.
   void follow(Owner& owner);
 
   /// Call before others can see the queue. From now on it is touched only during a user's call on
@@ -142,7 +151,8 @@ export class Timeline : public Owner {
 /// The constructor makes the queue wait until `uses` are ready. If they bring memory that no work
 /// has used before, it may wait on the pending budget. It and the destructor may release other
 /// owners, so hold no lock that a release takes. It throws `UsageError` for a `recorded_only`
-/// owner, inside a callback or another `Work`, and in a forked child.
+/// owner, inside a callback or another `Work`, and in a forked child. It throws `DeviceError` if
+/// the work that was to make one of `uses` ready is found to have failed.
 export class Work {
  public:
   /// The caller keeps `uses`, the array and a handle to each, until the work is destroyed.

@@ -191,6 +191,7 @@ bool Track::order_after(const Point& point) {
     // This queue's lock too, so that no capture of it begins between the check and the wait.
     const std::scoped_lock both(mutex, producer.mutex);
     if (diverted()) return false;
+    producer.require_success(point.tick);
     if (producer.passed(point.tick)) return true;
     // What this queue withholds will now wait too. That only delays it: the producer cannot be
     // waiting for work that has not been flushed.
@@ -200,6 +201,7 @@ bool Track::order_after(const Point& point) {
     if (fence && timeline_->wait_for(*producer.timeline_, *fence)) return true;
   }
   producer.await(point.tick);
+  producer.require_success(point.tick);
   return true;
 }
 

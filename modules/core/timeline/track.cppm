@@ -72,6 +72,7 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
   /// Blocks this thread until `tick` has passed.
   void await(Tick tick);
   /// Makes later work here wait for `point`. False, with nothing done, if this queue is diverted.
+  /// Throws if that work is found to have failed.
   [[nodiscard]] bool order_after(const Point& point);
   /// Gives the fences back, as the timeline is released.
   void shut() noexcept;

@@ -49,7 +49,7 @@ class PatientWork : private Work {
 [[nodiscard]] bool has_releases_to_queue(Timeline& timeline) noexcept;
 
 void flush(Timeline& timeline);
-/// Flushes each timeline on which withheld work uses `owner`.
+/// Flushes each timeline on which withheld work uses `owner`, by any route.
 void flush_uses(Owner& owner);
 
 }  // namespace tenure::detail

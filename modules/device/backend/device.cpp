@@ -12,7 +12,9 @@ module tenure.device;
 namespace tenure::backend {
 
 Device::Device(Kind kind, Handle&& origin, Place place)
-    : Owner(kind, std::move(origin)), place_(place) {}
+    : Owner(kind, std::move(origin)), place_(place) {
+  expect_many_dependents();
+}
 
 void Device::unsupported(const char* operation) const {
   throw UsageError(

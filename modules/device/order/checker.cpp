@@ -33,6 +33,18 @@ const Operation* operation_of(const Footprint& footprint) noexcept {
                                       : nullptr;
 }
 
+/// The uses of memory that `owner` has exported, by way of other libraries' views.
+std::vector<Moment> uses_of_exports(order::Tracker& tracker, Owner& owner) {
+  std::vector<Moment> moments;
+  const auto [begin, end] = lent_range(owner);
+  if (begin >= end) return moments;
+  const order::Access all{.begin = begin, .end = end, .writes = true};
+  for (const order::Use* use : tracker.conflicts(0, all)) {
+    if (use->access.tenant != &owner) moments.push_back(use->moment);
+  }
+  return moments;
+}
+
 std::string place_of(const order::Access& access) {
   return access.argument < 0 ? *access.command
                              : text("argument {} of {}", access.argument, *access.command);
@@ -112,6 +124,7 @@ void Checker::command(backend::Stream& stream, order::Position position, const F
   }
   const Moment now = tracker_.now(lane);
   for (Owner* owner : footprint.named()) keep_latest(history_of(*owner).uses, now);
+  for (const Handle& held : footprint.reached()) keep_latest(history_of(*held.owner()).uses, now);
   for (Owner* event : footprint.recorded()) history_of(*event).producers = {now};
 }
 
@@ -128,6 +141,7 @@ void Checker::produce(backend::Stream& stream, Owner& product) {
 void Checker::follow_uses(backend::Stream& stream, Owner& owner) {
   const order::Lane lane = lane_of(stream);
   for (const Moment& use : history_of(owner).uses) tracker_.follow(lane, use);
+  for (const Moment& use : uses_of_exports(tracker_, owner)) tracker_.follow(lane, use);
 }
 
 std::vector<Moment> Checker::awaited(Watcher::Wait what, Owner* subject) {
@@ -136,9 +150,10 @@ std::vector<Moment> Checker::awaited(Watcher::Wait what, Owner* subject) {
     return {tracker_.now(lane_of(static_cast<backend::Stream&>(*subject)))};
   }
   const History& history = history_of(*subject);
-  std::vector<Moment> moments = history.producers;
-  if (what == Watcher::Wait::uses)
-    moments.insert(moments.end(), history.uses.begin(), history.uses.end());
+  if (what == Watcher::Wait::producers) return history.producers;
+  std::vector<Moment> moments = uses_of_exports(tracker_, *subject);
+  moments.insert(moments.end(), history.producers.begin(), history.producers.end());
+  moments.insert(moments.end(), history.uses.begin(), history.uses.end());
   return moments;
 }
 

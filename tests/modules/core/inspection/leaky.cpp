@@ -1,6 +1,9 @@
 /// leaky [ask] [leak]: ends with a static handle, unfinished work and, if told to, a lost handle.
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
+#include <exception>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <thread>
@@ -26,6 +29,9 @@ int main(int argc, char** argv) {
     weights.set_label("weights");
     lost = new tenure::Group{weights};
   }
+  // So that the exit neither waits for this call nor names it.
+  setenv("TENURE_EXIT_SECONDS", "0", 1);
+  tenure::set_error_handler([](const std::exception&) {});
   stream.call([] { std::this_thread::sleep_for(std::chrono::seconds(60)); },
               {.retain = stream.allocate(7)});
 }
