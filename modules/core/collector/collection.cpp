@@ -53,6 +53,7 @@ void synchronize() {
 
 void wait_until_unused(const Handle& handle) {
   if (!handle) return;
+  detail::gather_stamps(*handle.owner());
   Stamps& stamps = detail::stamps_of(*handle.owner());
   detail::wait_for_user(Wait::uses, handle.owner(),
                         [&] { return await_all(stamps.unfinished_uses()); });

@@ -19,7 +19,8 @@ void reclaim();
 
 // The next two throw `DeviceError` if the work failed. They return at once for an empty handle.
 
-/// Waits for the work enqueued so far that named `handle` itself, rather than a group or graph.
+/// Waits for the work enqueued so far that uses `handle`: directly, through a group, a graph or
+/// anything else that holds it, or through an import of memory that it has exported.
 void wait_until_unused(const Handle& handle);
 
 /// Waits for the work that produces `handle`, or anything it depended on from the start.

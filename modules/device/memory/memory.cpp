@@ -97,7 +97,9 @@ Ref<detail::CaptureMemory> capture_memory_of(backend::Stream& stream) {
 Allocator::Allocator(AllocatorOptions options)
     : Owner(own_kind(options.stalls_when_destroyed), std::move(options.keeps_alive)),
       place_(options.place),
-      state_{.buffer_kind = kind_for(options.release)} {}
+      state_{.buffer_kind = kind_for(options.release)} {
+  expect_many_dependents();
+}
 Allocator::~Allocator() = default;
 void Allocator::trim(std::size_t /*keep*/) {}
 MemoryStatistics Allocator::statistics() { return {}; }
