@@ -16,6 +16,7 @@
 #include <variant>
 
 #include "modules/support/overloaded.hpp"
+// Last, because it imports.
 #include "plugins/host/worker.hpp"
 
 import tenure.device;
@@ -72,8 +73,19 @@ class Event final : public backend::Event {
   }
 
   Position position() { return latest().position; }
-  bool done() override { return position().reached(); }
-  void synchronize() override { position().wait(); }
+
+  bool done() override {
+    const Position recorded = position();
+    const bool reached = recorded.reached();
+    recorded.require_success();
+    return reached;
+  }
+
+  void synchronize() override {
+    const Position recorded = position();
+    recorded.wait();
+    recorded.require_success();
+  }
 
   std::chrono::duration<double> since(backend::Event& start) override {
     return time() - static_cast<Event&>(start).time();
@@ -106,15 +118,22 @@ class Event final : public backend::Event {
 class Stream final : public backend::Stream {
  public:
   Stream(Kind kind, backend::Device& device) : backend::Stream(kind, device, nullptr, false) {
-    state_of(*this).order.run = [this](std::function<void()> task) { push(std::move(task)); };
+    state_of(*this).order.run = [this](Worker::Function task) { push_always(std::move(task)); };
+    detail::finish_host_work_at_exit(device);
   }
 
   bool done() override { return idle(); }
 
  private:
   Fence record(Fence /*spare*/) override { return worker_.end().count; }
-  bool passed(Fence fence) override { return worker_.at(fence).reached(); }
   void finish() override { worker_.drain(); }
+
+  bool passed(Fence fence) override {
+    const Position position = worker_.at(fence);
+    if (!position.reached()) return false;
+    if (const Failure failure = position.failure()) report_failure(*failure);
+    return true;
+  }
 
   bool wait_for(Timeline& producer, Fence fence) override {
     auto* other = dynamic_cast<Stream*>(&producer);
@@ -134,7 +153,10 @@ class Stream final : public backend::Stream {
           });
         },
         [&](backend::Wait wait) {
-          push([position = static_cast<Event*>(wait.event)->position()] { position.wait(); });
+          push([position = static_cast<Event*>(wait.event)->position()] {
+            position.wait();
+            position.require_success();
+          });
         },
         [](const auto& /*kernel or foreign work*/) {
           throw UsageError("enqueue: a host stream has no kernels and no native handle; use call");
@@ -142,7 +164,15 @@ class Stream final : public backend::Stream {
     std::visit(visitor, command.operation);
   }
 
-  Position push(std::function<void()> task) try {
+  /// The task is skipped if the stream has failed by then.
+  template <class Task>
+  Position push(Task task) {
+    return push_always([task = std::move(task)](const DeviceError* failure) {
+      if (failure == nullptr) task();
+    });
+  }
+
+  Position push_always(Worker::Function task) try {
     return worker_.push(std::move(task));
   } catch (const std::system_error& error) {
     throw OutOfMemory(std::string("enqueue: the host stream cannot start its thread: ") +

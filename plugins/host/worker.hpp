@@ -1,3 +1,4 @@
+/// Include it last: it imports.
 #pragma once
 
 #include <condition_variable>
@@ -9,19 +10,28 @@
 #include <thread>
 #include <vector>
 
+import tenure.core;
+
 namespace tenure::host {
+
+/// Null if there is none.
+using Failure = std::shared_ptr<const DeviceError>;
 
 /// How many of a worker's tasks have run. It outlives the worker for those who still wait on it.
 class Progress {
  public:
-  void advance();
+  /// Counts one task. The first failure is also that of every later task.
+  void advance(const Failure& failure);
   [[nodiscard]] bool reached(std::uint64_t count);
   void wait(std::uint64_t count);
+  [[nodiscard]] Failure failure_at(std::uint64_t count);
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
   std::uint64_t done_ = 0;
+  std::uint64_t succeeded_ = 0;
+  Failure failure_;
 };
 
 /// A point in some worker's queue. An empty one has been reached.
@@ -33,22 +43,31 @@ struct Position {
   void wait() const {
     if (progress) progress->wait(count);
   }
+  /// The failure of the tasks up to here, as far as they have run.
+  [[nodiscard]] Failure failure() const { return progress ? progress->failure_at(count) : nullptr; }
+  void require_success() const {
+    if (const Failure error = failure()) throw DeviceError(*error);
+  }
 };
 
-/// Runs tasks in order, on a thread that starts with the first.
+/// Runs tasks in order, on a thread that starts with the first. It fails, for good, when a task
+/// throws or a position that it has waited for has failed.
 class Worker {
  public:
+  /// It gets the worker's failure, or null.
+  using Function = std::function<void(const DeviceError*)>;
+
   Worker() = default;
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   /// Every task has run by now.
   ~Worker();
 
-  /// Returns the position after the task, which must not throw.
-  Position push(std::function<void()> task);
+  /// Returns the position after the task.
+  Position push(Function task);
   /// The next task will first wait for `position`.
   void hold_until(Position position);
-  /// Waits for the tasks so far, and for what the next one would wait for.
+  /// Waits for the tasks so far, and for what the next one would wait for. Throws their failure.
   void drain();
 
   [[nodiscard]] Position end();
@@ -57,10 +76,11 @@ class Worker {
  private:
   struct Task {
     std::vector<Position> after;
-    std::function<void()> run;
+    Function run;
   };
 
   void work();
+  [[nodiscard]] static Failure run(const Task& task, Failure failure) noexcept;
 
   const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
   std::mutex mutex_;

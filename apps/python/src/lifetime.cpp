@@ -54,8 +54,10 @@ class Gil {
 };
 
 /// Python stops a thread that wants the GIL during its exit, which the driver's must not suffer.
-/// So calls that have begun are seen out, and no other begins.
+/// So queued calls get their time first. Then those that have begun are seen out, and no other
+/// begins.
 void close_interpreter() {
+  without_gil(tenure::detail::finish_host_work);
   without_gil(stop_background_collection);
   closer = std::this_thread::get_id();
   // A function holds its globals, where no collector sees, so a script's files would never be

@@ -112,7 +112,7 @@ void bind_wait(nb::module_& module) {
       },
       "Waits for every stream's work, then releases all that waited. Ctrl-C ends the wait.");
   module.def("wait_until_unused", wait_for<wait_until_unused>, "handle"_a,
-             "Waits for the work so far that named this tensor or handle itself.");
+             "Waits for the work so far that uses this tensor or handle, also through a graph.");
   module.def("wait_until_ready", wait_for<wait_until_ready>, "handle"_a,
              "Waits for the work that allocates or produces this tensor or handle.");
 

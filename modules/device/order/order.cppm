@@ -49,8 +49,9 @@ struct OrderState {
   // A back end sets one of these, so that streams of the host and of a GPU can wait for each other.
   // They are called inside a `Work`.
 
-  /// Queues a function that may block.
-  std::function<void(std::function<void()>)> run;
+  /// Queues a function that may block. If the function throws, the stream fails, and skips its
+  /// later commands. Such a function is never skipped: it gets the stream's failure, or null.
+  std::function<void(std::function<void(const DeviceError*)>)> run;
   /// Holds later work up until a word of pinned memory is not zero.
   std::function<void(const void*)> await_word;
 

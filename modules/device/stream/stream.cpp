@@ -2,6 +2,7 @@ module;
 #include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 #include <utility>
 #include <variant>
@@ -13,6 +14,16 @@ namespace tenure {
 
 using backend::Access;
 using Wait = detail::Watcher::Wait;
+
+namespace {
+
+/// The queue itself knows nothing of a failure in host work that the stream has waited for.
+void require_success(backend::Stream& stream) {
+  const detail::Progress& progress = *detail::progress_of(stream);
+  progress.require_success(progress.submitted());
+}
+
+}  // namespace
 
 Stream Stream::borrow(const Device& device, void* native) {
   return Stream(
@@ -88,13 +99,18 @@ bool Stream::is_capturing() const {
 bool Stream::done() const {
   backend::Stream& stream = Access::get(*this, "query a stream");
   detail::flush(stream);
-  return detail::wait_for_user(Wait::timeline, &stream, [&] { return stream.done(); });
+  return detail::wait_for_user(Wait::timeline, &stream, [&] {
+    const bool is_done = stream.done();
+    require_success(stream);
+    return is_done;
+  });
 }
 
 void Stream::synchronize() const {
   backend::Stream& stream = Access::get(*this, "synchronize");
   detail::wait_for_user(Wait::timeline, &stream, [&] {
     stream.synchronize();
+    require_success(stream);
     return true;
   });
 }

@@ -124,7 +124,7 @@ def test_what_the_handler_raises_is_unraisable(monkeypatch):
     assert seen == [ZeroDivisionError]
 
 
-def test_an_exit_sees_out_the_host_call_that_has_begun_and_skips_the_rest(device):
+def test_an_exit_lets_queued_host_calls_run(device):
     printed = run_script(
         f"""
         import atexit, os, threading, time
@@ -141,7 +141,27 @@ def test_an_exit_sees_out_the_host_call_that_has_begun_and_skips_the_rest(device
     """,
         PYTHONUNBUFFERED="1",
     )
-    assert printed.split() == ["ended", "released"]
+    assert printed.split() == ["ended", *["late"] * 20, "released"]
+
+
+def test_an_exit_sees_out_the_call_that_has_begun_and_names_those_past_its_limit(device):
+    printed = run_script(
+        f"""
+        import threading, time, tenure
+        tenure.set_error_handler(print)
+        stream = tenure.Device.{"host" if device.place == "host" else "cuda"}().create_stream()
+        stream.label = "saver"
+        begun = threading.Event()
+        stream.call(lambda: (begun.set(), time.sleep(0.5), print("ended")))
+        stream.call(lambda: print("late"))
+        while not (stream.done() or begun.wait(0.01)):
+            pass
+    """,
+        PYTHONUNBUFFERED="1",
+        TENURE_EXIT_SECONDS="0.05",
+    )
+    assert "within 0.05 seconds" in printed and "2 host calls" in printed and "'saver'" in printed
+    assert printed.endswith("ended\n") and "late" not in printed
 
 
 def test_the_interpreter_exits_while_threads_make_host_calls(device):

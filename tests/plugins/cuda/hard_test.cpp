@@ -4,12 +4,12 @@
 
 #include <cstdlib>
 
-#include "tests/support/cuda.hpp"
+#include "tests/plugins/cuda/starts_processes.hpp"
 
 namespace tenure::test {
 namespace {
 
-using Hard = CudaTest;
+using Hard = StartsProcesses;
 
 TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
   const auto scenario = [this] {
@@ -44,7 +44,9 @@ TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
 
 TEST_F(Hard, StaticHandlesAndPendingWorkAtExitEndCleanly) {
   const std::string program = test_folder() / "fixtures" / "exit_with_work";
-  const std::string command = text("seq 100 | xargs -P 5 -n 1 '{}'", program);
+  // Processes that open one GPU at the same time take seconds each to make their contexts.
+  const char* runs = simulator() != nullptr ? "seq 100 | xargs -P 5" : "seq 1 33 100 | xargs";
+  const std::string command = text("{} -n 1 timeout 60 '{}'", runs, program);
   EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
 }
 
