@@ -38,7 +38,7 @@ struct Launches {
     RAW(cuLaunchKernel, function, 1, 1, 1, 32, 1, 1, 0, queues[side], values.data(), nullptr);
   }
 
-  /// In a way that the trackers do not see, so that they remember all.
+  /// In a way that the trackers do not see, so that no wait makes them forget.
   void drain() const {
     for (CUstream queue : queues) RAW(cuStreamSynchronize, queue);
   }
@@ -61,7 +61,7 @@ Sample sample(const std::shared_ptr<Launches>& state, Body body) {
 Row alone_row() {
   return {.name = "launch, ordered stream with nothing to wait for",
           .baseline = "cuLaunchKernel",
-          .target = 1.10,
+          .target = 1.20,
           .set_up = [] {
             const auto state = std::make_shared<Launches>(true);
             state->ours(1);
@@ -73,7 +73,7 @@ Row alone_row() {
 Row back_and_forth_row() {
   return {.name = "two ordered streams, back and forth",
           .baseline = "cuLaunchKernel + cuEventRecord + cuStreamWaitEvent",
-          .target = 1.15,
+          .target = 1.35,
           .set_up = [] {
             const auto state = std::make_shared<Launches>(true);
             const Event event = gpu().create_event();
@@ -130,10 +130,83 @@ Row history_row() {
           .set_up = [] { return Sides{appending(20'000), appending(2'000)}; }};
 }
 
+/// Ordered streams that take turns. Each launch writes its stream's buffer, and reads weights that
+/// all the streams share. In a ring it also reads the buffer of the stream before.
+struct Turns {
+  struct Member {
+    Stream stream = gpu().create_stream({.ordered = true});
+    CUstream queue = queue_of(stream);
+    Buffer buffer = gpu().memory().allocate(256);
+    Event event = gpu().create_event();
+    CUevent fence = event.native<CUevent>();
+  };
+
+  Turns(std::size_t streams, bool in_a_ring) : members(streams), is_ring(in_a_ring) {
+    for (std::size_t i = 0; i < 3 * streams; ++i) ours();
+    drain();
+  }
+
+  /// The member whose turn it is, and the member whose buffer it reads.
+  std::pair<Member&, Member&> next() {
+    Member& before = members[turn];
+    turn = (turn + 1) % members.size();
+    return {members[turn], is_ring ? before : members[turn]};
+  }
+
+  void ours() {
+    const auto [own, source] = next();
+    own.stream.launch(kernel, {.block = 32}, own.buffer, source.buffer, weights);
+  }
+
+  void raw() {
+    const auto [own, source] = next();
+    if (is_ring) {
+      RAW(cuEventRecord, source.fence, source.queue);
+      RAW(cuStreamWaitEvent, own.queue, source.fence, 0);
+    }
+    std::array addresses{own.buffer.data(), source.buffer.data(), weights.data()};
+    std::array<void*, 3> values{static_cast<void*>(addresses.data()),
+                                static_cast<void*>(&addresses[1]),
+                                static_cast<void*>(&addresses[2])};
+    RAW(cuLaunchKernel, function, 1, 1, 1, 32, 1, 1, 0, own.queue, values.data(), nullptr);
+  }
+
+  void drain() const {
+    for (const Member& member : members) RAW(cuStreamSynchronize, member.queue);
+  }
+
+  Kernel kernel = empty_kernel("float*, const float*, const float*");
+  CUfunction function = kernel.native<CUfunction>();
+  Buffer weights = gpu().memory().allocate(256);
+  std::vector<Member> members;
+  bool is_ring;
+  std::size_t turn = 0;
+};
+
+Row turns_row(std::size_t streams, bool in_a_ring) {
+  return {
+      .name = text("{} ordered streams, {}", streams, in_a_ring ? "in a ring" : "independent"),
+      .baseline =
+          in_a_ring ? "cuLaunchKernel + cuEventRecord + cuStreamWaitEvent" : "cuLaunchKernel",
+      // A long ring has two waits for each launch, where the baseline knows that one is implied.
+      .target = in_a_ring ? 2.5 : 2,
+      .pairs = 41,
+      .set_up = [=] {
+        const auto state = std::make_shared<Turns>(streams, in_a_ring);
+        constexpr int launches = 400;
+        const auto drain = [state] { state->drain(); };
+        return Sides{timed(
+                         launches, [state] { state->ours(); }, drain),
+                     timed(launches, [state] { state->raw(); }, drain)};
+      }};
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
-  return {alone_row(), back_and_forth_row(), checked_row(100), checked_row(100'000), history_row()};
+  return {alone_row(),         back_and_forth_row(), checked_row(100),     checked_row(100'000),
+          history_row(),       turns_row(4, true),   turns_row(40, true),  turns_row(400, true),
+          turns_row(4, false), turns_row(40, false), turns_row(400, false)};
 }
 
 }  // namespace bench

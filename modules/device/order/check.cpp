@@ -48,6 +48,10 @@ class Hooks final : public Watcher {
     return true;
   }
 
+  void waited(Wait what, Owner* subject) noexcept override {
+    forget_finished_uses(what == Wait::timeline ? static_cast<backend::Stream*>(subject) : nullptr);
+  }
+
   void accessed(Owner& owner, MemoryRange memory, bool writes) override {
     if (memory.bytes == 0 || is_called_back()) return;
     const auto begin = reinterpret_cast<order::Address>(memory.address);

@@ -28,25 +28,36 @@ bool Log::add(const Access& access, const Moment& moment) {
     by_time_.splice(by_time_.end(), by_time_, same->second);
     return moved_in;
   }
-  make_room(access);
-  Uses made{{access, moment}};
-  dense_.emplace(access.begin, made.begin());
-  by_time_.splice(by_time_.end(), made);
+  erase_bytes(access.begin, access.end);
+  insert(by_time_.end(), {access, moment});
   return true;
 }
 
-void Log::make_room(const Access& access) {
-  for (auto entry = first_dense(access.begin);
-       entry != dense_.end() && entry->first < access.end;) {
+void Log::insert(Uses::iterator next, const Use& use) {
+  const Access& access = use.access;
+  Uses made{use};
+  index_.insert(access.begin, access.end, lane_);
+  try {
+    access.lattice ? (void)sparse_.emplace(access.begin, made.begin())
+                   : (void)dense_.emplace(access.begin, made.begin());
+  } catch (...) {
+    index_.erase(access.begin, access.end, lane_);
+    throw;
+  }
+  by_time_.splice(next, made);
+}
+
+void Log::erase_bytes(Address begin, Address end) {
+  for (auto entry = first_dense(begin); entry != dense_.end() && entry->first < end;) {
     const Uses::iterator old = (entry++)->second;
-    if (old->access.end > access.end) {
-      Uses rest{*old};
-      rest.front().access.begin = access.end;
-      dense_.emplace(access.end, rest.begin());
-      by_time_.splice(old, rest);
+    if (old->access.end > end) {
+      Use rest = *old;
+      rest.access.begin = end;
+      insert(old, rest);
     }
-    if (old->access.begin < access.begin) {
-      old->access.end = access.begin;
+    if (old->access.begin < begin) {
+      index_.insert(old->access.begin, begin, lane_);
+      index_.erase(old->access.begin, std::exchange(old->access.end, begin), lane_);
     } else {
       erase(old);
     }
@@ -59,9 +70,7 @@ bool Log::add_sparse(const Access& access, const Moment& moment) {
     erase(entry->second);
     break;
   }
-  Uses made{{access, moment}};
-  sparse_.emplace(access.begin, made.begin());
-  by_time_.splice(by_time_.end(), made);
+  insert(by_time_.end(), {access, moment});
   widest_sparse_ = std::max<std::size_t>(widest_sparse_, access.end - access.begin);
   return true;
 }
@@ -101,11 +110,17 @@ void Log::erase(Uses::iterator use) noexcept {
   } else {
     dense_.erase(use->access.begin);
   }
+  index_.erase(use->access.begin, use->access.end, lane_);
   by_time_.erase(use);
 }
 
-void Log::erase_through(Position position) noexcept {
-  while (!empty() && by_time_.front().moment.position <= position) erase(by_time_.begin());
+Moment Log::erase_through(Position position) noexcept {
+  Moment latest;
+  while (!empty() && by_time_.front().moment.position <= position) {
+    latest = std::move(by_time_.front().moment);
+    erase(by_time_.begin());
+  }
+  return latest;
 }
 
 void Log::erase_tenant(const void* tenant, Address begin, Address end) noexcept {

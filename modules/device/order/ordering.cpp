@@ -4,12 +4,13 @@ module;
 #include <array>
 #include <atomic>
 #include <boost/container/small_vector.hpp>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -25,27 +26,63 @@ namespace {
 
 using order::Moment;
 
+/// A stream with so many uses looks for finished ones now and then, at the cost of about one
+/// launch.
+constexpr std::size_t many_uses = 256;
+constexpr std::size_t commands_between_looks = 256;
+
 /// The running ordered streams. A position is a tick.
 struct Ordering {
   struct Lane {
     std::shared_ptr<Progress> timeline;
+    /// Empty once the stream has gone.
     Ref<backend::Device> device;
+    /// The uses up to this tick have been forgotten.
+    Tick forgotten = 0;
+    std::size_t commands = 0;
   };
 
   /// It comes after a timeline's, and is held across no call that can wait.
   std::mutex mutex;
-  order::Tracker tracker;
-  std::map<order::Lane, Lane> lanes;
+  order::Tracker tracker = order::Tracker::for_waiting_lanes();
+  std::unordered_map<order::Lane, Lane> lanes;
 };
 
 Ordering& ordering() { return support::per_process<Ordering>(); }
 
 bool is_host(const backend::Device& device) { return device.place().space == Space::host; }
 
+/// With the mutex held. The uses of failed work are kept, so that what conflicts with them fails
+/// too.
+void forget_finished(order::Lane number, Ordering::Lane& lane) noexcept {
+  const Tick ended = lane.timeline->completed();
+  if (ended == lane.forgotten || lane.timeline->failed(ended)) return;
+  ordering().tracker.settle({.lane = number, .position = ended});
+  lane.forgotten = ended;
+}
+
+/// With the mutex held, and the stream's timeline locked.
+void record(backend::Stream& stream, Tick tick, std::span<const order::Access> accesses) {
+  const order::Lane number = state_of(stream).order.lane;
+  Ordering::Lane& lane = ordering().lanes[number];
+  if (!lane.timeline) {
+    lane = {progress_of(stream), Ref<backend::Device>::share(stream.device())};
+    any_ordered = true;
+  }
+  for (const order::Access& access : accesses) watch(*static_cast<Owner*>(access.tenant));
+  ordering().tracker.record(number, tick, accesses);
+  // For a program that waits by events or raw calls, which say nothing of the ticks.
+  if (++lane.commands % commands_between_looks != 0) return;
+  if (ordering().tracker.size(number) < many_uses) return;
+  forget_finished(number, lane);
+  request_poll(stream);
+}
+
 /// A command of an ordered stream that must be waited for.
 struct Wait {
   Moment moment;
-  Ordering::Lane lane;
+  Point point;
+  Ref<backend::Device> device;
 };
 
 using Waits = boost::container::small_vector<Wait, 2>;
@@ -54,7 +91,7 @@ using Waits = boost::container::small_vector<Wait, 2>;
 void find_waits(order::Lane lane, std::span<const order::Access> accesses, Waits& waits) {
   for (const Moment& moment : ordering().tracker.waits(lane, accesses)) {
     const Ordering::Lane& other = ordering().lanes.at(moment.lane);
-    waits.push_back({moment, other});
+    waits.push_back({moment, {other.timeline, moment.position}, other.device});
   }
 }
 
@@ -66,25 +103,27 @@ Waits find_all_waits(std::span<const order::Access> accesses) {
   return waits;
 }
 
-/// False if the stream is being captured.
+/// False if the stream is being captured. Throws if the awaited work is known to have failed.
 bool queue_wait(backend::Stream& stream, const Wait& wait) {
-  const Point point{wait.lane.timeline, wait.moment.position};
-  if (point.timeline->passed(point.tick)) return true;
+  const Point& point = wait.point;
+  if (point.timeline->passed(point.tick)) {
+    point.timeline->require_success(point.tick);
+    return true;
+  }
   const OrderState& state = state_of(stream).order;
   const bool across =
-      is_host(*wait.lane.device) != is_host(stream.device()) && (state.run || state.await_word);
+      is_host(*wait.device) != is_host(stream.device()) && (state.run || state.await_word);
   if (!across) return order_after(stream, point);
   if (stream.is_capturing()) return false;
-  wait_across(stream, point, *wait.lane.device);
+  wait_across(stream, point, *wait.device);
   return true;
 }
 
-/// The driver reads such a source at once, so only the host can wait for its writers.
-void await_writers(order::Lane own, const backend::Copy& copy) {
-  const auto begin = reinterpret_cast<order::Address>(copy.from);
-  const std::array<order::Access, 1> read{{{.begin = begin, .end = begin + copy.bytes}}};
-  for (const Wait& wait : find_all_waits(read)) {
-    if (wait.moment.lane != own) await({wait.lane.timeline, wait.moment.position});
+/// Blocks this thread until the work that conflicts with `accesses` has finished.
+void await_all(std::span<const order::Access> accesses) {
+  for (const Wait& wait : find_all_waits(accesses)) {
+    await(wait.point);
+    wait.point.timeline->require_success(wait.point.tick);
   }
 }
 
@@ -112,9 +151,7 @@ class Enqueue {
       } else if (state_.ordered && may_join_capture && CaptureOrder::draw_in(stream_, footprint_)) {
         continue;
       }
-      if (state_.ordered && copy != nullptr && copy->reads_at_once && !stream_.is_capturing()) {
-        await_writers(state_.lane, *copy);
-      }
+      if (state_.ordered && copy != nullptr) await_conflicts(*copy);
       attempt(admission);
     }
     if (const auto capture = running_ ? capture_of(stream_) : nullptr)
@@ -126,22 +163,26 @@ class Enqueue {
   }
 
  private:
+  /// The waits that a copy needs of the caller, because its stream's would not do.
+  void await_conflicts(const backend::Copy& copy) {
+    const bool stalls = waits_in_driver(copy);
+    if (!(stalls || copy.reads_at_once) || stream_.is_capturing()) return;
+    if (stalls) return await_all(footprint_.spans());
+    // The driver reads such a source at once, before any wait of the stream's.
+    const auto begin = reinterpret_cast<order::Address>(copy.from);
+    await_all(std::array{order::Access{.begin = begin, .end = begin + copy.bytes}});
+  }
+
   /// The timeline is locked, unless it is diverted. So the next tick is this command's.
   bool admit(bool diverted) {
     // Another library's capture is not followed. One of Tenure's has only just begun.
     if (diverted) return capture_has_ended_ || !state_.has_capture;
-    const std::shared_ptr<Progress>& timeline = progress_of(stream_);
-    const Tick tick = timeline->submitted() + 1;
+    const Tick tick = progress_of(stream_)->submitted() + 1;
     if (state_.ordered && !footprint_.spans().empty()) {
       const std::scoped_lock lock(ordering().mutex);
       find_waits(state_.lane, footprint_.spans(), waits_);
       if (!waits_.empty()) return false;
-      if (!ordering().lanes.contains(state_.lane)) {
-        ordering().lanes.emplace(
-            state_.lane, Ordering::Lane{timeline, Ref<backend::Device>::share(stream_.device())});
-      }
-      for (const order::Access& span : footprint_.spans()) watch(*static_cast<Owner*>(span.tenant));
-      ordering().tracker.record(state_.lane, tick, footprint_.spans());
+      record(stream_, tick, footprint_.spans());
     }
     // What came from another stream usually goes back to one, and a fence that was recorded only
     // then would cover later work too.
@@ -222,14 +263,31 @@ void forget_order_of(Owner& owner) noexcept {
   ordering().tracker.forget(&owner);
 }
 
+void forget_finished_uses(backend::Stream* only) noexcept {
+  if (only != nullptr && !state_of(*only).order.ordered) return;
+  const std::scoped_lock lock(ordering().mutex);
+  if (only == nullptr) {
+    for (auto& [number, lane] : ordering().lanes) forget_finished(number, lane);
+  } else if (const auto lane = ordering().lanes.find(state_of(*only).order.lane);
+             lane != ordering().lanes.end()) {
+    forget_finished(lane->first, lane->second);
+  }
+}
+
 void end_order(backend::Stream& stream) noexcept {
   const OrderState& state = state_of(stream).order;
   if (state.checked) LockedChecker()->closed(stream);
   if (!state.ordered) return;
   const std::scoped_lock lock(ordering().mutex);
-  ordering().tracker.settle(ordering().tracker.now(state.lane));
+  const Tick last = ordering().tracker.now(state.lane).position;
+  if (progress_of(stream)->failed(last)) {
+    ordering().lanes.find(state.lane)->second.device =
+        {};  // Its uses stay, to pass the failure on.
+  } else {
+    ordering().tracker.settle({.lane = state.lane, .position = last});
+    ordering().lanes.erase(state.lane);
+  }
   ordering().tracker.close(state.lane);
-  ordering().lanes.erase(state.lane);
 }
 
 }  // namespace tenure::detail

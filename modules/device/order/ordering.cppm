@@ -18,8 +18,10 @@ import :footprint;
 namespace tenure::detail {
 
 void forget_order_of(Owner& owner) noexcept;
+/// Of one stream and of the work that it has waited for, or with null of all streams.
+void forget_finished_uses(backend::Stream* only) noexcept;
 /// Makes later work on `stream` wait for `point`, which is of a stream of the other sort: the
-/// host's for a GPU's, or the reverse.
+/// host's for a GPU's, or the reverse. If that work fails, so does `stream`.
 void wait_across(backend::Stream& stream, const Point& point, backend::Device& producer);
 
 /// The order within one capture. Nothing runs there, so a wait is an event, which becomes an edge.

@@ -12,7 +12,7 @@ namespace {
 
 constexpr Address base = 1000;
 constexpr std::size_t bytes = 96;
-constexpr Lane lanes = 4;
+constexpr Lane most_lanes = 24;
 
 Access range(Address begin, Address end, bool writes, void* tenant = nullptr) {
   return {.begin = begin, .end = end, .tenant = tenant, .writes = writes};
@@ -20,12 +20,12 @@ Access range(Address begin, Address end, bool writes, void* tenant = nullptr) {
 
 class Model {
  public:
-  explicit Model(unsigned seed) : random_(seed) {}
+  Model(unsigned seed, Lane lanes) : random_(seed), lanes_(lanes) {}
 
   /// Gives how many accesses met a conflict.
   int run() {
     for (int step = 0; step < 300 && !testing::Test::HasFailure(); ++step) {
-      const Lane lane = 1 + random_() % lanes;
+      const Lane lane = 1 + random_() % lanes_;
       const auto action = random_() % 20;
       if (action < 12) {
         command(lane);
@@ -100,9 +100,10 @@ class Model {
   }
 
   std::mt19937 random_;
+  Lane lanes_;
   Tracker tracker_;
   std::vector<Command> commands_;
-  std::array<Commands, lanes + 1> before_{};
+  std::array<Commands, most_lanes + 1> before_{};
   Commands settled_;
   int conflicts_ = 0;
 };
@@ -111,9 +112,77 @@ TEST(Tracker, FindsWhatTheModelDoes) {
   int conflicts = 0;
   for (unsigned seed = 1; seed <= 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    conflicts += Model(seed).run();
+    conflicts += Model(seed, seed % 2 == 0 ? 4 : most_lanes).run();
   }
   EXPECT_GT(conflicts, 1000);
+}
+
+/// Follows all that `access` must wait for, and records it. Gives the waits.
+std::vector<Moment> admit(Tracker& tracker, Lane lane, Position position, const Access& access) {
+  std::vector<Moment> all;
+  for (;;) {
+    const std::span<const Moment> waits = tracker.waits(lane, {&access, 1});
+    if (waits.empty()) break;
+    const std::size_t earlier = all.size();
+    all.insert(all.end(), waits.begin(), waits.end());
+    for (const Moment& wait : std::span(all).subspan(earlier)) tracker.follow(lane, wait);
+  }
+  tracker.record(lane, position, {&access, 1});
+  return all;
+}
+
+TEST(Tracker, WaitingLanesFollowEveryConflictAndWaitForNothingElse) {
+  constexpr std::size_t count = 400;
+  using Commands = std::bitset<count + 1>;
+  for (unsigned seed = 1; seed <= 20 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Tracker tracker = Tracker::for_waiting_lanes();
+    // By position, which is unique: each command's lane and access, and all that end with it.
+    std::vector<std::pair<Lane, Access>> given(count + 1);
+    std::vector<Commands> ended(count + 1);
+    std::array<Commands, most_lanes + 1> before{};
+    Commands settled;
+    for (Position position = 1; position <= count; ++position) {
+      const Lane lane = 1 + random() % most_lanes;
+      const Address begin = base + random() % 200;
+      const Access access = range(begin, begin + 1 + random() % (2 * seed), random() % 3 == 0);
+      for (const Moment& wait : admit(tracker, lane, position, access)) {
+        EXPECT_TRUE(conflict(given[wait.position].second, access));
+        EXPECT_LE(wait.clock ? wait.clock->size() : 0, Tracker::longest_clock);
+        before[lane] |= ended[wait.position];
+      }
+      for (Position earlier = 1; earlier < position; ++earlier) {
+        if (before[lane][earlier] || settled[earlier]) continue;
+        EXPECT_FALSE(conflict(given[earlier].second, access)) << earlier << " and " << position;
+      }
+      given[position] = {lane, access};
+      ended[position] = before[lane].set(position);
+      if (random() % 50 != 0) continue;
+      const Position finished = 1 + random() % position;
+      tracker.settle({.lane = given[finished].first, .position = finished});
+      settled |= ended[finished];
+    }
+  }
+}
+
+TEST(Tracker, MemoryThatPassesThroughManyLanesKeepsFewUses) {
+  Tracker tracker = Tracker::for_waiting_lanes();
+  for (Position position = 1; position <= 1000; ++position) {
+    const auto waits = admit(tracker, 1 + position % 400, position, range(base, base + 8, true));
+    EXPECT_EQ(waits.size(), position > 1 ? 1U : 0U);
+    ASSERT_LE(tracker.size(), 4U);
+  }
+}
+
+TEST(Tracker, TheEndOfALongChainSettlesAllOfIt) {
+  Tracker tracker = Tracker::for_waiting_lanes();
+  for (Lane lane = 1; lane <= 100; ++lane) {
+    admit(tracker, lane, 1, range(base + lane - 1, base + lane, false));
+    admit(tracker, lane, 2, range(base + lane, base + lane + 1, true));
+  }
+  tracker.settle({.lane = 100, .position = 2});
+  EXPECT_EQ(tracker.size(), 0U);
 }
 
 TEST(Tracker, RemembersNoMoreThanTheLiveMemoryNeeds) {
