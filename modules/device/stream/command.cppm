@@ -141,8 +141,14 @@ namespace tenure::detail {
 /// The driver reads ordinary host memory as soon as it is asked to copy from it, not in the
 /// stream's order. So this first waits for earlier work that may write `memory` on the host.
 void await_host_writes(backend::Sink& sink, const Handle& memory);
-/// Waits for what the sink has been given, if it is a stream that is running it.
-void await_earlier_work(backend::Sink& sink);
+/// Whether the driver waits for the stream's earlier work inside the call that makes this copy. It
+/// holds up other threads meanwhile, so Tenure waits first.
+[[nodiscard]] bool waits_in_driver(const backend::Copy& copy) noexcept;
+/// Waits for what the sink has been given, and for the producers of `uses`, if it is a stream that
+/// is running its work. Any of `uses` may be null.
+void await_earlier_work(backend::Sink& sink, std::span<Owner* const> uses);
+/// Before a smaller copy from ordinary host memory: waits until the driver has room to stage it.
+void make_room_in_driver(backend::Sink& sink, std::size_t bytes);
 
 /// What is wrong with an argument that has passed `check_argument`, or nothing.
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,

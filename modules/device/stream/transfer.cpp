@@ -110,10 +110,10 @@ void copy_run(Sink& sink, Copy run, const Handle& to, const Handle& from, Place 
     }
   }
   if (run.reads_at_once) detail::await_host_writes(sink, from);
-  constexpr std::size_t staged_at_once = 64 << 10;
-  if ((run.blocks || (run.reads_at_once && run.bytes > staged_at_once)) &&
-      detail::time_limits != 0) {
-    detail::await_earlier_work(sink);
+  if (detail::waits_in_driver(run)) {
+    detail::await_earlier_work(sink, std::array{to.owner(), from.owner(), retain.owner()});
+  } else if (run.reads_at_once) {
+    detail::make_room_in_driver(sink, run.bytes);
   }
   submit(sink, run, to, from, retain);
 }
