@@ -2,6 +2,7 @@
 module;
 #include <cuda.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -36,6 +37,17 @@ void enqueue(const ContextScope& api, CUstream stream, backend::Copy copy) {
                      address(copy.to), static_cast<CUcontext>(copy.to_device), address(copy.from),
                      static_cast<CUcontext>(copy.from_device), copy.bytes, stream),
                  "copy");
+  }
+  // While it copies ordinary host memory, the driver lets no other thread make an event or a
+  // stream.
+  constexpr std::size_t piece = std::size_t{16} << 20U;
+  if ((copy.blocks || copy.reads_at_once) && copy.bytes > piece) {
+    check(api->cuStreamIsCapturing(stream, &capture), "copy");
+    for (; capture == CU_STREAM_CAPTURE_STATUS_NONE && copy.bytes > piece; copy.bytes -= piece) {
+      check(api->cuMemcpyAsync(address(copy.to), address(copy.from), piece, stream), "copy");
+      copy.to = static_cast<std::byte*>(copy.to) + piece;
+      copy.from = static_cast<const std::byte*>(copy.from) + piece;
+    }
   }
   check(api->cuMemcpyAsync(address(copy.to), address(copy.from), copy.bytes, stream), "copy");
 }
