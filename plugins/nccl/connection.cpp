@@ -27,13 +27,11 @@ class Watchdogs {
     [[maybe_unused]] static const int registered = std::atexit(end_all);
     const std::scoped_lock lock(all().mutex_);
     all().running_.insert(&connection);
-    ++detail::time_limits;
   }
 
   static void remove(Connection& connection) noexcept {
     const std::scoped_lock lock(all().mutex_);
     all().running_.erase(&connection);
-    --detail::time_limits;
     all().changed_.notify_all();
   }
 
