@@ -872,7 +872,7 @@ def set_pending_budget(budget: int | None, /) -> int | None:
     """None turns it off. Returns the previous budget."""
 
 def wait_until_unused(handle: Tensor | Handle) -> None:
-    """Waits for the work so far that named this tensor or handle itself."""
+    """Waits for the work so far that uses this tensor or handle, also through a graph."""
 
 def wait_until_ready(handle: Tensor | Handle) -> None:
     """Waits for the work that allocates or produces this tensor or handle."""

@@ -141,6 +141,7 @@ struct State {
   State() {
     static PyMethodDef stop{"stop_background_collection",
                             [](PyObject* /*self*/, PyObject* /*none*/) {
+                              without_gil(tenure::detail::finish_host_work);
                               without_gil(stop_background_collection);
                               return Py_NewRef(Py_None);
                             },

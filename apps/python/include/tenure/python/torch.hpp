@@ -140,6 +140,7 @@ class Storage final : public Owner, public tenure::detail::Anchored {
       : Owner(storage_kind(), std::move(import)),
         tensor(Object(Py_NewRef(object))),
         storage_(std::move(storage)) {
+    stay_out_of_routes();
     if (tenure::detail::checking) anchor = the<Anchors>().of(storage_.get());
   }
 
