@@ -57,6 +57,7 @@ void* Owner::native() {
 }
 
 MemoryRange Owner::memory_range() const noexcept { return {}; }
+detail::Holdings Owner::holdings() const noexcept { return {.memory = memory_range()}; }
 void Owner::for_each_owner(const Visitor& /*visit*/) const {}
 const void* Owner::domain() const noexcept { return nullptr; }
 void Owner::destroy() noexcept { delete this; }

@@ -40,6 +40,17 @@ export struct MemoryRange {
   std::size_t bytes = 0;
 };
 
+namespace detail {
+/// What an owner with no handle left keeps from the rest of the program, for the pending budget.
+export struct Holdings {
+  /// With the padding, or the rest of the page.
+  MemoryRange memory{};
+  /// Names a thing that a process can have only some hundreds of, such as a descriptor or a pool.
+  const void* scarce = nullptr;
+};
+inline Holdings holdings_of(const Owner& owner) noexcept;
+}  // namespace detail
+
 /// A node of the lifetime graph. Derive from it, release the resource in the destructor, and create
 /// it with `make_owner`. The destructor runs once, after the last handle and the last use.
 ///
@@ -134,6 +145,7 @@ export class Owner {
   friend detail::Stamps& detail::stamps_of(Owner& owner) noexcept;
   friend detail::Edges& detail::edges_of(Owner& owner) noexcept;
   friend std::size_t detail::count_of(const Owner& owner) noexcept;
+  friend detail::Holdings detail::holdings_of(const Owner& owner) noexcept;
   friend void detail::watch(Owner& owner) noexcept;
   friend void detail::introduce(Owner& owner) noexcept;
   friend void detail::for_each_edge(Owner& owner, const Visitor& visit);
@@ -153,6 +165,9 @@ export class Owner {
   /// resource to later work there. It must not touch the queue, which is not locked. If it returns
   /// true the owner is treated as after `release_on`, and may be asked again.
   virtual bool leave_for_reuse(const detail::Progress& timeline, detail::Tick last_use) noexcept;
+
+  /// Unless overridden, the `memory_range`.
+  [[nodiscard]] virtual detail::Holdings holdings() const noexcept;
 
   inline void share() noexcept { ++count_; }
   inline void drop() noexcept {
@@ -197,6 +212,9 @@ export class Owner {
 inline detail::Stamps& detail::stamps_of(Owner& owner) noexcept { return owner.stamps_; }
 inline detail::Edges& detail::edges_of(Owner& owner) noexcept { return owner.edges_; }
 inline std::size_t detail::count_of(const Owner& owner) noexcept { return owner.count_; }
+inline detail::Holdings detail::holdings_of(const Owner& owner) noexcept {
+  return owner.holdings();
+}
 inline void detail::watch(Owner& owner) noexcept { publish(owner.watched_, true); }
 
 }  // namespace tenure

@@ -173,8 +173,11 @@ bool Disposal::release_in_order(Track& track) noexcept {
     return false;
   }
   owner_.released_in_order_ = true;
-  if (!stamps_origin) return true;
-  origin->stamps_.mark_used(track, track.begin_tick());
+  // A pool gives back only what the host has seen to be free, so a fence must be able to follow. On
+  // an exposed queue the enqueue that has come here records one.
+  if (!stamps_origin && track.exposed()) return true;
+  const Tick tick = track.begin_tick();
+  if (stamps_origin) origin->stamps_.mark_used(track, tick);
   try {
     track.end_tick();
   } catch (...) {  // NOLINT(bugprone-empty-catch)
