@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "tests/sim/pools.hpp"
 #include "tests/sim/state.hpp"
 
 namespace sim {
@@ -158,7 +159,9 @@ CUresult cuStreamSynchronize(CUstream handle) {
     refuse_in_capture(stream_of(handle)->capture);
     std::shared_ptr<double> end;
     enqueue(handle, CU_GRAPH_NODE_TYPE_EMPTY, [&](std::deque<Op>& ops) { end = mark_end(ops); });
+    note_mark(*stream_of(handle), end);
     wait_until([&] { return reached(end); });
+    note_host_wait(end);
   });
 }
 
@@ -202,6 +205,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
       state().events[event]->capture_tail = stream->capture_tail;
     } else {
       enqueue(handle, CU_GRAPH_NODE_TYPE_EVENT_RECORD, record_event(event));
+      note_mark(*stream, state().events[event]->reached_at);
     }
   });
 }
@@ -241,7 +245,9 @@ CUresult cuEventSynchronize(CUevent event) {
         !state().events[event]->lets_sleep && !reached(state().events[event]->reached_at)) {
       violation("a wait spins, though the program has asked that waits sleep");
     }
-    wait_until([mark = state().events[event]->reached_at] { return reached(mark); });
+    const std::shared_ptr<double> mark = state().events[event]->reached_at;
+    wait_until([&] { return reached(mark); });
+    note_host_wait(mark);
   });
 }
 
