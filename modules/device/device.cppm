@@ -16,6 +16,7 @@ export import :command;
 export import :conversion;
 export import :core_dump;
 export import :event;
+export import :expiry;
 export import :handle;
 export import :host_data;
 export import :kernel;
