@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
-from multiprocessing import reduction, resource_sharer
+from multiprocessing import reduction
 from typing import Any
 
+from . import _offers
 from ._tenure import Device, Stream, Tensor, Unavailable, export_memory, import_memory
 
 
@@ -21,19 +22,13 @@ def _find_device(ordinal: int, pci_address: str) -> Device:
 
 def _rebuild(
     where: tuple[int, str],
-    passed: resource_sharer.DupFd | None,
+    ticket: _offers.Ticket | None,
     view: dict[str, Any],
     read_only: bool,
 ) -> Tensor:
-    if passed is None:
+    if ticket is None:
         return _find_device(*where).shareable_memory().empty(view["shape"], view["dtype"])
-    try:
-        descriptor = passed.detach()
-    except (FileNotFoundError, ConnectionError, EOFError) as error:
-        raise Unavailable(
-            "receive a tensor: the process that sent it has ended; it must stay until the tensor "
-            "has been received"
-        ) from error
+    descriptor = _offers.redeem(ticket)
     try:
         tensor = import_memory(_find_device(*where), descriptor, **view)
     finally:
@@ -44,7 +39,7 @@ def _rebuild(
 def _reduce(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     device = tensor.device
     view: dict[str, Any] = {"shape": tensor.shape, "dtype": tensor.dtype}
-    passed = None
+    ticket = None
     on_gpu = tensor.place.startswith("cuda:")
     if tensor.size != 0 or not on_gpu:
         if on_gpu:
@@ -53,9 +48,9 @@ def _reduce(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
         exported = export_memory(tensor)
         view.update(bytes=exported.bytes, offset=exported.offset, strides=tensor.strides)
         # Even for a new process: nothing says when an inherited one can be closed.
-        passed = resource_sharer.DupFd(exported.descriptor.value)
+        ticket = _offers.offer(tensor, tensor.address - exported.offset, exported.descriptor.value)
     where = (int(tensor.place.partition(":")[2]), device.properties.pci_address)
-    return _rebuild, (where, passed, view, tensor.is_read_only)
+    return _rebuild, (where, ticket, view, tensor.is_read_only)
 
 
 reduction.register(Tensor, _reduce)

@@ -59,6 +59,59 @@ def test_a_tensor_crosses_a_queue_with_no_copy(gpu, driver):
     assert download(whole[0]).tolist() == [5, 5, 5]
 
 
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def describe_views(pipe):
+    whole = pipe.recv()
+    before = open_descriptors()
+    views = pipe.recv()
+    pipe.send(([view.address - whole.address for view in views], open_descriptors() - before))
+    pipe.send(views[1])
+    pipe.recv()
+
+
+def test_the_views_of_an_allocation_share_one_mapping_and_one_descriptor(gpu):
+    whole = shared(gpu, np.zeros(100, np.int32))
+    ours, theirs = spawn.Pipe()
+    child = spawn.Process(target=describe_views, args=(theirs,), daemon=True)
+    child.start()
+    ours.send(whole)
+    before = open_descriptors()
+    views = ForkingPickler.dumps([whole[index:] for index in range(100)])
+    assert open_descriptors() - before < 5
+    ours.send_bytes(views)
+    assert ours.poll(60)
+    offsets, descriptors = ours.recv()
+    returned = ours.recv()
+    ours.send(None)
+    child.join()
+    assert offsets == list(range(0, 400, 4))
+    assert descriptors == 0
+    assert returned.address == whole[1:].address
+
+
+def test_a_second_load_of_one_pickle_says_that_it_has_been_received(gpu, capfd):
+    tensor = shared(gpu, np.ones(2, np.int8))
+    first, second = ForkingPickler.dumps(tensor), ForkingPickler.dumps(tensor)
+    ForkingPickler.loads(first)
+    with pytest.raises(tenure.UsageError, match="already been received"):
+        ForkingPickler.loads(first)
+    assert download(ForkingPickler.loads(second)).tolist() == [1, 1]
+    assert capfd.readouterr().err == ""
+
+
+def test_a_sender_holds_a_tensor_until_it_has_been_received(gpu):
+    before = held_bytes(gpu)
+    used = gpu.shareable_memory().statistics().used_bytes
+    pickled = ForkingPickler.dumps(shared(gpu, np.ones(2, np.int8)))
+    tenure.synchronize()
+    assert download(ForkingPickler.loads(pickled)).tolist() == [1, 1]
+    assert eventually(lambda: gpu.shareable_memory().statistics().used_bytes <= used)
+    assert not SIMULATED or eventually(lambda: held_bytes(gpu) <= before)
+
+
 def export_until_told(pipe):
     gpu = tenure.Device.cuda(0)
     tensor = gpu.shareable_memory().empty(1 << 24, "int32")
