@@ -37,6 +37,7 @@ struct EventOptions {
 
 struct PoolOptions {
   /// Unused memory is given back, at the next synchronization, while the pool holds more than this.
+  /// With no threshold, memory is given back once it has been unused for 5 seconds.
   std::size_t release_threshold_bytes = unlimited;
   /// Past this, which the driver rounds up, allocations fail.
   std::size_t max_bytes = unlimited;
@@ -111,12 +112,15 @@ class Device : public Handle {
   /// Another stream-ordered pool, with statistics and limits of its own.
   [[nodiscard]] MemoryResource create_pool(PoolOptions options = {}) const;
 
-  // Freeing the next four stalls a GPU, so it is put off until the device's streams are idle.
+  // Freeing the next two stalls a GPU, so it is put off until the device's streams are idle.
 
   /// One `cuMemAlloc` for each buffer, for code that cannot take pool memory.
   [[nodiscard]] MemoryResource plain_memory() const;
   /// Memory that migrates between the host and devices. See `prefetch` and `advise`.
   [[nodiscard]] MemoryResource managed_memory() const;
+
+  // The next two are freed after their last use.
+
   /// Each buffer reserves `capacity` bytes of addresses, and `MemoryResource::grow` fills them.
   [[nodiscard]] MemoryResource create_virtual_memory(std::size_t capacity) const;
   /// Memory for `export_memory`. Each buffer takes whole pages of its own, usually of 2 MiB.

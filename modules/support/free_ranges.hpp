@@ -50,11 +50,16 @@ class FreeRanges {
     return remove(std::prev(after));
   }
 
+  /// Whether all of a chunk is unused.
+  [[nodiscard]] bool has_chunk(std::uintptr_t chunk, std::size_t size) const {
+    const auto first = by_address_.find(chunk);
+    return first != by_address_.end() && first->second.size == size;
+  }
+
   /// Takes a chunk, if all of it is unused.
   [[nodiscard]] bool take_chunk(std::uintptr_t chunk, std::size_t size) {
-    const auto first = by_address_.find(chunk);
-    if (first == by_address_.end() || first->second.size != size) return false;
-    remove(first);
+    if (!has_chunk(chunk, size)) return false;
+    remove(by_address_.find(chunk));
     return true;
   }
 

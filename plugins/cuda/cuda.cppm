@@ -9,6 +9,7 @@ module;
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -35,9 +36,13 @@ struct Kinds {
   /// For what is put off: until it is out of a drop, and until the device is idle.
   Kind cleanup;
   Kind retired;
+  /// For buffers of mapped pages. Unmapping them is slow, but waits for no work.
+  Kind mapped;
 };
 
 class Resource;
+/// shareable.cpp
+struct Mapping;
 
 /// A device's primary context, and what all its resources share. They all depend on it.
 class Context final : public Owner {
@@ -77,6 +82,8 @@ class Context final : public Owner {
     std::mutex mutex;
     std::vector<int> peers;
     std::unordered_set<Resource*> resources;
+    /// What has been exported or imported, by the tag on its descriptors.
+    std::map<std::uint64_t, std::weak_ptr<Mapping>> mappings;
   } sharing;
 
  private:
@@ -190,6 +197,8 @@ class Resource : public Allocator {
   void unlist() noexcept;
   /// An owner whose release, once the device is idle, is `action`.
   [[nodiscard]] Handle when_idle(Handle origin, std::function<void()> action) const;
+  /// Runs `action` soon, but not in a drop. Until then `held` counts against the pending budget.
+  void clean_up_later(detail::Holdings held, std::function<void()> action) const;
 
   const Kinds kinds;
   Context& context;
@@ -211,6 +220,10 @@ class Tally {
   std::atomic<std::size_t> used_{0};
   std::atomic<std::size_t> peak_{0};
 };
+
+[[nodiscard]] inline std::size_t round_up(std::size_t bytes, std::size_t step) noexcept {
+  return (bytes + step - 1) / step * step;
+}
 
 /// Full access for one device.
 CUmemAccessDesc access_for(int ordinal) noexcept;

@@ -71,7 +71,8 @@ Kinds::Kinds(backend::Registrar& registrar)
       kernel(registrar.kind("cuda.kernel")),
       partition(registrar.kind("cuda.partition", {.release = Release::when_idle})),
       cleanup(registrar.kind("cuda.cleanup", {.may_wait = true})),
-      retired(registrar.kind("cuda.retired", {.release = Release::when_idle})) {}
+      retired(registrar.kind("cuda.retired", {.release = Release::when_idle})),
+      mapped(Kind("buffer", {.may_wait = true})) {}
 
 Device::Device(const Kinds& all_kinds, const Ref<Context>& primary)
     : backend::Device(all_kinds.device, Handle(primary),

@@ -38,6 +38,13 @@ class Direct final : public Resource {
   MemoryStatistics statistics() override { return tally_.statistics(); }
 
  private:
+  /// The driver packs small allocations, and gives whole pages to the rest.
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    constexpr std::size_t grain = 512;
+    constexpr std::size_t page = std::size_t{2} << 20U;
+    return {{given.address, round_up(given.bytes, given.bytes > page / 2 ? page : grain)}};
+  }
+
   Tally tally_;
 };
 

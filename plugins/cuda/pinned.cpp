@@ -26,9 +26,8 @@ constexpr std::size_t grain = 512;
 /// Smaller buffers have chunks of their own, so that one which lasts holds no large chunk.
 constexpr std::size_t large = std::size_t{1} << 20U;
 
-std::size_t round_up(std::size_t bytes, std::size_t step) {
-  return (bytes + step - 1) / step * step;
-}
+/// Up to this much unused memory is not worth a stall.
+constexpr std::size_t least_to_expire = std::size_t{64} << 20U;
 
 /// Powers of two fit one another's requests best. Where that would waste much, there are eight
 /// sizes to each doubling.
@@ -37,9 +36,13 @@ std::size_t chunk_size(std::size_t size) {
   return size <= huge ? std::bit_ceil(size) : round_up(size, std::bit_floor(size) / 8);
 }
 
-class PinnedPool final : public Resource {
+class PinnedPool final : public Resource, detail::Expiring {
  public:
-  explicit PinnedPool(Device& device) : Resource(device, Space::pinned, Release::after_use, true) {}
+  explicit PinnedPool(Device& device)
+      : Resource(device, Space::pinned, Release::after_use, true),
+        Expiring(static_cast<Owner&>(*this)) {
+    allow_weak_access();
+  }
 
   ~PinnedPool() override {
     release_quietly([this] { free_chunks(0); });
@@ -55,6 +58,7 @@ class PinnedPool final : public Resource {
       lock.unlock();
       const std::uintptr_t chunk = new_chunk(size);
       if (chunk == 0) return nullptr;
+      schedule_expiry();
       lock.lock();
       range = {chunk, size, chunk};
       add_chunk(*range);
@@ -69,8 +73,9 @@ class PinnedPool final : public Resource {
   void deallocate(void* data, std::size_t bytes, void* /*stream*/) override {
     const std::size_t size = round_up(bytes, grain);
     std::unique_lock lock(mutex_);
-    const std::uintptr_t chunk = std::prev(chunks_.upper_bound(address(data)))->first;
-    sort_of(size).unused.add({address(data), size, chunk});
+    auto& [base, chunk] = *std::prev(chunks_.upper_bound(address(data)));
+    sort_of(size).unused.add({address(data), size, base});
+    chunk.last_used = interval_;
     statistics_.used_bytes -= size;
     sort_of(size).used -= size;
     shrink_if_too_large(lock);
@@ -95,7 +100,40 @@ class PinnedPool final : public Resource {
     std::size_t peak = 0;
   };
 
+  struct Chunk {
+    std::size_t size = 0;
+    /// The interval of expiry in which a buffer was last freed from it.
+    std::uint64_t last_used = 0;
+  };
+
   std::size_t free_bytes() override { return unlimited; }
+
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    return {{given.address, round_up(given.bytes, grain)}};
+  }
+
+  bool expire() override {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t ended = interval_++;
+    std::size_t expired = 0;
+    for (const auto& [base, chunk] : chunks_) {
+      const auto has_all = [&](const Sort& sort) {
+        return sort.unused.has_chunk(base, chunk.size);
+      };
+      if (chunk.last_used < ended && std::ranges::any_of(sorts_, has_all)) expired += chunk.size;
+    }
+    const bool holds_more = statistics_.reserved_bytes > least_to_expire;
+    if (expired <= least_to_expire || std::exchange(expiring_, true)) return holds_more;
+    lock.unlock();
+    (void)when_idle(Handle::share(*this), [this] {
+      std::unique_lock again(mutex_);
+      expiring_ = false;
+      const std::uint64_t last_ended = interval_ - 1;
+      again.unlock();
+      free_chunks(0, last_ended);
+    });
+    return true;
+  }
 
   Sort& sort_of(std::size_t size) { return sorts_[size < large ? 0 : 1]; }
   [[nodiscard]] std::size_t most_to_keep() const { return 2 * (sorts_[0].peak + sorts_[1].peak); }
@@ -113,7 +151,7 @@ class PinnedPool final : public Resource {
   /// `first` is the part of it that is in use.
   void add_chunk(support::FreeRanges::Range first) {
     const std::size_t size = chunk_size(first.size);
-    chunks_.emplace(first.chunk, size);
+    chunks_.emplace(first.chunk, Chunk{.size = size});
     if (size > first.size) {
       sort_of(first.size).unused.add({first.chunk + first.size, size - first.size, first.chunk});
     }
@@ -137,16 +175,18 @@ class PinnedPool final : public Resource {
     });
   }
 
-  /// The smallest first, since the others can do all that they can.
-  void free_chunks(std::size_t keep) {
+  /// The smallest first, since the others can do all that they can. It spares those that have been
+  /// used in the interval `spare_from` or later.
+  void free_chunks(std::size_t keep, std::uint64_t spare_from = UINT64_MAX) {
     std::unique_lock lock(mutex_);
     std::vector<std::pair<std::size_t, std::uintptr_t>> by_size;
-    for (const auto& [chunk, size] : chunks_) by_size.emplace_back(size, chunk);
+    for (const auto& [base, chunk] : chunks_) by_size.emplace_back(chunk.size, base);
     std::ranges::sort(by_size);
     for (const auto& [size, chunk] : by_size) {
       if (statistics_.reserved_bytes <= keep) return;
       const auto still = chunks_.find(chunk);
-      if (still == chunks_.end() || still->second != size) continue;
+      if (still == chunks_.end() || still->second.size != size) continue;
+      if (still->second.last_used >= spare_from) continue;
       if (!sorts_[0].unused.take_chunk(chunk, size) && !sorts_[1].unused.take_chunk(chunk, size))
         continue;
       chunks_.erase(still);
@@ -159,11 +199,14 @@ class PinnedPool final : public Resource {
 
   const std::size_t installed_bytes_ = support::installed_memory();
   std::mutex mutex_;
-  /// Each one's size, by its address.
-  std::map<std::uintptr_t, std::size_t> chunks_;
+  /// By address.
+  std::map<std::uintptr_t, Chunk> chunks_;
   std::array<Sort, 2> sorts_;
   MemoryStatistics statistics_;
+  std::uint64_t interval_ = 0;
+  // Whether each job already waits for the device to be idle.
   bool shrinking_ = false;
+  bool expiring_ = false;
 };
 
 }  // namespace

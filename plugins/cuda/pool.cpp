@@ -6,6 +6,7 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 #include <string>
 #include <utility>
 
@@ -26,12 +27,45 @@ bool has_pools(const Device& device) {
   return device.context.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0;
 }
 
-class Pool final : public Resource {
+/// How much of a pool has been given out during the current interval of expiry.
+class Demand {
+ public:
+  struct Span {
+    std::size_t least = 0;
+    std::size_t most = 0;
+  };
+
+  void add(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    span_.most = std::max(span_.most, now_ += bytes);
+  }
+  void remove(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    span_.least = std::min(span_.least, now_ -= bytes);
+  }
+  /// Gives the interval that has ended.
+  Span begin_interval() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(span_, {now_, now_});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::size_t now_ = 0;
+  Span span_;
+};
+
+class Pool final : public Resource, detail::Expiring {
  public:
   /// The default pool lasts as long as its device, so it may as well wait until that is idle, which
   /// saves each free a stamp. Any other must give its memory back after its last use.
   Pool(Device& device, const PoolOptions& options, bool is_default)
-      : Resource(device, Space::cuda, Release::in_order, is_default) {
+      : Resource(device, Space::cuda, Release::in_order, is_default),
+        Expiring(static_cast<Owner&>(*this)),
+        is_default_(is_default),
+        always_kept_(
+            options.release_threshold_bytes == unlimited ? 0 : options.release_threshold_bytes) {
+    allow_weak_access();
     detail::AllocatorState& state = state_of(*this);
     state.is_pool = true;
     state.max_bytes = options.max_bytes;
@@ -60,17 +94,12 @@ class Pool final : public Resource {
     detail::forget_kept(*this);
     unlist();
     release_quietly([this] {
-      const auto destroy = [current = context.get(), pool = pool_, stream = housekeeping_] {
+      clean_up_later(holdings(), [current = context.get(), pool = pool_, stream = housekeeping_] {
+        release_quietly([&] { trim_pool(current, pool, stream, 0); });
         release_quietly(
             [&] { check(RelaxedScope(current)->cuMemPoolDestroy(pool), "destroy a memory pool"); });
         check(RelaxedScope(current)->cuStreamDestroy(stream), "destroy a memory pool");
-      };
-      const auto empty = [current = context.get(), stream = housekeeping_](CUmemoryPool pool) {
-        release_quietly([&] { trim_pool(current, pool, stream, 0); });
-      };
-      // Emptying it stalls nobody, so only what is left waits for an idle device.
-      (void)own(pool_, empty,
-                {.kind = kinds.cleanup, .keeps_alive = when_idle(Handle::share(context), destroy)});
+      });
     });
   }
 
@@ -88,13 +117,16 @@ class Pool final : public Resource {
       check(api->cuStreamSynchronize(housekeeping_), "allocate");
       free.dismiss();
     }
+    demand_.add(bytes);
+    schedule_expiry();
     return pointer(memory);
   }
 
-  void deallocate(void* data, std::size_t /*bytes*/, void* stream) override {
+  void deallocate(void* data, std::size_t bytes, void* stream) override {
     const CUresult result = RelaxedScope(context_for(stream, context.get()))
                                 ->cuMemFreeAsync(address(data), or_ours(stream));
     check_unless_dead(result, "free memory");
+    demand_.remove(bytes);
   }
 
   void trim(std::size_t keep) override {
@@ -116,6 +148,40 @@ class Pool final : public Resource {
   }
 
  private:
+  [[nodiscard]] std::size_t reserved_bytes() const {
+    cuuint64_t bytes = 0;
+    check_unless_dead(
+        RelaxedScope(context.get())
+            ->cuMemPoolGetAttribute(pool_, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes),
+        "get a pool's size");
+    return bytes;
+  }
+
+  /// Each pool takes addresses for twice the device's memory.
+  [[nodiscard]] const void* as_scarce() const noexcept { return is_default_ ? nullptr : pool_; }
+
+  [[nodiscard]] detail::Holdings holdings() const noexcept override {
+    detail::Holdings held{.scarce = as_scarce()};
+    release_quietly([&] { held.memory.bytes = reserved_bytes(); });
+    return held;
+  }
+
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    return {.memory = given, .scarce = as_scarce()};
+  }
+
+  bool expire() override {
+    const auto [least, most] = demand_.begin_interval();
+    const std::size_t expired = detail::free_expired(*this);
+    if (expired != 0) (void)demand_.begin_interval();
+    // Memory that comes and goes leaves gaps, which a steady loop would need again at once.
+    const std::size_t needed = most - std::min(most, expired) + (most - least) / 2;
+    const std::size_t keep = std::max(needed, always_kept_);
+    const std::size_t reserved = reserved_bytes();
+    if (reserved > keep) trim_pool(context.get(), pool_, housekeeping_, keep);
+    return reserved > always_kept_;
+  }
+
   void open_to(int ordinal) override {
     const CUmemAccessDesc access = access_for(ordinal);
     check(RelaxedScope(context.get())->cuMemPoolSetAccess(pool_, &access, 1),
@@ -126,6 +192,10 @@ class Pool final : public Resource {
     return stream != nullptr ? static_cast<CUstream>(stream) : housekeeping_;
   }
 
+  const bool is_default_;
+  /// A release threshold that was asked for.
+  const std::size_t always_kept_;
+  Demand demand_;
   CUmemoryPool pool_ = nullptr;
   /// For what is allocated or freed with no stream. Each pool has its own, because the driver makes
   /// an allocation from a full pool wait for a free, and with it all that is queued behind.
@@ -144,6 +214,7 @@ MemoryResource Device::create_pool(const PoolOptions& options) {
     throw Unavailable("create a memory pool: " + properties().name +
                       " has none, as some virtual GPUs do not; use device.memory()");
   }
+  detail::wait_for_scarce();
   return MemoryResource(make_owner<Pool>(*this, options, false));
 }
 

@@ -15,16 +15,19 @@ module tenure_cuda.backend;
 namespace tenure::cuda {
 namespace {
 
-class IdleAction final : public Owner {
+class LateAction final : public Owner {
  public:
-  IdleAction(Kind kind, Handle origin, const void* domain, std::function<void()> action)
-      : Owner(kind, std::move(origin)), domain_(domain), action_(std::move(action)) {}
-  ~IdleAction() override { release_quietly(action_); }
+  LateAction(Kind kind, Handle origin, const void* domain, detail::Holdings held,
+             std::function<void()> action)
+      : Owner(kind, std::move(origin)), domain_(domain), held_(held), action_(std::move(action)) {}
+  ~LateAction() override { release_quietly(action_); }
 
  private:
   [[nodiscard]] const void* domain() const noexcept override { return domain_; }
+  [[nodiscard]] detail::Holdings holdings() const noexcept override { return held_; }
 
   const void* domain_;
+  detail::Holdings held_;
   std::function<void()> action_;
 };
 
@@ -55,7 +58,13 @@ void Resource::unlist() noexcept {
 }
 
 Handle Resource::when_idle(Handle origin, std::function<void()> action) const {
-  return make_owner<IdleAction>(kinds.retired, std::move(origin), domain_, std::move(action));
+  return make_owner<LateAction>(kinds.retired, std::move(origin), domain_, detail::Holdings{},
+                                std::move(action));
+}
+
+void Resource::clean_up_later(detail::Holdings held, std::function<void()> action) const {
+  (void)make_owner<LateAction>(kinds.cleanup, Handle::share(context), domain_, held,
+                               std::move(action));
 }
 
 void Tally::add(std::size_t bytes) noexcept {

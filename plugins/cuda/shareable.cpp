@@ -5,18 +5,65 @@ module;
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
+#include "modules/support/descriptor_tag.hpp"
 #include "modules/support/text.hpp"
 module tenure_cuda.backend;
 
 namespace tenure::cuda {
+
+/// This process's one mapping of a physical allocation, which all its imports share. The destructor
+/// undoes as much as has been set up, and takes the context's sharing mutex.
+struct Mapping {
+  Mapping(Context& in, std::size_t bytes, std::uint64_t tagged)
+      : context(in), size(bytes), tag(tagged) {}
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  ~Mapping() {
+    {
+      const std::scoped_lock lock(context.sharing.mutex);
+      const auto listed = context.sharing.mappings.find(tag);
+      if (listed != context.sharing.mappings.end() && listed->second.expired()) {
+        context.sharing.mappings.erase(listed);
+      }
+    }
+    if (descriptor >= 0) close(descriptor);
+    // One failure does not keep the rest from being given back.
+    const auto undo = [this](bool done, const char* operation, const auto& call) {
+      if (done) release_quietly([&] { check(call(RelaxedScope(context.get())), operation); });
+    };
+    undo(mapped, "unmap memory", [this](const auto& api) { return api->cuMemUnmap(base, size); });
+    undo(memory != 0, "release memory",
+         [this](const auto& api) { return api->cuMemRelease(memory); });
+    undo(base != 0, "free addresses",
+         [this](const auto& api) { return api->cuMemAddressFree(base, size); });
+  }
+
+  Context& context;
+  /// In bytes, and a whole number of pages.
+  const std::size_t size;
+  /// What every descriptor of the allocation carries: see descriptor_tag.hpp.
+  const std::uint64_t tag;
+  CUmemGenericAllocationHandle memory = 0;
+  CUdeviceptr base = 0;
+  bool mapped = false;
+  /// The driver cannot export what it has imported, so an import keeps one to pass on.
+  int descriptor = -1;
+};
+
 namespace {
 
 constexpr CUmemAllocationHandleType by_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -29,7 +76,7 @@ int duplicate(int descriptor, const char* operation) {
                    std::generic_category().message(errno)));
 }
 
-/// Maps the physical memory that a derived class obtains.
+/// Hands out the mappings that a derived class obtains.
 class Mapper : public Resource {
  public:
   void* allocate(std::size_t bytes, void* /*stream*/) final {
@@ -42,52 +89,55 @@ class Mapper : public Resource {
     std::size_t page = 0;
     check(api->cuMemGetAllocationGranularity(&page, &wanted, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
           "share memory");
-    Mapping mapping{.size = (bytes + page - 1) / page * page};
-    mapping.memory = obtain(api, mapping.size);
-    Undo release([&] { api->cuMemRelease(mapping.memory); });
-    CUdeviceptr base = 0;
-    check(api->cuMemAddressReserve(&base, mapping.size, page, 0, 0), "reserve addresses");
-    Undo free([&] { api->cuMemAddressFree(base, mapping.size); });
-    check_mapped(api->cuMemMap(base, mapping.size, 0, mapping.memory, 0), bytes);
-    Undo unmap([&] { api->cuMemUnmap(base, mapping.size); });
+    page_ = page;
+    const std::shared_ptr<Mapping> mapping = obtain(api, bytes);
 
     const std::scoped_lock lock(context.sharing.mutex);
-    allow(api, base, mapping.size, context.ordinal);
-    for (const int peer : context.sharing.peers) allow(api, base, mapping.size, peer);
-    mappings_.emplace(base, mapping);
-    unmap.dismiss();
-    free.dismiss();
-    release.dismiss();
-    tally_.add(mapping.size);
-    return pointer(base);
+    for (const int peer : context.sharing.peers) allow(api, mapping->base, mapping->size, peer);
+    mappings_.emplace(mapping->base, mapping);
+    tally_.add(mapping->size);
+    return pointer(mapping->base);
   }
 
   void deallocate(void* data, std::size_t /*bytes*/, void* /*stream*/) final {
     std::unique_lock lock(context.sharing.mutex);
-    const Mapping mapping = mappings_.extract(address(data)).mapped();
+    const auto entry = mappings_.extract(address(data));
     lock.unlock();
-    tally_.remove(mapping.size);
-    const RelaxedScope api(context.get());
-    // One failure does not keep the rest from being given back.
-    release_quietly([&] { check(api->cuMemUnmap(address(data), mapping.size), "unmap memory"); });
-    release_quietly([&] { check(api->cuMemRelease(mapping.memory), "release memory"); });
-    release_quietly(
-        [&] { check(api->cuMemAddressFree(address(data), mapping.size), "free addresses"); });
+    tally_.remove(entry.mapped()->size);
   }
 
   MemoryStatistics statistics() final { return tally_.statistics(); }
 
  protected:
-  explicit Mapper(Device& device) : Resource(device, Space::cuda, Release::when_idle, false) {
+  explicit Mapper(Device& device) : Resource(device, Space::cuda, Release::after_use, false) {
+    state_of(*this).buffer_kind = kinds.mapped;
     state_of(*this).open_descriptor = [](Owner& self, void* data) {
       return static_cast<Mapper&>(self).open_descriptor(data);
     };
   }
 
-  virtual CUmemGenericAllocationHandle obtain(const ContextScope& api, std::size_t size) = 0;
-  virtual int open_descriptor(void* data) = 0;
-  virtual void check_mapped(CUresult result, std::size_t /*bytes*/) const {
-    check(result, "map memory");
+  virtual std::shared_ptr<Mapping> obtain(const ContextScope& api, std::size_t bytes) = 0;
+
+  [[nodiscard]] std::size_t in_pages(std::size_t bytes) const { return round_up(bytes, page_); }
+
+  /// Maps `mapping.memory` for this device. `check_mapped` gets the result of `cuMemMap`.
+  template <class Check>
+  void map(const ContextScope& api, Mapping& mapping, const Check& check_mapped) const {
+    CUdeviceptr base = 0;
+    check(api->cuMemAddressReserve(&base, mapping.size, page_, 0, 0), "reserve addresses");
+    mapping.base = base;
+    check_mapped(api->cuMemMap(base, mapping.size, 0, mapping.memory, 0));
+    mapping.mapped = true;
+    allow(api, base, mapping.size, context.ordinal);
+  }
+
+  /// Lists a mapping for later imports to find. If its tag has one already, gives that instead.
+  [[nodiscard]] std::shared_ptr<Mapping> publish(const std::shared_ptr<Mapping>& mapping) const {
+    const std::scoped_lock lock(context.sharing.mutex);
+    std::weak_ptr<Mapping>& listed = context.sharing.mappings[mapping->tag];
+    if (std::shared_ptr<Mapping> earlier = listed.lock()) return earlier;
+    listed = mapping;
+    return mapping;
   }
 
   [[nodiscard]] CUmemAllocationProp properties() const {
@@ -98,24 +148,37 @@ class Mapper : public Resource {
     return all;
   }
 
-  [[nodiscard]] CUmemGenericAllocationHandle memory_at(void* data) {
-    const std::scoped_lock lock(context.sharing.mutex);
-    return mappings_.at(address(data)).memory;
+ private:
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    return {{given.address, in_pages(given.bytes)}};
   }
 
- private:
-  struct Mapping {
-    CUmemGenericAllocationHandle memory = 0;
-    std::size_t size = 0;
-  };
+  int open_descriptor(void* data) {
+    std::unique_lock lock(context.sharing.mutex);
+    const std::shared_ptr<Mapping> mapping = mappings_.at(address(data));
+    lock.unlock();
+    if (mapping->descriptor >= 0) return duplicate(mapping->descriptor, "export memory");
+    (void)publish(mapping);
+    int descriptor = -1;
+    check(RelaxedScope(context.get())
+              ->cuMemExportToShareableHandle(&descriptor, mapping->memory, by_descriptor, 0),
+          "export memory");
+    // A program that this one starts would otherwise hold the memory without knowing.
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    support::set_tag(descriptor, mapping->tag);
+    return descriptor;
+  }
 
   void open_to(int ordinal) final {
     const RelaxedScope api(context.get());
-    for (const auto& [base, mapping] : mappings_) allow(api, base, mapping.size, ordinal);
+    for (const auto& [base, mapping] : mappings_) allow(api, base, mapping->size, ordinal);
   }
 
+  /// Known from the first allocation on.
+  std::atomic<std::size_t> page_{1};
   Tally tally_;
-  std::map<CUdeviceptr, Mapping> mappings_;  // Guarded by the context's sharing mutex.
+  /// Guarded by the context's sharing mutex.
+  std::map<CUdeviceptr, std::shared_ptr<Mapping>> mappings_;
 };
 
 class Shareable final : public Mapper {
@@ -124,40 +187,59 @@ class Shareable final : public Mapper {
   ~Shareable() override { unlist(); }
 
  private:
-  CUmemGenericAllocationHandle obtain(const ContextScope& api, std::size_t size) override {
+  std::shared_ptr<Mapping> obtain(const ContextScope& api, std::size_t bytes) override {
+    auto mapping = std::make_shared<Mapping>(context, in_pages(bytes), support::random_tag());
     const CUmemAllocationProp wanted = properties();
     CUmemGenericAllocationHandle memory = 0;
-    check(api->cuMemCreate(&memory, size, &wanted, 0), "allocate shareable memory");
-    return memory;
-  }
-
-  int open_descriptor(void* data) override {
-    int descriptor = -1;
-    check(RelaxedScope(context.get())
-              ->cuMemExportToShareableHandle(&descriptor, memory_at(data), by_descriptor, 0),
-          "export memory");
-    // A program that this one starts would otherwise hold the memory without knowing.
-    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    return descriptor;
+    check(api->cuMemCreate(&memory, mapping->size, &wanted, 0), "allocate shareable memory");
+    mapping->memory = memory;
+    map(api, *mapping, [](CUresult result) { check(result, "map memory"); });
+    return mapping;
   }
 };
 
-/// Another process's allocation. It keeps a descriptor, so that it can be passed on.
+/// One import of an allocation. The caller keeps the descriptor open until it has allocated.
 class Imported final : public Mapper {
  public:
-  Imported(Device& device, int descriptor)
-      : Mapper(device),
-        given_(descriptor),
-        descriptor_(own(duplicate(descriptor, "import memory"), [](int copy) { close(copy); })) {
-    list();
-  }
+  Imported(Device& device, int descriptor) : Mapper(device), given_(descriptor) { list(); }
   ~Imported() override { unlist(); }
 
  private:
-  CUmemGenericAllocationHandle obtain(const ContextScope& api, std::size_t /*size*/) override {
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    // The address stands for the mapping's descriptor.
+    return {.memory = {given.address, in_pages(given.bytes)}, .scarce = given.address};
+  }
+
+  std::shared_ptr<Mapping> obtain(const ContextScope& api, std::size_t bytes) override {
+    const std::optional<std::uint64_t> tag = support::tag_of(given_);
+    if (std::shared_ptr<Mapping> known = tag ? find(*tag) : nullptr) {
+      if (known->size != in_pages(bytes)) refuse_size(bytes);
+      return known;
+    }
+    const auto mapping =
+        std::make_shared<Mapping>(context, in_pages(bytes), tag ? *tag : support::random_tag());
+    mapping->descriptor = duplicate(given_, "import memory");
+    import_into(api, *mapping);
+    map(api, *mapping, [bytes](CUresult result) {
+      if (result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_NOT_SUPPORTED) {
+        refuse_size(bytes);
+      }
+      check(result, "map memory");
+    });
+    if (!tag) support::set_tag(given_, mapping->tag);  // Another library has exported it.
+    return publish(mapping);
+  }
+
+  [[nodiscard]] std::shared_ptr<Mapping> find(std::uint64_t tag) const {
+    const std::scoped_lock lock(context.sharing.mutex);
+    const auto listed = context.sharing.mappings.find(tag);
+    return listed != context.sharing.mappings.end() ? listed->second.lock() : nullptr;
+  }
+
+  void import_into(const ContextScope& api, Mapping& mapping) const {
     CUmemGenericAllocationHandle memory = 0;
     const CUresult result =
-        api->cuMemImportFromShareableHandle(&memory, pointer(*descriptor_), by_descriptor);
+        api->cuMemImportFromShareableHandle(&memory, pointer(given_), by_descriptor);
     // Which error a foreign descriptor gets is not documented.
     if (result == CUDA_ERROR_OUT_OF_MEMORY || ends_all_work(result)) fail(result, "import memory");
     if (result != CUDA_SUCCESS) {
@@ -167,7 +249,7 @@ class Imported final : public Mapper {
                "inheritance, and check CUDA_VISIBLE_DEVICES",
                given_, static_cast<int>(result)));
     }
-    Undo release([&] { api->cuMemRelease(memory); });
+    mapping.memory = memory;
     CUmemAllocationProp found{};
     check(api->cuMemGetAllocationPropertiesFromHandle(&found, memory), "import memory");
     if (found.location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
@@ -177,25 +259,16 @@ class Imported final : public Mapper {
       throw UsageError(text("import memory: it is on cuda:{}, not cuda:{}; import it there",
                             found.location.id, context.ordinal));
     }
-    release.dismiss();
-    return memory;
   }
 
-  void check_mapped(CUresult result, std::size_t bytes) const override {
-    if (result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_NOT_SUPPORTED) {
-      return check(result, "map memory");
-    }
+  [[noreturn]] static void refuse_size(std::size_t bytes) {
     throw UsageError(
         text("import memory: the allocation is not of {} bytes; give the size that export_memory "
              "did, which is that of the whole",
              bytes));
   }
 
-  int open_descriptor(void* /*data*/) override { return duplicate(*descriptor_, "export memory"); }
-  void for_each_owner(const Visitor& visit) const override { visit(*descriptor_.owner()); }
-
   int given_;
-  Owned<int> descriptor_;
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ namespace {
 class VirtualMemory final : public Resource {
  public:
   VirtualMemory(Device& device, std::size_t capacity)
-      : Resource(device, Space::cuda, Release::when_idle, false), capacity_(capacity) {
+      : Resource(device, Space::cuda, Release::after_use, false), capacity_(capacity) {
+    state_of(*this).buffer_kind = kinds.mapped;
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = access_for(context.ordinal).location;
     check(RelaxedScope(context.get())
@@ -96,6 +97,10 @@ class VirtualMemory final : public Resource {
     std::vector<std::size_t> pieces;
   };
 
+  [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
+    return {{given.address, in_pages(given.bytes)}};
+  }
+
   void open_to(int ordinal) override {
     const RelaxedScope api(context.get());
     for (const auto& [base, range] : ranges_) {
@@ -103,9 +108,7 @@ class VirtualMemory final : public Resource {
     }
   }
 
-  [[nodiscard]] std::size_t in_pages(std::size_t bytes) const {
-    return (bytes + page_ - 1) / page_ * page_;
-  }
+  [[nodiscard]] std::size_t in_pages(std::size_t bytes) const { return round_up(bytes, page_); }
 
   void check_capacity(const char* operation, std::size_t bytes) const {
     if (bytes <= capacity_) return;

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "tests/sim/pools.hpp"
 #include "tests/sim/state.hpp"
 
 namespace sim {
@@ -21,10 +22,26 @@ std::byte* bytes_at(CUdeviceptr address) {
 
 constexpr std::size_t page = std::size_t{2} << 20U;
 
+/// A pool's limit is rounded up to this.
+constexpr std::size_t pool_step = std::size_t{32} << 20U;
+/// Each takes addresses for twice a device's memory. A process has room for this many on an H100.
+constexpr std::size_t most_pools = 825;
+
 struct PoolSettings {
   std::size_t limit = 0;
   cuuint64_t threshold = 0;
   std::set<int> peers{};
+  /// The sizes of the frees that their streams have not reached.
+  std::multiset<std::size_t> queued_frees{};
+};
+
+/// One stream's frees from one pool that the host has not waited for: see pools.hpp.
+struct UnseenFrees {
+  std::shared_ptr<Pool> pool;
+  unsigned long long stream = 0;
+  std::size_t bytes = 0;
+  /// Those that have been queued behind all of these frees.
+  std::vector<std::weak_ptr<double>> marks{};
 };
 
 /// Physical memory, which lasts while it has a handle or a mapping.
@@ -51,6 +68,7 @@ struct Mapping {
 
 struct Memory {
   std::map<const Pool*, PoolSettings> pools;
+  std::vector<UnseenFrees> unseen_frees;
   /// From, to.
   std::set<std::pair<int, int>> peers;
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> physical;
@@ -114,7 +132,38 @@ void refuse_memory_node(CUstream stream) {
   if (stream_of(stream)->capture) forbid("an allocation or free became a graph node");
 }
 
+void note_free(const std::shared_ptr<Pool>& pool, const Stream& stream, std::size_t bytes) {
+  std::vector<UnseenFrees>& all = memory().unseen_frees;
+  const auto open = std::ranges::find_if(all, [&](const UnseenFrees& each) {
+    return each.pool == pool && each.stream == stream.id && each.marks.empty();
+  });
+  (open != all.end() ? *open : all.emplace_back(pool, stream.id)).bytes += bytes;
+}
+
+/// What a trim cannot take from the pool.
+cuuint64_t least_reserved(const Pool& pool) {
+  cuuint64_t bytes = pool.used;
+  for (const UnseenFrees& each : memory().unseen_frees) {
+    if (each.pool.get() == &pool) bytes += each.bytes;
+  }
+  return std::min(bytes, pool.reserved);
+}
+
 }  // namespace
+
+void note_mark(const Stream& stream, const std::shared_ptr<double>& mark) {
+  for (UnseenFrees& each : memory().unseen_frees) {
+    if (each.stream != stream.id) continue;
+    std::erase_if(each.marks, [](const auto& earlier) { return earlier.expired(); });
+    each.marks.push_back(mark);
+  }
+}
+
+void note_host_wait(const std::shared_ptr<double>& mark) {
+  std::erase_if(memory().unseen_frees, [&](const UnseenFrees& each) {
+    return std::ranges::any_of(each.marks, [&](const auto& one) { return one.lock() == mark; });
+  });
+}
 
 CUdeviceptr allocate(Allocation allocation) {
   if (allocation.device >= 0) {
@@ -206,13 +255,18 @@ CUresult cuMemFreeHost(void* data) {
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
   if (lacks(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return CUDA_ERROR_NOT_SUPPORTED;
   SIM_CALL(context | unsafe, {
+    if (state().pools.objects.size() >= most_pools) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
     *pool = state().pools.add(std::make_shared<Pool>(Pool{.device = properties->location.id}));
-    memory().pools[state().pools[*pool].get()] = {.limit = properties->maxSize};
+    memory().pools[state().pools[*pool].get()] = {.limit = (properties->maxSize + pool_step - 1) /
+                                                           pool_step * pool_step};
   });
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
-  SIM_CALL(destroys | unsafe, { state().pools.remove(pool); });
+  SIM_CALL(destroys | unsafe, {
+    const std::shared_ptr<Pool> ended = state().pools.remove(pool);
+    std::erase_if(memory().unseen_frees, [&](const auto& each) { return each.pool == ended; });
+  });
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void* value) {
@@ -241,7 +295,7 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute which, v
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, std::size_t keep) {
   SIM_CALL(context | unsafe, {
     Pool& pool = *state().pools[handle];
-    pool.reserved = std::clamp<cuuint64_t>(keep, pool.used, pool.reserved);
+    pool.reserved = std::clamp<cuuint64_t>(keep, least_reserved(pool), pool.reserved);
   });
 }
 
@@ -250,10 +304,14 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemo
   SIM_CALL(on_stream | unsafe, {
     refuse_memory_node(stream);
     const auto pool = state().pools[handle];
-    const std::size_t limit = memory().pools[pool.get()].limit;
+    const auto& [limit, threshold, peers, queued_frees] = memory().pools[pool.get()];
     if (limit != 0 && pool->used + bytes > limit) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
     if (limit != 0 && pool->used + pool->freeing + bytes > limit) {
-      // A full pool hands out memory that is still in use, and makes the stream wait for it.
+      // A full pool hands out a block that is still in use, and makes the stream wait for it. But
+      // it cannot make that block any longer.
+      if (queued_frees.empty() || *queued_frees.rbegin() < bytes) {
+        throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
+      }
       enqueue(stream, CU_GRAPH_NODE_TYPE_EMPTY, emit(await(pool->last_free)));
     }
     *address = allocate({.size = bytes, .device = pool->device, .usable = false, .pool = pool});
@@ -273,13 +331,16 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     const Allocation allocation = give_up(address);
     // A free with nothing before it happens at once: that is when an early one does its harm.
     const auto queue = stream_of(stream);
+    if (allocation.pool) note_free(allocation.pool, *queue, allocation.size);
     if (queue->idle() && stream != CU_STREAM_LEGACY) return discard(address);
     const auto pool = allocation.pool ? allocation.pool : std::make_shared<Pool>();
     pool->freeing += allocation.size;
+    memory().pools[pool.get()].queued_frees.insert(allocation.size);
     enqueue(stream, CU_GRAPH_NODE_TYPE_MEM_FREE, [&](std::deque<Op>& ops) {
       ops.push_back({.run = [address, pool, size = allocation.size](Stream&) {
         discard(address);
         pool->freeing -= size;
+        memory().pools[pool.get()].queued_frees.extract(size);
       }});
       queue->last_free = pool->last_free = mark_end(ops);
     });
@@ -383,7 +444,11 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
   SIM_CALL(context, {
     const Physical& found = *memory().physical.at(handle);
     if (found.file < 0 || found.imported) forbid("an export of memory that cannot be");
-    *static_cast<int*>(descriptor) = dup(found.file);
+    // Each export is opened afresh, so it has nothing in common with the last but the memory.
+    const std::string link = "/proc/self/fd/" + std::to_string(found.file);
+    const int opened = open(link.c_str(), O_RDWR);
+    if (opened < 0) throw Failure{CUDA_ERROR_OPERATING_SYSTEM};
+    *static_cast<int*>(descriptor) = opened;
   });
 }
 

@@ -32,6 +32,18 @@ bool Background::rouse() noexcept {
   return !threads_.empty();
 }
 
+bool Background::set_alarm(std::chrono::milliseconds delay, void (*function)()) {
+  std::unique_lock lock(mutex_);
+  if (stopped_) return false;
+  alarms_.emplace(Clock::now() + delay, function);
+  lock.unlock();
+  return rouse();
+}
+
+bool Background::alarm_is_due() const noexcept {
+  return !alarms_.empty() && alarms_.begin()->first <= Clock::now();
+}
+
 void Background::stop() noexcept {
   std::unique_lock lock(mutex_);
   stopped_ = true;
@@ -77,10 +89,16 @@ void Background::keep_polling() {
     lock.lock();
     if (stopped_) return;
     nap = backlog == Backlog::waiting ? std::min(2 * nap, longest_nap) : shortest_nap;
-    if (backlog == Backlog::due) find_releaser();
+    if (backlog == Backlog::due || alarm_is_due()) find_releaser();
     if (backlog != Backlog::none) continue;
     poller_sleeps_ = true;
-    poller_wakes_.wait(lock, [this] { return roused_ || stopped_; });
+    const auto wanted = [this] { return roused_ || stopped_; };
+    if (alarms_.empty()) {
+      poller_wakes_.wait(lock, wanted);
+    } else {
+      const Clock::time_point next_alarm = alarms_.begin()->first;
+      poller_wakes_.wait_until(lock, next_alarm, wanted);
+    }
     poller_sleeps_ = false;
   }
 }
@@ -93,7 +111,9 @@ void Background::keep_releasing() {
     ++busy_releasers_;
     for (bool more = true; more && !stopped_;) {
       last_release_began_ = Clock::now();
+      void (*const alarm)() = alarm_is_due() ? alarms_.extract(alarms_.begin()).mapped() : nullptr;
       lock.unlock();
+      if (alarm != nullptr) alarm();
       more = release_one_();
       lock.lock();
     }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -13,7 +14,7 @@ namespace tenure::detail {
 
 /// The threads that collect when the program makes no call. One polls, and never releases. Others
 /// release, and whenever all of them seem stuck another is started, so a release that blocks holds
-/// up no other. They start at first need, and sleep while nothing is parked.
+/// up no other. They start at first need, and sleep while nothing is parked and no alarm is due.
 class Background {
  public:
   enum class Backlog : std::uint8_t { none, waiting, due };
@@ -30,6 +31,9 @@ class Background {
 
   /// Starts polling, until `poll` gives `none`. False if there is no thread to do it.
   bool rouse() noexcept;
+  /// Has a releasing thread call `function` once, after `delay`. False if there is no thread to do
+  /// it. The function must not throw.
+  bool set_alarm(std::chrono::milliseconds delay, void (*function)());
   /// Ends the threads for good, and waits for the releases that they are in, unless it is called
   /// from one of those.
   void stop() noexcept;
@@ -40,6 +44,7 @@ class Background {
   // With the mutex held.
   bool start(void (Background::*job)(), const char* name) noexcept;
   void find_releaser() noexcept;
+  [[nodiscard]] bool alarm_is_due() const noexcept;
 
   void keep_polling();
   void keep_releasing();
@@ -54,6 +59,7 @@ class Background {
   std::condition_variable releaser_wakes_;
   /// The first is the poller.
   std::vector<std::thread> threads_;
+  std::multimap<Clock::time_point, void (*)()> alarms_;
   bool stopped_ = false;
   bool roused_ = false;
   bool poller_sleeps_ = false;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cassert>
 #include <iterator>
+#include <limits>
 #include <new>
 #include <utility>
 
@@ -20,10 +21,11 @@ Coverage& Budget::Account::exact() {
 }
 
 Budget::Charge Budget::add(Claim claim) noexcept {
-  if (claim.range.bytes == 0) return {};
+  if (claim.range.bytes == 0 && claim.scarce == nullptr) return {};
   try {
     Account& account = accounts_[claim.domain];
     if (spares_.empty()) spares_.emplace_back();
+    if (claim.scarce != nullptr) ++scarce_[claim.scarce];
     const auto added = spares_.begin();
     *added = claim;
     account.claims.splice(account.claims.end(), spares_, added);
@@ -36,14 +38,19 @@ Budget::Charge Budget::add(Claim claim) noexcept {
 }
 
 void Budget::remove(const Charge& charge) noexcept {
-  if (charge.range.bytes == 0) return;
-  const auto found = accounts_.find(charge.claim->domain);
+  if (!charge.claim) return;
+  const auto claim = *charge.claim;
+  if (claim->scarce != nullptr) {
+    const auto thing = scarce_.find(claim->scarce);
+    if (--thing->second == 0) scarce_.erase(thing);
+  }
+  const auto found = accounts_.find(claim->domain);
   assert(found != accounts_.end());
   Account& account = found->second;
-  if (charge.claim->covered) account.coverage.remove(charge.range);
+  if (claim->covered) account.coverage.remove(charge.range);
   account.sum -= charge.range.bytes;
   constexpr std::size_t most_spares = 512;
-  spares_.splice(spares_.begin(), account.claims, charge.claim);
+  spares_.splice(spares_.begin(), account.claims, claim);
   if (spares_.size() > most_spares) spares_.pop_back();
   if (account.claims.empty() && accounts_.size() > 1) accounts_.erase(found);
   if (exceeded_) review();
@@ -77,6 +84,10 @@ bool Budget::holds_up(const void* domain, std::span<const Range> uses) {
     const auto found = accounts_.find(key);
     return found != accounts_.end() && holds_up(found->second.exact(), uses);
   });
+}
+
+bool Budget::holds_up_scarce() const noexcept {
+  return scarce_.size() >= most_scarce && limit_ != std::numeric_limits<std::size_t>::max();
 }
 
 bool Budget::holds_up(Coverage& pending, std::span<const Range> uses) const {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <list>
 #include <map>
+#include <optional>
 #include <span>
 
 #include "modules/core/collector/coverage.hpp"
@@ -11,6 +12,7 @@
 namespace tenure::detail {
 
 /// The memory of parked owners, by the device that it waits for, and the limit on each device's.
+/// It also counts the scarce things that they hold, such as descriptors, for the whole process.
 ///
 /// What is taken off is always the very `Charge` that was put on, whatever the owner says by then.
 /// Overlaps are looked for only when the plain sum of the sizes is over the limit, or when the
@@ -23,15 +25,21 @@ class Budget {
     /// Null stands for all devices.
     const void* domain = nullptr;
     Range range{};
+    /// Names a scarce thing, if there is one. Several claims may name one thing.
+    const void* scarce = nullptr;
     /// Whether it is in its account's `Coverage` yet.
     bool covered = false;
   };
 
   struct Charge {
-    /// If it is empty, nothing was charged.
     Range range{};
-    std::list<Claim>::iterator claim{};
+    /// Empty if nothing was charged.
+    std::optional<std::list<Claim>::iterator> claim{};
   };
+
+  /// Well below the usual limit of 1024 descriptors, and the few hundred pools that fit in a
+  /// process's addresses.
+  static constexpr std::size_t most_scarce = 64;
 
   /// Gives what to pass to `remove`. That is empty if there was no memory to count it with: the
   /// budget is a brake, and no release depends on it.
@@ -49,6 +57,8 @@ class Budget {
   /// Whether work on `domain` that uses the memory `uses` must wait. That memory is left out of the
   /// count, since waiting would not free it, and a single piece may be of any size.
   [[nodiscard]] bool holds_up(const void* domain, std::span<const Range> uses);
+  /// Whether making one more scarce thing must wait.
+  [[nodiscard]] bool holds_up_scarce() const noexcept;
 
  private:
   /// One domain's.
@@ -67,6 +77,8 @@ class Budget {
 
   std::size_t limit_ = std::size_t{2} << 30U;
   std::map<const void*, Account> accounts_;
+  /// How many claims name each scarce thing.
+  std::map<const void*, std::size_t> scarce_;
   /// To use again, as the waiting room does its entries.
   std::list<Claim> spares_;
   std::atomic<bool> exceeded_{false};

@@ -1,9 +1,12 @@
 module;
+#include <chrono>
 #include <cstddef>
+#include <functional>
 #include <limits>
 export module tenure.core:collection;
 
 import :handle;
+import :owner;
 
 export namespace tenure {
 
@@ -28,7 +31,8 @@ void wait_until_ready(const Handle& handle);
 /// Releases whatever has finished, without waiting for work. Tenure does this by itself, soon.
 void collect();
 
-/// Bytes that have no handle left and wait only for work. Overlapping memory counts once.
+/// Bytes that have no handle left and wait only for work, with their padding and whole pages.
+/// Overlapping memory counts once.
 [[nodiscard]] std::size_t pending_bytes();
 
 inline constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
@@ -46,6 +50,25 @@ void stop_background_collection() noexcept;
 namespace detail {
 /// Waits for the work so far on the timelines of one `TimelineOptions::domain`.
 void await_domain(const void* domain);
+/// Asks every timeline how far its work has come. It waits for nothing.
+void poll_timelines();
+
+/// For an allocator that has run out. Whenever more of the work enqueued so far has finished, it
+/// collects and asks `enough`. False if that is still false when all the work has finished. Given a
+/// `source`, the only work that counts is what that owner, or any dropped one, waits for.
+[[nodiscard]] bool reclaim_until(const std::function<bool()>& enough, Owner* source);
+
+/// Whether more than the pending budget waits for any device. It takes no lock.
+[[nodiscard]] bool over_budget() noexcept;
+/// Waits as an enqueue on `domain` that brings new memory does.
+void wait_for_budget(const void* domain);
+/// Before making a `Holdings::scarce` thing: waits while 64 of them are pending, unless the pending
+/// budget is turned off.
+void wait_for_scarce();
+
+/// Has a background thread call `function` once, after `delay`. False if there is no such thread.
+/// The function must not throw, and must not be a plugin's.
+bool call_later(std::chrono::milliseconds delay, void (*function)());
 }  // namespace detail
 
 }  // namespace tenure

@@ -1,6 +1,7 @@
 /// Joins the waiting room, the budget and the background threads, under one lock.
 module;
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -64,9 +65,9 @@ struct State {
 
 State& state() { return support::per_process<State>(); }
 
-Budget::Range range_of(const Owner& owner) noexcept {
-  const MemoryRange memory = owner.memory_range();
-  return {reinterpret_cast<std::uintptr_t>(memory.address), memory.bytes};
+Budget::Claim claim_of(const Owner& owner, const void* domain) noexcept {
+  const auto [memory, scarce] = holdings_of(owner);
+  return {domain, {reinterpret_cast<std::uintptr_t>(memory.address), memory.bytes}, scarce};
 }
 
 /// With the lock held.
@@ -181,8 +182,8 @@ bool sweep() {
 }
 
 /// Work that brings no new memory is never held up, so it can keep a device busy for ever. If what
-/// waits for the device to be idle fills the budget by itself, it must stop waiting for that.
-void hurry_if_stuck(const void* domain) {
+/// waits for the device to be idle is more than `limit` bytes, it must stop waiting for that.
+void hurry_if_over(const void* domain, std::size_t limit) {
   Guard lock(state().mutex);
   std::size_t bytes = 0;
   std::size_t count = 0;
@@ -190,7 +191,7 @@ void hurry_if_stuck(const void* domain) {
     bytes += parked.charge.range.bytes;
     ++count;
   });
-  if (bytes <= state().budget.limit()) return;
+  if (bytes <= limit) return;
   while (count-- > 0) {
     const std::optional<Parked> next = state().room.take_idle(domain);
     if (!next) return;
@@ -215,6 +216,25 @@ bool await_other_releases(const Track* only_for) {
 
 bool may_collect() noexcept { return this_thread().deferrals == 0 && this_thread().callbacks == 0; }
 
+/// Collects while `held_up`, which is called with the lock held.
+void collect_while(const void* domain, const std::function<bool()>& held_up) {
+  Guard lock(state().mutex);
+  if (!held_up()) return;
+  lock.unlock();
+  const Traced range("wait for the pending budget");
+  support::Backoff backoff;
+  for (lock.lock(); held_up(); lock.lock()) {
+    const std::size_t limit = state().budget.limit();
+    lock.unlock();
+    // What is pending may wait for withheld work.
+    for (const Point& work : unfinished_work(domain)) Track::of(*work.timeline).lock_and_flush();
+    hurry_if_over(domain, limit);
+    if (domain != nullptr) hurry_if_over(nullptr, limit);
+    if (!sweep()) backoff.pause();
+  }
+  lock.unlock();
+}
+
 }  // namespace
 
 void enlist(Track& track) {
@@ -238,6 +258,19 @@ Points unfinished_work(const void* domain) {
   return points;
 }
 
+Points awaited_work() {
+  Points points;
+  const Guard lock(state().mutex);
+  const std::vector<const void*> domains = state().room.awaited_domains();
+  for (Track* track : state().tracks) {
+    const auto holds_track = [track](const void* domain) { return track->is_in(domain); };
+    const Tick last = std::ranges::any_of(domains, holds_track) ? track->submitted()
+                                                                : state().room.last_awaited(track);
+    if (!track->passed(last)) points.push_back({track->shared_from_this(), last});
+  }
+  return points;
+}
+
 void note_failure(const DeviceError& error) noexcept {
   const Guard lock(state().mutex);
   state().failure = error;
@@ -249,7 +282,7 @@ std::optional<DeviceError> take_failure() {
 }
 
 bool park(Owner& owner, Track& track, Tick tick, Parking how) noexcept {
-  Budget::Claim memory{track.domain, range_of(owner)};
+  Budget::Claim memory = claim_of(owner, track.domain);
   // What can be freed in order is an allocation of its own, so no overlap need be looked for.
   if (how.in_order) memory.range.address = 0;
   Guard lock(state().mutex);
@@ -265,7 +298,7 @@ bool park(Owner& owner, Track& track, Tick tick, Parking how) noexcept {
 
 bool park_until_idle(Owner& owner, const void* domain) noexcept {
   // It counts too, or a host that stays ahead would never let the device become idle.
-  const Budget::Claim memory{domain, range_of(owner)};
+  const Budget::Claim memory = claim_of(owner, domain);
   Guard lock(state().mutex);
   if (is_idle(domain)) return false;
   admit(lock, {&owner, Reason::idleness}, memory,
@@ -280,7 +313,7 @@ void hand_over(Owner& owner) noexcept {
 }
 
 bool hand_over_slow(Owner& owner, const void* domain) noexcept {
-  const Budget::Claim memory{domain, range_of(owner)};
+  const Budget::Claim memory = claim_of(owner, domain);
   Guard lock(state().mutex);
   if (state().stopped) return false;
   admit(lock, {&owner, Reason::slowness}, memory,
@@ -321,20 +354,20 @@ bool over_budget() noexcept { return state().budget.exceeded(); }
 void wait_for_budget(const void* domain, std::span<Owner* const> uses) {
   if (!may_collect()) return;
   std::vector<Budget::Range> ranges;
-  for (const Owner* owner : uses) ranges.push_back(range_of(*owner));
-  const auto held_up = [&] {
-    const Guard lock(state().mutex);
-    return state().budget.holds_up(domain, ranges);
-  };
-  if (!held_up()) return;
-  const Traced range("wait for the pending budget");
-  for (support::Backoff backoff; held_up();) {
-    // What is pending may wait for withheld work.
-    for (const Point& work : unfinished_work(domain)) Track::of(*work.timeline).lock_and_flush();
-    hurry_if_stuck(domain);
-    if (domain != nullptr) hurry_if_stuck(nullptr);
-    if (!sweep()) backoff.pause();
-  }
+  for (const Owner* owner : uses) ranges.push_back(claim_of(*owner, domain).range);
+  collect_while(domain, [&] { return state().budget.holds_up(domain, ranges); });
+}
+
+void wait_for_scarce() {
+  if (may_collect()) collect_while(nullptr, [] { return state().budget.holds_up_scarce(); });
+}
+
+void hurry_memory() {
+  if (!may_collect()) return;
+  Guard lock(state().mutex);
+  const std::vector<const void*> domains = state().room.awaited_domains();
+  lock.unlock();
+  for (const void* domain : domains) hurry_if_over(domain, 0);
 }
 
 std::size_t pending_bytes() {
@@ -345,6 +378,10 @@ std::size_t pending_bytes() {
 std::size_t set_budget(std::size_t bytes) noexcept {
   const Guard lock(state().mutex);
   return state().budget.set_limit(bytes);
+}
+
+bool set_alarm(std::chrono::milliseconds delay, void (*function)()) {
+  return state().background.set_alarm(delay, function);
 }
 
 bool is_stopped() noexcept {

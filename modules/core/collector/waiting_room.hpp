@@ -35,6 +35,13 @@ class WaitingRoom {
     std::erase_if(by_queue_, [](const auto& entry) { return entry.second.empty(); });
     return keys(by_queue_);
   }
+  /// The latest tick that any item waits for on `queue`, or zero.
+  [[nodiscard]] Tick last_awaited(Queue queue) const noexcept {
+    const auto last = [](const Line& line) { return line.empty() ? 0 : line.rbegin()->first; };
+    const auto lines = by_queue_.find(queue);
+    if (lines == by_queue_.end()) return 0;
+    return std::max(last(lines->second.plain), last(lines->second.in_order));
+  }
   [[nodiscard]] std::vector<Domain> awaited_domains() const { return keys(by_domain_); }
   template <class Visit>
   void for_each_idle(Domain domain, const Visit& visit) const {

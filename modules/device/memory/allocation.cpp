@@ -15,8 +15,9 @@ namespace tenure::detail {
 
 Allocation::Allocation(Allocator& from, std::size_t bytes)
     : Owner(state_of(from).buffer_kind, Handle::share(from)), bytes_(bytes) {
-  // An export waits for all the work that reaches it: see `witness_of`.
-  if (state_of(from).open_descriptor != nullptr) allow_edge_changes();
+  if (state_of(from).open_descriptor == nullptr) return;
+  allow_edge_changes();  // An export waits for all the work that reaches it: see `witness_of`.
+  allow_weak_access();   // An import finds it.
 }
 
 Allocation::Allocation(Allocator& from, const Shelves& shelves, Shelf::Block block)
@@ -29,6 +30,7 @@ Allocation::Allocation(Allocator& from, const Shelves& shelves, Shelf::Block blo
 
 Allocation::~Allocation() {
   if (data_ == nullptr || freed_ || end_loan(0, true)) return;
+  if (state_of(allocator()).open_descriptor != nullptr) forget_shared(*this);
   try {
     allocator().deallocate(data_, bytes_ + padding_, nullptr);
   } catch (...) {
@@ -107,9 +109,13 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
 
 bool Allocation::grow(std::size_t bytes) {
   if (!allocator().grow(data_, bytes)) return false;
+  widen(bytes);
+  return true;
+}
+
+void Allocation::widen(std::size_t bytes) noexcept {
   for (std::size_t size = bytes_; size < bytes && !bytes_.compare_exchange_weak(size, bytes);) {
   }
-  return true;
 }
 
 void* Allocation::native() { return data_; }
@@ -118,6 +124,11 @@ MemoryRange Allocation::memory_range() const noexcept {
   // One that was dropped without getting its memory must not fill the budget.
   const bool failed = data_ == nullptr && count_of(*this) == 0;
   return {.address = data_, .bytes = failed ? 0 : bytes_.load()};
+}
+
+Holdings Allocation::holdings() const noexcept {
+  if (data_ == nullptr) return {.memory = memory_range()};
+  return holdings_for(allocator(), {.address = data_, .bytes = bytes_ + padding_});
 }
 
 const void* Allocation::domain() const noexcept { return allocator().domain(); }
@@ -142,6 +153,8 @@ void Allocation::release_on(Timeline& timeline) {
   auto& stream = static_cast<backend::Stream&>(timeline);
   allocator().deallocate(data_, bytes_ + padding_, stream.queue());
   state_of(stream).freed_since_barrier = true;
+  // An allocation from a full pool may wait for this free, and must not wait for later work too.
+  if (state_of(allocator()).max_bytes != unlimited) expect_waiters(stream);
   freed_ = true;
   (void)end_loan(0, false);
 }

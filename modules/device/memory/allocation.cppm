@@ -46,6 +46,7 @@ class Shelves : public std::enable_shared_from_this<Shelves> {
   friend void close(Shelves& shelves) noexcept;
   friend void free_kept(Allocator& pool);
   friend void forget_kept(Allocator& pool) noexcept;
+  friend std::size_t free_expired(Allocator& pool);
   friend std::size_t idle_bytes(const Allocator& pool);
 
   class LateReport;
@@ -80,6 +81,9 @@ class Allocation final : public Owner {
   [[nodiscard]] bool obtain_for_reuse(backend::Stream& stream);
   [[nodiscard]] bool grow(std::size_t bytes);
 
+  /// Makes its size at least `bytes`, which the allocator has already given.
+  void widen(std::size_t bytes) noexcept;
+
   /// If the allocator has said with an exception that there is not enough, throws that.
   void throw_refusal() const;
 
@@ -97,6 +101,7 @@ class Allocation final : public Owner {
   bool end_loan(Tick last_use, bool keep) noexcept;
 
   [[nodiscard]] const void* domain() const noexcept override;
+  [[nodiscard]] Holdings holdings() const noexcept override;
   void release_on(Timeline& timeline) override;
   bool leave_for_reuse(const Progress& timeline, Tick last_use) noexcept override;
 
@@ -114,5 +119,8 @@ class Allocation final : public Owner {
   bool tried_ = false;
   bool freed_ = false;
 };
+
+/// For the destructor of an allocation that other processes can map: see sharing.cpp.
+void forget_shared(const Allocation& allocation) noexcept;
 
 }  // namespace tenure::detail

@@ -58,6 +58,14 @@ std::size_t capacity_of(Allocator& source) {
   return capacity;
 }
 
+/// Whether the device has room for `bytes`, so that only a pool's own limit can be in the way.
+bool only_limit_binds(Allocator& source, std::size_t bytes) {
+  // The driver's pools grow in steps of this size.
+  constexpr std::size_t step = std::size_t{32} << 20U;
+  return state_of(source).max_bytes != unlimited &&
+         Device::of(source.place()).free_bytes() >= bytes + step;
+}
+
 /// For an `attempt` that has failed. Each time, it makes more room before it tries again.
 bool retry(Allocator& source, std::size_t bytes, const std::function<bool()>& attempt) {
   // Inside an enqueue nothing can be waited for, so that is left to whoever called the allocator.
@@ -66,22 +74,38 @@ bool retry(Allocator& source, std::size_t bytes, const std::function<bool()>& at
   detail::free_kept(source);
   detail::Shelves::free_all_finished();
   if (attempt()) return true;
+
+  const auto attempt_with_default_pool_empty = [&] {
+    if (is_gpu(source.place())) Device::of(source.place()).memory().trim();
+    return attempt();
+  };
   // Other threads can fill the room again with memory that they drop in turn. So it goes on while
   // enough is seen to be pending. They may also hold it just then, which is why it looks thrice.
   constexpr int most_rounds = 64;
   for (int round = 0, hopeless = 0; round < most_rounds && hopeless < 3; ++round) {
+    const bool limited = only_limit_binds(source, bytes);
     std::size_t pending = pending_bytes();
-    reclaim();
-    pending += detail::Shelves::free_all_finished();
-    source.trim(0);
-    if (attempt()) return true;
-    // The default pool gives nothing back by itself.
-    if (is_gpu(source.place())) Device::of(source.place()).memory().trim();
-    if (attempt()) return true;
+    const auto enough = [&] {
+      pending += detail::Shelves::free_all_finished();
+      source.trim(0);
+      return attempt() || (!limited && attempt_with_default_pool_empty());
+    };
+    if (detail::reclaim_until(enough, limited ? &source : nullptr)) return true;
+    if (limited && attempt_with_default_pool_empty()) return true;
     pending += pending_bytes() + detail::idle_bytes(source);
     hopeless = pending < bytes ? hopeless + 1 : 0;
   }
   return false;
+}
+
+/// Memory that is not freed in its drop can pile up with no enqueue, where the budget would stop
+/// it.
+void keep_to_budget(Allocator& source, Timeline* stream) {
+  const KindOptions& buffers = state_of(source).buffer_kind.options();
+  if (buffers.may_wait) collect();
+  if (buffers.release != Release::when_idle || detail::inside_enqueue()) return;
+  if (stream != nullptr && static_cast<backend::Stream*>(stream)->is_capturing()) return;
+  detail::wait_for_budget(source.domain());
 }
 
 /// Empty unless the stream's capture reuses memory.
@@ -102,6 +126,9 @@ Allocator::~Allocator() = default;
 void Allocator::trim(std::size_t /*keep*/) {}
 MemoryStatistics Allocator::statistics() { return {}; }
 std::size_t Allocator::free_bytes() { return unlimited; }
+detail::Holdings Allocator::occupied_by(MemoryRange given) const noexcept {
+  return {.memory = given};
+}
 
 bool Allocator::grow(void* /*data*/, std::size_t /*bytes*/) {
   throw UsageError(
@@ -145,6 +172,7 @@ Buffer MemoryResource::allocate_on(Timeline* stream, std::size_t bytes) const {
     reuses = source.state_.reuses && !captured;
   }
 
+  if (ordered == nullptr && detail::over_budget()) keep_to_budget(source, stream);
   Ref<Allocation> allocation = make_owner<Allocation>(source, bytes);
   const auto obtain = [&] {
     return reuses ? allocation->obtain_for_reuse(*ordered) : allocation->obtain(ordered);

@@ -75,7 +75,13 @@ class Allocator : public Owner {
 
  private:
   friend class MemoryResource;
+  friend inline detail::Holdings holdings_for(const Allocator& self, MemoryRange given) noexcept {
+    return self.occupied_by(given);
+  }
   friend inline detail::AllocatorState& state_of(Allocator& self) noexcept { return self.state_; }
+
+  /// What an allocation really takes, for the pending budget. Unless overridden, `given` itself.
+  [[nodiscard]] virtual detail::Holdings occupied_by(MemoryRange given) const noexcept;
 
   Place place_;
   detail::AllocatorState state_;

@@ -114,7 +114,10 @@ bool Shelves::take_back(Allocator& pool, Block block, std::size_t bytes, bool ke
   std::unique_lock lock(mutex_);
   Shelf& shelf = shelves_.find(&pool)->second;
   shelf.take_back(block.size, bytes);
-  if (!keep || closed_ || !shelf.put(block)) return false;
+  // A kept block is freed late, behind work that does not use it. So a pool with a limit keeps
+  // little, or an allocation that needs the room would wait for that work.
+  const bool has_room = shelf.kept_bytes() + block.size <= state_of(pool).max_bytes / 8;
+  if (!keep || !has_room || closed_ || !shelf.put(block)) return false;
   if (!shelf.overfull()) return true;
   try {
     const Shelf::Blocks evicted = shelf.evict_excess();
@@ -194,6 +197,20 @@ void forget_kept(Allocator& pool) noexcept {
     if (auto shelf = each->shelves_.extract(&pool))
       Shelves::free_now(pool, shelf.mapped(), any_tick, report);
   }
+}
+
+std::size_t free_expired(Allocator& pool) {
+  std::size_t freed = 0;
+  for (const std::shared_ptr<Shelves>& each : all_shelves()) {
+    std::unique_lock lock(each->mutex_);
+    const auto shelf = each->shelves_.find(&pool);
+    if (shelf == each->shelves_.end()) continue;
+    const Shelf::Blocks evicted = shelf->second.evict_expired(each->timeline->completed());
+    lock.unlock();
+    each->free_in_order(pool, evicted);
+    for (const Shelf::Block& block : evicted) freed += block.size;
+  }
+  return freed;
 }
 
 std::size_t idle_bytes(const Allocator& pool) {

@@ -23,6 +23,8 @@ void close(Shelves& shelves) noexcept;
 void free_kept(Allocator& pool);
 /// The same at the start of the pool's destructor.
 void forget_kept(Allocator& pool) noexcept;
+/// Frees what no work uses, and has been kept since the last call. Gives its size.
+std::size_t free_expired(Allocator& pool);
 /// What the pool has given out, and no buffer has.
 [[nodiscard]] std::size_t idle_bytes(const Allocator& pool);
 

@@ -31,6 +31,7 @@ struct ExportedMemory {
 
 /// Maps a whole allocation of this device. `descriptor` stays the caller's, and may be closed at
 /// once. Throws `UsageError` if it is not of such memory, or `bytes` does not end in its last page.
+/// If this process has the allocation mapped already, the buffer is a view of that mapping.
 [[nodiscard]] Buffer import_memory(const Device& device, int descriptor, std::size_t bytes);
 
 namespace detail {

@@ -39,9 +39,9 @@ bool Shelf::put(Block block) noexcept try {
     std::erase_if(bins_, [](const auto& entry) { return entry.second.blocks.empty(); });
   }
   Bin& bin = bins_[block.size];
+  block.put_at = bin.filled_at = ++puts_;
   bin.blocks.push_back(block);
   std::ranges::push_heap(bin.blocks, std::greater(), &Block::data);
-  bin.filled_at = ++puts_;
   kept_ += block.size;
   ++count_;
   return true;
@@ -85,10 +85,20 @@ Shelf::Blocks Shelf::evict_down_to(std::size_t bytes, std::size_t blocks) {
 }
 
 Shelf::Blocks Shelf::evict_through(std::uint64_t tick) {
+  most_lent_ = lent_;
+  return evict_unless([tick](const Block& block) { return block.last_use > tick; });
+}
+
+Shelf::Blocks Shelf::evict_expired(std::uint64_t tick) {
+  const std::uint64_t old = std::exchange(puts_at_expiry_, puts_);
+  return evict_unless(
+      [&](const Block& block) { return block.last_use > tick || block.put_at > old; });
+}
+
+Shelf::Blocks Shelf::evict_unless(const std::function<bool(const Block&)>& stays) {
   Blocks evicted;
   evicted.reserve(count_);
   for (auto& [size, bin] : bins_) {
-    const auto stays = [tick](const Block& block) { return block.last_use > tick; };
     const auto gone = std::ranges::partition(bin.blocks, stays);
     evicted.insert(evicted.end(), gone.begin(), gone.end());
     kept_ -= size * gone.size();
@@ -96,7 +106,6 @@ Shelf::Blocks Shelf::evict_through(std::uint64_t tick) {
     bin.blocks.erase(gone.begin(), gone.end());
     std::ranges::make_heap(bin.blocks, std::greater(), &Block::data);
   }
-  most_lent_ = lent_;
   return evicted;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -20,6 +21,8 @@ class Shelf {
     std::size_t size = 0;
     /// The tick of the stream's last work on it.
     std::uint64_t last_use = 0;
+    /// The shelf's count of puts when it got the block.
+    std::uint64_t put_at = 0;
   };
   using Blocks = std::vector<Block>;
 
@@ -49,6 +52,9 @@ class Shelf {
   [[nodiscard]] Blocks evict_for(std::size_t size);
   /// Evicts all whose last use is no later than `tick`.
   [[nodiscard]] Blocks evict_through(std::uint64_t tick);
+  /// Evicts all whose last use is no later than `tick`, and that have been here since the last
+  /// call.
+  [[nodiscard]] Blocks evict_expired(std::uint64_t tick);
 
   [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_; }
   /// What the pool counts as used, and no buffer has.
@@ -63,10 +69,12 @@ class Shelf {
   };
 
   [[nodiscard]] Blocks evict_down_to(std::size_t bytes, std::size_t blocks);
+  [[nodiscard]] Blocks evict_unless(const std::function<bool(const Block&)>& stays);
 
   /// By size. An empty bin stays for a while, so that a loop allocates none.
   std::map<std::size_t, Bin> bins_;
   std::uint64_t puts_ = 0;
+  std::uint64_t puts_at_expiry_ = 0;
   std::size_t count_ = 0;
   std::size_t kept_ = 0;
   std::size_t lent_ = 0;

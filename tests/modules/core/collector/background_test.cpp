@@ -27,5 +27,19 @@ TEST(Background, PollsUntilNothingIsLeftAndAgainWhenRoused) {
   EXPECT_FALSE(background.rouse());
 }
 
+TEST(Background, RingsEachAlarmOnceWhenItIsDue) {
+  static std::atomic<int> rings;
+  rings = 0;
+  Background background([] { return Background::Backlog::none; }, [] { return false; }, [] {});
+  EXPECT_TRUE(background.set_alarm(std::chrono::hours(1), [] { rings += 100; }));
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_TRUE(background.set_alarm(std::chrono::milliseconds(20), [] { ++rings; }));
+  EXPECT_TRUE(eventually([] { return rings != 0; }));
+  EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(20));
+  background.stop();
+  EXPECT_EQ(rings, 1);
+  EXPECT_FALSE(background.set_alarm({}, [] {}));
+}
+
 }  // namespace
 }  // namespace tenure::test

@@ -46,6 +46,25 @@ TEST(Coverage, TakesRangesWithNoAddressAndPastTheEnd) {
   EXPECT_EQ(coverage.pieces(), 0U);
 }
 
+TEST(Budget, CountsEachScarceThingOnceUnlessItIsTurnedOff) {
+  Budget budget;
+  const std::array<char, Budget::most_scarce> things{};
+  std::vector<Budget::Charge> charges;
+  for (const char& thing : things) {
+    ASSERT_FALSE(budget.holds_up_scarce());
+    for (int i = 0; i < 2; ++i) charges.push_back(budget.add({.scarce = &thing}));
+  }
+  EXPECT_TRUE(budget.holds_up_scarce());
+  EXPECT_FALSE(budget.exceeded());
+  const std::size_t limit = budget.set_limit(unlimited);
+  EXPECT_FALSE(budget.holds_up_scarce());
+  budget.set_limit(limit);
+  budget.remove(charges[0]);
+  EXPECT_TRUE(budget.holds_up_scarce());
+  budget.remove(charges[1]);
+  EXPECT_FALSE(budget.holds_up_scarce());
+}
+
 TEST(Budget, IsExceededByTheUnionAndNotTheSum) {
   Budget budget;
   budget.set_limit(100);

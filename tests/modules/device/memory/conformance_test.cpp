@@ -202,12 +202,7 @@ TEST_P(EveryResource, CountsWhatIsInUseAndTrimsTheRest) {
 }
 
 long stalling_calls() {
-  long calls = 0;
-  for (const char* name : {TENURE_SYMBOL(cuMemFree), "cuMemFreeHost", "cuMemUnmap",
-                           "cuMemAddressFree", "cuMemPoolDestroy"}) {
-    calls += simulator() != nullptr ? simulator()->calls(name) : 0;
-  }
-  return calls;
+  return driver_calls(TENURE_SYMBOL(cuMemFree)) + driver_calls("cuMemFreeHost");
 }
 
 // On a GPU a call that stalls would wait at the gate, and so would the other thread.

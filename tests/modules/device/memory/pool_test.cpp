@@ -44,16 +44,16 @@ TEST_F(Pools, ThatAreDroppedGiveTheirMemoryBackOnADeviceThatIsNeverIdle) {
   }
   const Stream busy = device.create_stream();
   const Gate gate(busy);
-  const long before = driver_calls("cuMemPoolTrimTo");
+  const long before = driver_calls("cuMemPoolDestroy");
   Gate last_use(stream);
   for (const bool reuse : {false, true}) {
     stream.fill(
         stream.allocate(256 * mebibyte, device.create_pool({.reuse = reuse})).subbuffer(0, 4), 0);
   }
   settle();
-  EXPECT_EQ(driver_calls("cuMemPoolTrimTo"), before);
+  EXPECT_EQ(driver_calls("cuMemPoolDestroy"), before);
   last_use.open();
-  EXPECT_TRUE(eventually([&] { return driver_calls("cuMemPoolTrimTo") == before + 2; }));
+  EXPECT_TRUE(eventually([&] { return driver_calls("cuMemPoolDestroy") == before + 2; }));
 }
 
 TEST_F(Pools, RefuseWhatCannotWork) {

@@ -129,19 +129,83 @@ TEST_F(Reuse, CountsAsReservedAndGoesBackOnTrimAndWhenTheStreamEnds) {
 TEST_F(Reuse, GivesBackWhatOtherStreamsKeepBeforeRunningOut) {
   const MemoryResource pool = device.create_pool({.max_bytes = 64 * mebibyte});
   const Stream side = Stream::adopt(device, raw_stream());
-  side.fill(side.allocate(30 * mebibyte, pool).subbuffer(0, 4), 0);
-  (void)stream.allocate(20 * mebibyte, pool);
+  side.fill(side.allocate(7 * mebibyte, pool).subbuffer(0, 4), 0);
+  (void)stream.allocate(6 * mebibyte, pool);
   EXPECT_EQ(stream.allocate(60 * mebibyte, pool).size(), 60 * mebibyte);
   EXPECT_EQ(pool.allocate(64 * mebibyte).size(), 64 * mebibyte);
 }
 
-TEST_F(Reuse, MakesRoomInAFullPoolWithoutWaiting) {
+TEST_F(Reuse, MakesRoomInAFullPoolWithoutWaitingForUnrelatedWork) {
+  const Stream unrelated = device.create_stream();
+  const Stream side = device.create_stream();
+  const auto [own_stream, adopted] = both();
+  for (const auto& [home, user] :
+       {std::pair(own_stream, own_stream), {adopted, adopted}, {own_stream, side}}) {
+    const MemoryResource pool = device.create_pool({.max_bytes = 64 * mebibyte});
+    const Buffer seen = ints({0});
+    Buffer first = home.allocate(40 * mebibyte, pool);
+    Gate other(device);
+    Gate gate(user);
+    other.add_stop(unrelated);
+    unrelated.retain(own(0));  // So something dropped waits for the unrelated work too.
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(30));
+      gate.open_next();
+    });
+    {
+      const Batch scope(user, {.exclusive = true});
+      user.launch(kernel("assign"), {}, first, 1, 1);
+      user.launch(kernel("add"), {}, seen, std::exchange(first, {}), 1);
+      home.launch(kernel("assign"), {}, home.allocate(41 * mebibyte, pool), 2, 1);
+    }
+    user.synchronize();
+    EXPECT_EQ(read(seen), Ints{1});
+    EXPECT_FALSE(unrelated.done());
+  }
+}
+
+TEST_F(Reuse, MakesRoomInAFullPoolWithoutWaitingForLaterWorkOnTheSameStream) {
   for (const Stream& on : both()) {
     const MemoryResource pool = device.create_pool({.max_bytes = 64 * mebibyte});
-    const Gate gate(on);
-    const Batch scope(on, {.exclusive = true});
-    on.launch(kernel("assign"), {}, on.allocate(20 * mebibyte, pool), 0, 1);
-    EXPECT_EQ(on.allocate(50 * mebibyte, pool).size(), 50 * mebibyte);
+    Buffer first = on.allocate(40 * mebibyte, pool);
+    Gate later(device);
+    Gate gate(on);
+    on.launch(kernel("assign"), {}, std::exchange(first, {}), 1, 1);
+    later.add_stop(on);
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(30));
+      gate.open_next();
+    });
+    EXPECT_EQ(on.allocate(41 * mebibyte, pool).size(), 41 * mebibyte);
+    EXPECT_FALSE(on.done());
+  }
+}
+
+TEST_F(Reuse, RefusesWhatAFullPoolCannotHoldWithoutWaitingForUnrelatedWork) {
+  const MemoryResource pool = device.create_pool({.max_bytes = 64 * mebibyte});
+  const Buffer first = pool.allocate(40 * mebibyte);
+  const Stream unrelated = device.create_stream();
+  synchronize();
+  const Gate gate(unrelated);
+  EXPECT_TRUE(
+      refuses<OutOfMemory>([&] { return stream.allocate(41 * mebibyte, pool); }, {"limit"}));
+  EXPECT_FALSE(unrelated.done());
+}
+
+TEST_F(Reuse, WaitsForAFullPoolsBufferThatSomethingDroppedKeepsAlive) {
+  const Stream side = device.create_stream();
+  for (const Release rule : {Release::after_use, Release::when_idle}) {
+    const MemoryResource pool = device.create_pool({.max_bytes = 64 * mebibyte});
+    Gate gate(side);
+    const Kind kind("holder", {.release = rule});
+    Handle holder = own(pool.allocate(40 * mebibyte), {.kind = kind});
+    if (rule == Release::after_use) side.retain(holder);
+    holder = {};
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(30));
+      gate.open_next();
+    });
+    EXPECT_EQ(stream.allocate(41 * mebibyte, pool).size(), 41 * mebibyte);
   }
 }
 

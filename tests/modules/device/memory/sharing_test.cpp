@@ -35,6 +35,81 @@ TEST_F(Sharing, AnImportIsTheSameMemoryAndOutlivesTheExportersDrop) {
             (Ints{2, 2, 2, 2, 1, 1, 1, 1}));
 }
 
+Buffer import_of(const Device& device, const ExportedMemory& exported) {
+  return import_memory(device, *exported.descriptor, exported.bytes);
+}
+
+TEST_F(Sharing, AnAllocationHasOneMappingAndOneDescriptorHoweverOftenItArrives) {
+  Buffer made = device.shareable_memory().allocate(4096);
+  const ExportedMemory first = export_memory(made);
+  const ExportedMemory second = export_memory(made.subbuffer(16, 16));
+  const ExportedMemory other = export_memory(device.shareable_memory().allocate(4096));
+  EXPECT_EQ(import_of(device, second).data(), made.data());
+  EXPECT_EQ(import_of(device, second).owner(), made.owner());
+  made = {};
+  synchronize();
+
+  const Buffer whole = import_of(device, first);
+  const long before = open_descriptors();
+  std::vector<Buffer> again(50);
+  for (Buffer& each : again) each = import_of(device, second);
+  again.push_back(import_of(device, export_memory(whole)));
+  EXPECT_EQ(std::ranges::count(again, whole.data(), &Buffer::data), 51);
+  EXPECT_EQ(std::ranges::count(again, whole.owner(), &Buffer::owner), 51);
+  EXPECT_LE(open_descriptors(), before);
+  EXPECT_NE(import_of(device, other).data(), whole.data());
+  EXPECT_TRUE(refuses([&] { return import_memory(device, *first.descriptor, 8 * mebibyte); },
+                      {"not of 8388608 bytes"}));
+}
+
+TEST_F(Sharing, OrderedStreamsOrderTheImportsOfOneAllocation) {
+  const Stream writer = device.create_stream({.ordered = true});
+  const Stream reader = device.create_stream({.ordered = true});
+  for (const bool first_is_dropped : {false, true}) {
+    Buffer made = device.shareable_memory().allocate(sizeof(int));
+    stream.fill(made, 1);
+    const ExportedMemory exported = export_memory(std::exchange(made, {}));
+    const Buffer seen = ints({0});
+    synchronize();
+
+    Buffer first = import_of(device, exported);
+    Gate gate(writer);
+    writer.fill(first, 2);
+    if (first_is_dropped) first = {};
+    const Buffer second = import_of(device, exported);
+    reader.copy(seen, second);
+    settle();
+    EXPECT_FALSE(reader.done());
+    gate.open();
+    synchronize();
+    EXPECT_EQ(read(seen), Ints{2});
+    EXPECT_EQ(read(second), Ints{2});
+  }
+}
+
+TEST_F(Sharing, AnExportWaitsForWorkOnAnEarlierImportThatWasDropped) {
+  const ExportedMemory exported = export_memory(device.shareable_memory().allocate(sizeof(int)));
+  Gate gate(stream);
+  stream.fill(import_of(device, exported), 2);
+  auto exporting =
+      std::async(std::launch::async, [&] { return export_memory(import_of(device, exported)); });
+  EXPECT_EQ(exporting.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  gate.open();
+  EXPECT_EQ(read(import_of(device, exporting.get())), Ints{2});
+}
+
+using CheckedSharing = CheckedTest;
+
+TEST_F(CheckedSharing, ARaceBetweenTwoImportsOfOneAllocationIsReported) {
+  const ExportedMemory exported = export_memory(device.shareable_memory().allocate(sizeof(int)));
+  synchronize();
+  const Buffer first = import_of(device, exported);
+  const Buffer second = import_of(device, exported);
+  stream.fill(first, 1);
+  device.create_stream().fill(second, 2);
+  EXPECT_TRUE(reported({"a fill"}));
+}
+
 TEST_F(Sharing, AnExportWaitsForItsOwnWorkByAnyRouteAndForNoOther) {
   const Buffer made = device.shareable_memory().allocate(n * sizeof(int));
   const Executable replay = capture(stream, [&] { stream.fill(made, 7); }).instantiate();
