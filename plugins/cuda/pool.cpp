@@ -215,7 +215,14 @@ MemoryResource Device::create_pool(const PoolOptions& options) {
                       " has none, as some virtual GPUs do not; use device.memory()");
   }
   detail::wait_for_scarce();
-  return MemoryResource(make_owner<Pool>(*this, options, false));
+  const auto create = [&] { return MemoryResource(make_owner<Pool>(*this, options, false)); };
+  try {
+    return create();
+  } catch (const OutOfMemory&) {
+    if (detail::inside_enqueue()) throw;
+  }
+  reclaim();  // Dropped pools may hold the addresses.
+  return create();
 }
 
 }  // namespace tenure::cuda

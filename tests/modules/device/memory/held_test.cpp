@@ -143,6 +143,18 @@ TEST_F(Held, ALoopThatIsFarAheadOfItsWorkWaitsInsteadOfPilingUpPools) {
   expect_held_up([&] { stream.fill(device.create_pool().allocate(4096), 0); });
 }
 
+TEST_F(Held, PoolsThatHaveTakenEveryAddressAreWaitedForWithTheBudgetOff) {
+  if (simulator() == nullptr) GTEST_SKIP() << "on a GPU so many new streams would wait at the gate";
+  set_pending_budget(unlimited);
+  Gate gate(stream);
+  auto loop = std::async(std::launch::async, [&] {
+    for (int i = 0; i < 1000; ++i) stream.retain(device.create_pool());
+  });
+  EXPECT_EQ(loop.wait_for(500ms), std::future_status::timeout);
+  gate.open();
+  loop.get();
+}
+
 TEST_F(Held, ALoopThatEnqueuesNothingKeepsToTheBudget) {
   if (simulator() == nullptr) GTEST_SKIP() << "on a GPU the frees would wait at the gate";
   const NeverIdle never_idle(stream);
