@@ -4,6 +4,8 @@ module;
 #include <memory>
 #include <optional>
 #include <vector>
+
+#include "modules/core/collector/chore.hpp"
 module tenure.core;
 
 import :collector;
@@ -44,6 +46,7 @@ void detail::await_domain(const void* domain) {
 void synchronize() {
   detail::wait_for_user(Wait::everything, nullptr, [] {
     reclaim();
+    if (const auto chore = detail::chore_of_synchronize.load()) chore();
     return true;
   });
   if (const std::optional<DeviceError> failure = collector::take_failure()) {

@@ -1,0 +1,3 @@
+#include "modules/core/collector/chore.hpp"
+
+std::atomic<void (*)()> tenure::detail::chore_of_synchronize{nullptr};
