@@ -13,7 +13,9 @@ module;
 #include <utility>
 #include <vector>
 
+#include "modules/communication/conflicts.hpp"
 #include "modules/support/per_process.hpp"
+#include "modules/support/text.hpp"
 module tenure.communication;
 
 namespace tenure::detail {
@@ -47,6 +49,58 @@ void enqueue(backend::Stream& stream, std::span<Owner* const> uses, Function wor
   expect_waiters(stream);  // So that the time limit does not count the work behind it.
 }
 
+/// Whether a rank receives from itself the very bytes that it sends itself, which NCCL leaves
+/// alone.
+bool receives_in_place(std::span<const Transfer> transfers, const Transfer& receive) {
+  const auto is_to_self = [&](const Transfer& each, Transfer::Type type) {
+    return each.type == type && each.rank == receive.rank && each.other == each.rank->index;
+  };
+  if (!is_to_self(receive, Transfer::Type::receive)) return false;
+  // Sends and receives are matched in order.
+  auto earlier = std::count_if(transfers.data(), &receive, [&](const Transfer& each) {
+    return is_to_self(each, receive.type);
+  });
+  for (const Transfer& each : transfers) {
+    if (is_to_self(each, Transfer::Type::send) && earlier-- == 0) return each.from == receive.to;
+  }
+  return false;
+}
+
+/// NCCL runs the calls of a group at the same time, whichever streams they are on.
+void require_independent(std::span<const Transfer> transfers) {
+  using enum Transfer::Type;
+  constexpr std::array names{"all_reduce",     "reduce",     "broadcast", "all_gather",
+                             "reduce_scatter", "all_to_all", "send",      "receive"};
+  static_assert(names.size() == static_cast<std::size_t>(receive) + 1);
+  GroupAccesses accesses;
+  for (std::size_t call = 0; call < transfers.size(); ++call) {
+    const Transfer& each = transfers[call];
+    const std::size_t part = each.count * (each.dtype.bits / 8);
+    const std::size_t whole = part * each.rank->size;
+    const auto from = reinterpret_cast<std::uintptr_t>(each.from);
+    const auto to = reinterpret_cast<std::uintptr_t>(each.to);
+    const bool scatters = each.type == reduce_scatter || each.type == all_to_all;
+    const bool gathers = each.type == all_gather || each.type == all_to_all;
+    if (from != 0) accesses.read({from, from + (scatters ? whole : part), call});
+    if (each.type == all_gather && from == to + part * each.rank->index) {
+      accesses.write({to, from, call});
+      accesses.write({from + part, to + whole, call});
+    } else if (to != 0 && !receives_in_place(transfers, each)) {
+      accesses.write({to, to + (gathers ? whole : part), call});
+    }
+  }
+  const auto conflict = accesses.find_conflict();
+  if (!conflict) return;
+  const auto name = [&](std::size_t call) {
+    return text("call {} ({})", call + 1, names[static_cast<std::size_t>(transfers[call].type)]);
+  };
+  throw UsageError(
+      text("end a group: {} writes memory that {} {}, but a group's calls run at the same time; "
+           "make one of the two after the group, or give it memory of its own",
+           name(conflict->writer), name(conflict->other),
+           conflict->other_writes ? "also writes" : "reads"));
+}
+
 void submit_together(std::span<const Pending> pending) {
   struct Share {
     backend::Stream* stream;
@@ -67,6 +121,7 @@ void submit_together(std::span<const Pending> pending) {
       if (use) share->uses.push_back(use.owner());
     }
   }
+  require_independent(transfers);
   // Only one stream can be locked. Each other waits for its tensors first, and is stamped after.
   const auto touch_others = [&] {
     for (const Share& share : std::span(shares).subspan(1))
