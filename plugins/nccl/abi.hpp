@@ -41,6 +41,7 @@ enum ncclDataType_t : int {
 };
 
 extern "C" {
+ncclResult_t ncclGetVersion(int* version);
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 const char* ncclGetErrorString(ncclResult_t result);
 const char* ncclGetLastError(ncclComm* unused);
@@ -88,6 +89,7 @@ ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer
   X(ncclGetErrorString)          \
   X(ncclGetLastError)            \
   X(ncclGetUniqueId)             \
+  X(ncclGetVersion)              \
   X(ncclGroupEnd)                \
   X(ncclGroupStart)              \
   X(ncclRecv)                    \

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <cstdlib>
-#include <set>
+#include <map>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "modules/core/collector/chore.hpp"
 #include "modules/support/backoff.hpp"
+#include "modules/support/paths.hpp"
 #include "modules/support/per_process.hpp"
 #include "modules/support/text.hpp"
 // Last, because it imports.
@@ -16,64 +18,125 @@ namespace tenure::nccl {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-namespace {
-
-/// The connections whose threads are running. At exit those are given a moment to end: NCCL may
-/// still be sending what a finished collective left it, and its runtime is about to be torn down.
-class Watchdogs {
+/// The connections whose threads are running.
+class Connection::Threads {
  public:
   static void add(Connection& connection) {
     // After NCCL has registered its own handlers, so this one runs first.
     [[maybe_unused]] static const int registered = std::atexit(end_all);
+    detail::chore_of_synchronize = destroy_closed;
     const std::scoped_lock lock(all().mutex_);
-    all().running_.insert(&connection);
-    ++detail::time_limits;
+    all().running_.try_emplace(&connection);
   }
 
   static void remove(Connection& connection) noexcept {
     const std::scoped_lock lock(all().mutex_);
     all().running_.erase(&connection);
-    --detail::time_limits;
     all().changed_.notify_all();
   }
 
- private:
-  static Watchdogs& all() { return support::per_process<Watchdogs>(); }
-
-  static void end_all() {
+  static void destroy_closed() {
     std::unique_lock lock(all().mutex_);
-    for (Connection* connection : all().running_) connection->close();
-    all().changed_.wait_for(lock, 5s, [] { return all().running_.empty(); });
+    for (auto& [connection, deadline] : all().running_) {
+      if (!deadline && connection->request_destroy()) deadline = Clock::now() + patience;
+    }
+    // The deadline of one that has ended goes with it.
+    const auto latest = [] {
+      Clock::time_point found;
+      for (const auto& entry : all().running_) {
+        found = std::max(found, entry.second.value_or(found));
+      }
+      return found;
+    };
+    while (Clock::now() < latest()) all().changed_.wait_until(lock, latest());
+  }
+
+ private:
+  /// A destroy can wait for ranks that keep their ends, and those may be waiting for this rank.
+  static constexpr auto patience = 5s;
+
+  static Threads& all() { return support::per_process<Threads>(); }
+
+  /// NCCL may still be sending what a finished collective left it, and its runtime is about to be
+  /// torn down.
+  static void end_all() {
+    {
+      const std::scoped_lock lock(all().mutex_);
+      for (const auto& entry : all().running_) entry.first->close();
+    }
+    destroy_closed();
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::set<Connection*> running_;
+  /// With the time up to which callers wait for its destroy, once that has been requested.
+  std::map<Connection*, std::optional<Clock::time_point>> running_;
 };
 
-}  // namespace
+struct Connection::Family {
+  /// Null unless NCCL has a new communicator share its resources with its splits.
+  static std::shared_ptr<Family> start() {
+    // NCCL reads the variable once, and by now has also set it from its configuration files.
+    static std::atomic<bool> shares{false};
+    const std::string value = support::environment("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+    if (std::strtol(value.c_str(), nullptr, 0) != 0) shares = true;
+    return shares ? std::make_shared<Family>() : nullptr;
+  }
+
+  /// Taken before any member's.
+  std::mutex mutex;
+  /// Those that are not closed.
+  std::vector<Ref<Connection>> members;
+  /// What the members fail with, once one has failed.
+  std::optional<std::string> cause;
+};
 
 Connection::Connection(Kind kind, Handle holds, CUcontext its_context, ncclComm* native,
-                       std::optional<Seconds> limit, bool is_blocking)
+                       std::optional<Seconds> limit, bool is_blocking,
+                       std::shared_ptr<Family> family)
     : Owner(kind, std::move(holds)),
       context(its_context),
       comm(native),
       timeout(limit),
-      blocks(is_blocking) {
-  if (timeout) allow_edge_changes();  // For `witness_of`.
+      blocks(is_blocking),
+      family_(std::move(family)) {
+  if (timeout || family_) allow_edge_changes();  // For `witness_of`.
 }
 
 Ref<Connection> Connection::own(Kind kind, Handle holds, CUcontext context, ncclComm* made,
-                                Seconds timeout, bool is_blocking) {
+                                Seconds timeout, bool is_blocking, const Connection* parent) {
   cuda::Undo abort([&] { library().ncclCommAbort(made); });
   Ref<Connection> connection =
-      make_owner<Connection>(kind, std::move(holds), context, made, timeout, is_blocking);
-  Watchdogs::add(*connection);
-  cuda::Undo remove([&] { Watchdogs::remove(*connection); });
+      make_owner<Connection>(kind, std::move(holds), context, made, timeout, is_blocking,
+                             parent != nullptr ? parent->family_ : Family::start());
+  ++detail::time_limits;
+  cuda::Undo remove([&] {
+    --detail::time_limits;
+    connection->close();
+    Threads::remove(*connection);
+  });
+  connection->join_family();
+  Threads::add(*connection);
   std::thread([connection] { connection->run(); }).detach();
   remove.dismiss();
   abort.dismiss();
   return connection;
+}
+
+Ref<Connection> Connection::borrow(Kind kind, Handle holds, CUcontext context, ncclComm* native) {
+  Ref<Connection> connection = make_owner<Connection>(kind, std::move(holds), context, native,
+                                                      std::nullopt, false, Family::start());
+  connection->join_family();
+  return connection;
+}
+
+void Connection::destroy_closed() { Threads::destroy_closed(); }
+
+void Connection::join_family() {
+  if (!family_) return;
+  const std::scoped_lock lock(family_->mutex);
+  family_->members.push_back(Ref<Connection>::share(*this));
+  if (family_->cause) fail_alone(*family_->cause, CUDA_ERROR_UNKNOWN);
 }
 
 Connection::Call::Call(Connection& connection)
@@ -110,6 +173,19 @@ void Connection::require_working() const {
 }
 
 void Connection::fail(const std::string& cause, CUresult code) {
+  if (!family_) return fail_alone(cause, code);
+  const std::scoped_lock lock(family_->mutex);
+  fail_alone(cause, code);
+  if (family_->cause) return;
+  family_->cause =
+      text("by NCCL_COMM_SPLIT_SHARE_RESOURCES it shares resources with one that has failed ({})",
+           cause);
+  for (const Ref<Connection>& member : family_->members) {
+    member->fail_alone(*family_->cause, CUDA_ERROR_UNKNOWN);
+  }
+}
+
+void Connection::fail_alone(const std::string& cause, CUresult code) {
   const std::scoped_lock lock(mutex_);
   if (failed_) return;
   failure_.emplace(text("a communicator has failed: {}. What its unfinished collectives wrote is "
@@ -121,17 +197,33 @@ void Connection::fail(const std::string& cause, CUresult code) {
 }
 
 void Connection::close() noexcept {
+  if (family_) {
+    const std::scoped_lock lock(family_->mutex);
+    std::erase_if(family_->members, [this](const auto& member) { return member.get() == this; });
+  }
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();
+}
+
+bool Connection::request_destroy() noexcept {
+  const std::scoped_lock lock(mutex_);
+  destroy_requested_ = closed_;
+  changed_.notify_all();
+  return closed_;
 }
 
 void Connection::run() noexcept {
   cuda::release_quietly([this] {
     if (timeout) watch(*timeout);
   });
+  --detail::time_limits;
+  {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return destroy_requested_ || failed_; });
+  }
   cuda::release_quietly([this] { end(); });
-  Watchdogs::remove(*this);
+  Threads::remove(*this);
 }
 
 void Connection::watch(Seconds limit) {
@@ -181,18 +273,52 @@ ncclResult_t Connection::ask_for_error() {
 
 void Connection::end() {
   const bool had_failed = failed_;
-  fail("the process is exiting", CUDA_ERROR_DEINITIALIZED);  // Otherwise nobody is left to see it.
+  // Before exit, a connection that is closed has no user left to see this.
+  fail_alone("the process is exiting", CUDA_ERROR_DEINITIALIZED);
   // A call that has begun is let out first, unless it is itself what waits for the dead rank.
   for (const auto until = Clock::now() + 1s; calls_ % 2 != 0 && Clock::now() < until;) {
     std::this_thread::sleep_for(1ms);
   }
   const cuda::RelaxedScope scope(context);
   if (had_failed) {
-    announce_failure();  // Before the abort, which lets the work end.
+    // Before the abort, which lets the work end: that of the whole family.
+    announce_failure();
+    for (const Ref<Connection>& relative : relatives()) relative->announce_failure();
   } else if (calls_ % 2 == 0 && finishes_soon()) {
     return library().check(library().ncclCommDestroy(comm), "end a communicator");
   }
-  library().check(library().ncclCommAbort(comm), "abort a communicator");
+  abort();
+}
+
+void Connection::abort() {
+  constexpr const char* operation = "abort a communicator";
+  const Library& api = library();
+  // No later call reaches NCCL, since the connection has failed.
+  const auto await_call = [this] { const std::scoped_lock lock(call_mutex_); };
+  if (calls_ % 2 == 0) return api.check(api.ncclCommAbort(comm), operation);
+  if (api.has_group_abort()) {
+    api.check(api.ncclGroupStart(), operation);
+    const ncclResult_t result = api.ncclCommAbort(comm);
+    await_call();
+    api.check(api.ncclGroupEnd(), operation);
+    return api.check(result, operation);
+  }
+  cuda::release_quietly([this] {
+    const std::scoped_lock lock(mutex_);
+    if (!failure_) return;
+    throw DeviceError(text("{}. A call is still inside NCCL, and stays until NCCL gives up; only "
+                           "NCCL 2.22 or later can end such a call safely",
+                           failure_->what()),
+                      failure_->code());
+  });
+  await_call();
+  api.check(api.ncclCommAbort(comm), operation);
+}
+
+std::vector<Ref<Connection>> Connection::relatives() const {
+  if (!family_) return {};
+  const std::scoped_lock lock(family_->mutex);
+  return family_->members;
 }
 
 bool Connection::finishes_soon() {
@@ -206,10 +332,12 @@ bool Connection::finishes_soon() {
 
 void Connection::announce_failure() try { require_working(); } catch (const DeviceError& error) {
   const bool is_news = error.code() != aborted;
+  std::unique_lock lock(interruption_mutex_);
+  if (interruption_) return;
+  const bool cut_short = interruption_.emplace(*this, error, is_news && captured_).cut_work_short();
+  lock.unlock();
   // The handler is for whoever waits by other means.
-  if (interruption_.emplace(*this, error, is_news && captured_).cut_work_short() && is_news) {
-    report_current_exception();
-  }
+  if (cut_short && is_news) report_current_exception();
 }
 
 }  // namespace tenure::nccl

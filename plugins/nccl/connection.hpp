@@ -5,9 +5,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "plugins/nccl/library.hpp"
 
@@ -25,12 +27,23 @@ class Connection final : public Owner {
   /// The code of a failure that the user has asked for.
   static constexpr CUresult aborted = CUDA_ERROR_ILLEGAL_STATE;
 
+  /// A communicator and its splits, if NCCL has them share resources. They then share an abort.
+  struct Family;
+
   /// Takes `made` over, also if this throws. `holds` must lead to the plugin and the device.
+  /// `parent` is the connection that `made` was split from, if any.
   static Ref<Connection> own(Kind kind, Handle holds, CUcontext context, ncclComm* made,
-                             Seconds timeout, bool is_blocking);
-  /// With no limit it is another library's, and is neither watched nor ended.
+                             Seconds timeout, bool is_blocking, const Connection* parent = nullptr);
+  /// Another library's communicator, which is neither watched nor ended.
+  static Ref<Connection> borrow(Kind kind, Handle holds, CUcontext context, ncclComm* native);
+  /// For `own` and `borrow`.
   Connection(Kind kind, Handle holds, CUcontext its_context, ncclComm* native,
-             std::optional<Seconds> limit, bool is_blocking);
+             std::optional<Seconds> limit, bool is_blocking, std::shared_ptr<Family> family);
+
+  /// Destroys the closed connections, and waits up to 5 seconds for that. NCCL frees memory on
+  /// threads of its own, which spoils any global-mode capture. So a destroy runs only while the
+  /// user waits for it: in `tenure::synchronize`, in a start, and at exit.
+  static void destroy_closed();
 
   /// Marks a call into NCCL, which takes one at a time. Throws if the connection has failed.
   class Call {
@@ -55,9 +68,9 @@ class Connection final : public Owner {
   void note_capture() noexcept { captured_ = true; }
 
   void require_working() const;
-  /// Has the thread abort it. Only the first cause counts.
+  /// Has the thread abort the communicator, and fails its family. Only the first cause counts.
   void fail(const std::string& cause, CUresult code);
-  /// Has the thread destroy it. No work uses it any more.
+  /// Says that no work uses the communicator any more, so `destroy_closed` may destroy it.
   void close() noexcept;
 
   [[nodiscard]] Handle held() const noexcept { return Handle::share(*origin()); }
@@ -71,22 +84,37 @@ class Connection final : public Owner {
   ncclComm* child = nullptr;
 
  private:
+  class Threads;
+
+  void join_family();
+  [[nodiscard]] std::vector<Ref<Connection>> relatives() const;
+  void fail_alone(const std::string& cause, CUresult code);
+  /// Has the thread destroy the communicator. False, with nothing done, unless that is closed.
+  bool request_destroy() noexcept;
+
   void run() noexcept;
   /// Returns once it has failed, or is closed.
   void watch(Seconds limit);
   /// Success too if it cannot be asked just now.
   ncclResult_t ask_for_error();
   void end();
+  /// Ends the communicator's work and calls, and frees it once no call is inside NCCL.
+  void abort();
   /// Only at exit can a connection that is closed still have work.
   [[nodiscard]] bool finishes_soon();
+  /// Has the user's waits throw, if the abort will cut work short. Only the first call counts.
   void announce_failure();
+
+  /// Null unless resources are shared.
+  const std::shared_ptr<Family> family_;
 
   std::mutex call_mutex_;
   /// Rises as a call begins and as it ends, so it is odd during one.
   std::atomic<std::uint64_t> calls_{0};
 
   std::atomic<bool> captured_{false};
-  /// Only the thread sets it.
+  /// Guards `interruption_`, which the thread of any relative may set.
+  std::mutex interruption_mutex_;
   std::optional<detail::Interruption> interruption_;
 
   /// Guards the rest.
@@ -95,6 +123,7 @@ class Connection final : public Owner {
   std::atomic<bool> failed_{false};
   std::optional<DeviceError> failure_;
   bool closed_ = false;
+  bool destroy_requested_ = false;
 };
 
 }  // namespace tenure::nccl

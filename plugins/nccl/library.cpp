@@ -67,6 +67,11 @@ void Library::check(ncclResult_t result, const char* operation) const {
   throw DeviceError(text("{}: {}", operation, describe(result)), CUDA_ERROR_UNKNOWN);
 }
 
+bool Library::has_group_abort() const {
+  int version = 0;
+  return ncclGetVersion(&version) == ncclSuccess && version >= 22200;
+}
+
 const Library& library() {
   static const Library opened;
   return opened;

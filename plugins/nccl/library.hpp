@@ -16,6 +16,9 @@ struct Library {
   [[nodiscard]] std::string describe(ncclResult_t result) const;
   /// Throws `DeviceError` unless the call has succeeded.
   void check(ncclResult_t result, const char* operation) const;
+  /// Whether an abort inside a group ends the communicator's calls at once, but frees nothing until
+  /// the group ends. NCCL 2.22 added that.
+  [[nodiscard]] bool has_group_abort() const;
 
 #define TENURE_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   TENURE_NCCL_FUNCTIONS(TENURE_MEMBER)

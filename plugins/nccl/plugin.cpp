@@ -100,13 +100,20 @@ int ask(ncclResult_t (*question)(ncclComm*, int*), ncclComm* comm) {
   return answer;
 }
 
-/// What work retains. Its release tells the connection, which its own thread holds, to end.
+/// A start waits for other ranks anyway, so it destroys the communicators that have been dropped.
+void destroy_dropped() {
+  collect();
+  Connection::destroy_closed();
+}
+
+/// What work retains. Its release closes the connection, which its own thread holds.
 class Rank final : public detail::Rank {
  public:
   static Ref<detail::Rank> make(Kind kind, const Ref<Connection>& connection,
                                 backend::Device& gpu) {
     cuda::Undo close([&] { connection->close(); });
     connection->await_start();
+    const Connection::Call asking(*connection);
     Ref<Rank> made = make_owner<Rank>(kind, connection, gpu);
     close.dismiss();
     return made;
@@ -140,12 +147,14 @@ class Rank final : public detail::Rank {
   }
 
   Ref<detail::Rank> split(std::optional<int> color, int key) override {
+    destroy_dropped();
     const cuda::RelaxedScope scope(connection_.context);
     ncclComm* made = take_part(color, key);
     if (!color) return {};
-    const Ref<Connection> child = Connection::own(
-        connection_.kind(), connection_.held(), connection_.context, made,
-        connection_.timeout.value_or(CommunicatorOptions().timeout), connection_.blocks);
+    const Ref<Connection> child =
+        Connection::own(connection_.kind(), connection_.held(), connection_.context, made,
+                        connection_.timeout.value_or(CommunicatorOptions().timeout),
+                        connection_.blocks, &connection_);
     return make(kind(), child, device);
   }
 
@@ -165,17 +174,25 @@ class Rank final : public detail::Rank {
   ncclComm* take_part(std::optional<int> color, int key) {
     constexpr const char* operation = "split a communicator";
     constexpr int no_color = -1;
-    const Connection::Call calling(connection_);
     const std::atomic_ref made(connection_.child);
+    ncclResult_t result = ncclInProgress;
+    // The split can succeed after its parent has failed.
+    cuda::Undo abort_late([&] {
+      if (result == ncclSuccess && made != nullptr) library().ncclCommAbort(made);
+    });
+    const Connection::Call calling(connection_);
     made = nullptr;
-    connection_.finish(library().ncclCommSplit(connection_.comm, color.value_or(no_color), key,
-                                               &connection_.child, nullptr),
-                       operation);
+    result = library().ncclCommSplit(connection_.comm, color.value_or(no_color), key,
+                                     &connection_.child, nullptr);
+    connection_.finish(result, operation);
     // A non-blocking one may say that it has succeeded, and finish later.
     const auto deadline = std::chrono::steady_clock::now() + CommunicatorOptions().start_timeout;
     for (support::Backoff backoff;; backoff.pause()) {
       connection_.finish(ncclInProgress, operation);
-      if (!color || made != nullptr) return made;
+      if (!color || made != nullptr) {
+        abort_late.dismiss();
+        return made;
+      }
       if (std::chrono::steady_clock::now() > deadline) {
         throw Unavailable(text("{}: not all the ranks of its color have joined", operation));
       }
@@ -246,6 +263,9 @@ class Service final : public detail::CommunicationService {
   Ref<detail::Rank> join(const Device& device, const Communicator::Id& id, int rank, int size,
                          Deadline deadline, const CommunicatorOptions& options) override {
     require_library();
+    const auto began = std::chrono::steady_clock::now();
+    destroy_dropped();
+    deadline += std::chrono::steady_clock::now() - began;
     auto* context = device.native<CUcontext>();
     const Group holds{Handle::share(*this), device};
     ncclComm* made = start(context, {id}, rank, size, deadline);
@@ -259,14 +279,16 @@ class Service final : public detail::CommunicationService {
   Ref<detail::Rank> borrow(const Device& device, void* native, Handle owner) override {
     auto* comm = static_cast<ncclComm*>(native);
     const Group holds{Handle::share(*this), device, std::move(owner)};
-    const Ref<Connection> connection = make_owner<Connection>(
-        connection_kind_, holds, device.native<CUcontext>(), comm, std::nullopt, false);
+    const Ref<Connection> connection =
+        Connection::borrow(connection_kind_, holds, device.native<CUcontext>(), comm);
+    cuda::Undo close([&] { connection->close(); });
     connection->await_start();
     if (const int ordinal = ask(library().ncclCommCuDevice, comm);
         ordinal != device.place().ordinal) {
       throw UsageError(text("borrow a communicator: it is on cuda:{}, not {}", ordinal,
                             to_string(device.place())));
     }
+    close.dismiss();
     return Rank::make(rank_kind_, connection,
                       backend::Access::get(device, "borrow a communicator"));
   }

@@ -1,6 +1,12 @@
 /// NCCL in miniature, in the simulated driver's library. Ranks may be threads or processes: each
 /// message is a file in a folder that the id names. As within one machine, nothing notices a dead
 /// rank, unless a test makes ncclCommGetAsyncError fail.
+///
+/// It reads NCCL_COMM_SPLIT_SHARE_RESOURCES, and these variables of its own:
+///
+///     SIMULATED_NCCL_VERSION        the version's code, such as 22105
+///     SIMULATED_NCCL_NONBLOCKING    work is queued only at the third question after its call
+///     SIMULATED_NCCL_CONNECTS_LATE  a communicator's first call waits for every rank's
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +17,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -31,10 +38,17 @@ struct Member {
   int device = 0;
   int splits = 0;
   int unfinished = 0;
-  std::atomic<bool> ended{false};
+  std::atomic<bool> freed{false};
+  /// A split that shares its parent's resources shares this flag too.
+  std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
+  /// Calls that are waiting for other ranks.
+  std::atomic<int> callers{0};
+  bool connected = std::getenv("SIMULATED_NCCL_CONNECTS_LATE") == nullptr;
   /// By peer.
   std::map<int, int> sent{};
   std::map<int, int> received{};
+
+  [[nodiscard]] bool ended() const { return freed || *aborted; }
 };
 
 struct Piece {
@@ -62,7 +76,6 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<Member> member;
   /// Each graph that has captured it has a copy.
   std::shared_ptr<int> captured = std::make_shared<int>();
-  /// With SIMULATED_NCCL_NONBLOCKING, work is queued only at the third question after its call.
   bool blocking = std::getenv("SIMULATED_NCCL_NONBLOCKING") == nullptr;
   std::vector<Exchange> late{};
   std::function<void()> late_split{};
@@ -73,6 +86,12 @@ namespace {
 
 thread_local int group_depth = 0;
 thread_local std::vector<Exchange> grouped;
+thread_local std::vector<ncclComm*> grouped_aborts;
+
+int version() {
+  const char* chosen = std::getenv("SIMULATED_NCCL_VERSION");
+  return chosen != nullptr ? std::stoi(chosen) : 22809;
+}
 
 Table<ncclComm*, ncclComm>& communicators() {
   static auto* const all = new Table<ncclComm*, ncclComm>{"communicator"};
@@ -96,17 +115,23 @@ std::string contents(const fs::path& file) {
 }
 
 /// Gives every rank's `word`, or nothing if the communicator is ended first.
-Messages meet(const Member& member, const std::string& occasion, const std::string& word) {
+Messages meet(Member& member, const std::string& occasion, const std::string& word) {
   const auto file_of = [&](int rank) { return member.folder / text("{}-{}", occasion, rank); };
   post(file_of(member.rank), word);
   Messages words;
+  ++member.callers;
   for (int rank = 0; rank < member.size; ++rank) {
-    while (!fs::exists(file_of(rank))) {
-      if (member.ended) return {};
+    while (!fs::exists(file_of(rank)) && !member.ended()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     words.push_back(contents(file_of(rank)));
   }
+  if (member.ended()) {
+    // NCCL sleeps between its tries to connect, and sees an abort only when it wakes.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    words.clear();
+  }
+  --member.callers;
   return words;
 }
 
@@ -123,13 +148,17 @@ ncclResult_t start(ncclComm** made, const fs::path& folder, int rank, int size) 
 
 ncclResult_t end(const char* name, ncclComm* handle, bool aborts) {
   std::shared_ptr<ncclComm> comm;
-  const ncclResult_t result = locked(name, destroys | unsafe, [&] {
+  const auto free = [&] {
     comm = communicators().remove(handle);
     Member& member = *comm->member;
-    if (aborts) member.ended = true;
+    if (member.callers != 0) violation("a communicator is freed while a call is inside NCCL");
+    if (aborts) *member.aborted = true;
     wait_until([&] { return member.unfinished == 0 && comm->captured.use_count() == 1; });
-    member.ended = true;
-  });
+    member.freed = true;
+  };
+  // NCCL frees on a thread of its own, so the caller's capture mode protects no capture.
+  ncclResult_t result = ncclSuccess;
+  std::thread([&] { result = locked(name, destroys | unsafe, free); }).join();
   if (!comm) return result;
   const Member& member = *comm->member;
   post(member.folder / text("left-{}", member.rank), "");
@@ -149,7 +178,7 @@ void add_steps(std::deque<Op>& ops, const std::vector<Exchange>& calls,
   const auto awaited = std::make_shared<std::vector<fs::path>>();
   const auto usable = [=] {
     return std::ranges::all_of(checks, [](const auto& check) { return check(); }) &&
-           std::ranges::none_of(members, [](const auto& member) { return member->ended.load(); });
+           std::ranges::none_of(members, [](const auto& member) { return member->ended(); });
   };
   for (const auto& member : members) ++member->unfinished;
   ops.push_back({.run = [=](Stream&) {
@@ -222,7 +251,9 @@ void queue(const std::vector<Exchange>& all) {
 }
 
 ncclResult_t end_group() {
-  if (--group_depth > 0 || grouped.empty()) return ncclSuccess;
+  if (--group_depth > 0) return ncclSuccess;
+  for (ncclComm* comm : std::exchange(grouped_aborts, {})) end("ncclGroupEnd", comm, true);
+  if (grouped.empty()) return ncclSuccess;
   bool is_late = false;
   const ncclResult_t result = locked("ncclGroupEnd", context, [&] {
     std::vector<Exchange> all = std::exchange(grouped, {});
@@ -240,10 +271,16 @@ ncclResult_t end_group() {
 ncclResult_t give(const char* name, ncclComm* comm, CUstream stream,
                   const std::function<void(Exchange&, const Member&)>& describe) {
   ++group_depth;
-  const ncclResult_t result = locked(name, none, [&] {
-    const Member& member = *communicators()[comm]->member;
-    describe(grouped.emplace_back(Exchange{comm, stream}), member);
+  std::shared_ptr<Member> member;
+  ncclResult_t result = locked(name, none, [&] {
+    member = communicators()[comm]->member;
+    describe(grouped.emplace_back(Exchange{comm, stream}), *member);
   });
+  if (result == ncclSuccess && !std::exchange(member->connected, true) &&
+      meet(*member, "connected", "").empty()) {
+    grouped.clear();
+    result = ncclSystemError;
+  }
   const ncclResult_t ending = end_group();
   return result != ncclSuccess ? result : ending;
 }
@@ -305,6 +342,11 @@ ncclResult_t answer(const char* name, ncclComm* comm, int* value, int Member::* 
 
 }  // namespace
 
+ncclResult_t ncclGetVersion(int* code) {
+  *code = version();
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const std::string name = text("simulated-nccl-{}-{}", getpid(),
                                 std::chrono::steady_clock::now().time_since_epoch().count());
@@ -343,6 +385,10 @@ ncclResult_t ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** made, 
   start(&child, text("{}-{}-{}", parent->folder.string(), occasion, color), rank, size);
   return locked(__func__, none, [&] {
     ncclComm& from = *communicators()[comm];
+    const char* shares = std::getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+    if (shares != nullptr && std::string_view(shares) == "1") {
+      communicators()[child]->member->aborted = parent->aborted;
+    }
     from.late_split = [=] { *made = child; };
     from.questions_left = from.blocking ? 0 : 3;
     if (from.blocking) std::exchange(from.late_split, {})();
@@ -350,7 +396,12 @@ ncclResult_t ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** made, 
 }
 
 ncclResult_t ncclCommDestroy(ncclComm* comm) { return end(__func__, comm, false); }
-ncclResult_t ncclCommAbort(ncclComm* comm) { return end(__func__, comm, true); }
+
+ncclResult_t ncclCommAbort(ncclComm* comm) {
+  if (group_depth == 0 || version() < 22200) return end(__func__, comm, true);
+  grouped_aborts.push_back(comm);
+  return locked(__func__, reliable, [&] { *communicators()[comm]->member->aborted = true; });
+}
 
 ncclResult_t ncclCommGetAsyncError(ncclComm* handle, ncclResult_t* state) {
   *state = ncclRemoteError;

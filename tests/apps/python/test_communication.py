@@ -312,7 +312,7 @@ def test_ctrl_c_ends_a_split_and_with_it_the_communicator(tmp_path):
 def test_a_rank_that_leaves_raises_in_the_others_synchronize():
     body = """
         from helpers import SIMULATED
-        hasty = tenure.Communicator.from_environment(gpu, timeout=1.5 if SIMULATED else 8)
+        hasty = tenure.Communicator.from_environment(gpu, timeout=1.5 if SIMULATED else 3)
         x = up(1)
         hasty.all_reduce(stream, x)
         assert down(x) == [2]
@@ -328,6 +328,29 @@ def test_a_rank_that_leaves_raises_in_the_others_synchronize():
     environments = [torch_like(rank, port=port) for rank in range(2)]
     outputs = run_ranks(START + textwrap.dedent(body), environments)
     assert outputs == ["a communicator has failed", ""]
+
+
+@pytest.mark.parametrize("shares", [0, 1])
+def test_aborting_a_split_fails_its_parent_only_if_they_share_resources(shares):
+    body = """
+        import time
+        x = up(world.rank + 1)
+        world.all_reduce(stream, up(0))
+        stream.synchronize()
+        part = world.split(0)
+        part.abort()
+        time.sleep(0.3)
+        try:
+            world.all_reduce(stream, x)
+            print(down(x))
+        except tenure.DeviceError as error:
+            print("NCCL_COMM_SPLIT_SHARE_RESOURCES" in str(error))
+    """
+    variables = {"NCCL_COMM_SPLIT_SHARE_RESOURCES": shares}
+    port = free_port()
+    environments = [torch_like(rank, port=port) | variables for rank in range(2)]
+    outputs = run_ranks(START + textwrap.dedent(body), environments)
+    assert outputs == ["True" if shares else "[3]"] * 2
 
 
 def test_without_nccl_the_error_says_what_to_install(tmp_path):

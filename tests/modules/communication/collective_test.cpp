@@ -63,16 +63,6 @@ std::vector<Collective> every_collective() {
 class Collectives : public TwoRanks {
  protected:
   [[nodiscard]] Tensor source() const { return up(by_rank({1, 2, 3, 4}, {10, 20, 30, 40})); }
-
-  /// Rank 1 makes no more calls, and is killed.
-  void lose_rank_1() {
-    if (!others) std::this_thread::sleep_for(60s);
-    std::this_thread::sleep_for(100ms);
-    if (others) others->kill_others();
-  }
-
-  /// Long enough for a GPU that two processes take turns on.
-  static std::chrono::milliseconds short_limit() { return simulator() != nullptr ? 1500ms : 8s; }
 };
 
 TEST_F(Collectives, EachGivesTheRightValuesAndKeepsWhatIsDroppedInFlight) {

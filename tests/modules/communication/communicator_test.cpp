@@ -9,9 +9,6 @@ namespace {
 using namespace std::chrono_literals;
 using OneRank = WithNccl;
 
-#define NEEDS_SIMULATOR() \
-  if (simulator() == nullptr) GTEST_SKIP() << "needs the simulated NCCL"
-
 TEST_F(OneRank, WithNoLauncherItIsAWorldOfOne) {
   const Communicator world = Communicator::from_environment(device);
   EXPECT_EQ(world.rank(), 0);
@@ -100,8 +97,10 @@ TEST_F(OneRank, DroppingItNeverWaitsAndItOutlivesItsWork) {
   EXPECT_EQ(driver_calls("ncclCommDestroy"), ended);
   gate.open();
   EXPECT_TRUE(probe.released());
-  EXPECT_TRUE(eventually(
-      [&] { return simulator() == nullptr || driver_calls("ncclCommDestroy") == ended + 1; }));
+  EXPECT_TRUE(eventually([&] {
+    synchronize();
+    return simulator() == nullptr || driver_calls("ncclCommDestroy") == ended + 1;
+  }));
 }
 
 TEST_F(OneRank, AnAbortWithNothingInFlightFailsOnlyLaterCalls) {

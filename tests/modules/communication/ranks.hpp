@@ -6,6 +6,9 @@
 
 namespace tenure::test {
 
+#define NEEDS_SIMULATOR() \
+  if (simulator() == nullptr) GTEST_SKIP() << "needs the simulated NCCL"
+
 /// Skips without NCCL too.
 class WithNccl : public CudaTest {
  protected:
@@ -63,6 +66,17 @@ class TwoRanks : public WithNccl {
   /// `first` on rank 0, and `second` on rank 1.
   [[nodiscard]] Ints by_rank(const Ints& first, const Ints& second) const {
     return rank == 0 ? first : second;
+  }
+
+  /// Rank 1 makes no more calls, and is killed.
+  void lose_rank_1() {
+    std::this_thread::sleep_for(std::chrono::milliseconds(others ? 100 : 60'000));
+    if (others) others->kill_others();
+  }
+
+  /// Long enough for a GPU that two processes take turns on.
+  static std::chrono::milliseconds short_limit() {
+    return std::chrono::milliseconds(simulator() != nullptr ? 1500 : 3000);
   }
 
   std::optional<support::LocalRanks> others;
