@@ -15,6 +15,8 @@ using tenure::detail::CommunicationGroup;
 /// Runs a wait for other ranks. Ctrl-C leaves it to itself, after `give_up` has told it to end.
 Communicator start(
     std::function<Communicator()> wait, const std::function<void()>& give_up = [] {}) {
+  // A start destroys what has been dropped, but the thread that waits releases nothing.
+  without_gil(collect);
   const auto task = std::make_shared<std::packaged_task<Communicator()>>(std::move(wait));
   std::future<Communicator> started = task->get_future();
   try {

@@ -76,8 +76,8 @@ inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {
   return detail::wrap(*table, managed);
 }
 
-/// A new reference to `tensor` as a tensor of the library of `like`, whose type must have the C
-/// exchange table. That library's current stream waits for the work that has used it so far.
+/// A new reference to `tensor` as a tensor of the library of `like`, which must be PyTorch or have
+/// the C exchange table. That library's current stream waits for the work that has used it so far.
 inline PyObject* from_tensor(const Tensor& tensor, PyObject* like) {
   const DLPackExchangeAPI& table =
       detail::table_of(like, "export a tensor: %R has no DLPack exchange table");

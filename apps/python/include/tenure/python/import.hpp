@@ -1,8 +1,6 @@
 /// Other libraries' tensors and streams as Tenure's. Part of <tenure/python.hpp>.
 #pragma once
 
-#include <tuple>
-
 #include "tenure/python/cupy.hpp"
 #include "tenure/python/producers.hpp"
 #include "tenure/python/torch_allocator.hpp"
@@ -42,7 +40,7 @@ Tensor import_tensor(PyObject* object, const Stream& consumer, Provenance& from,
   if (library.is_numpy) return tensor;
   Object storage = torch::checked_storage(object, tensor);
   Handle owner = kept(tensor, storage);
-  if (!owner) owner = make_owner<torch::Storage>(tensor, object, std::move(storage));
+  if (!owner) owner = make_owner<torch::Storage>(tensor, object, storage);
   static_cast<Handle&>(tensor) = std::move(owner);
   return tensor;
 }
@@ -82,15 +80,18 @@ class Loan {
   explicit Loan(Stream&&) = delete;
   Loan(Loan&&) noexcept = default;
   ~Loan() {
-    if (!storages_.empty()) hold_until_submitted();
+    if (!holds_.empty()) hold_until_submitted();
   }
 
   /// The result is only for work on the loan's stream, and only until the loan ends.
   [[nodiscard]] Tensor take(PyObject* object) {
-    Tensor tensor = detail::import_tensor(object, stream_, from_,
-                                          [&](const Tensor& imported, detail::Object& storage) {
-                                            return leave_to_torch(object, imported, storage);
-                                          });
+    Tensor tensor = take_without_import(object);
+    if (!tensor) {
+      tensor = detail::import_tensor(object, stream_, from_,
+                                     [&](const Tensor& imported, detail::Object& storage) {
+                                       return leave_to_torch(object, imported, storage);
+                                     });
+    }
     // The stream's own work is in order, and one wait serves all of another's tensors.
     const detail::Writer writer = from_.writer;
     if (writer.stream == 0 || writer == name_ || writer == awaited_) return tensor;
@@ -100,31 +101,55 @@ class Loan {
   }
 
  private:
+  using Holds = std::vector<detail::torch::Hold>;
+  /// Most kernels take no more.
+  static constexpr std::size_t usual_tensors = 8;
+
+  /// Empty unless PyTorch will keep the memory itself, so that an import would be for nothing.
+  Tensor take_without_import(PyObject* object) {
+    if (name_.stream == 0 || (allocator_ && !allocator_->knows_stream())) return {};
+    Tensor view = detail::view_torch_tensor(object, detail::producer_of(object), stream_,
+                                            name_.ordinal, from_);
+    if (!view || view.size() == 0 || !allocator().knows_stream()) return {};
+    const detail::torch::Directly directly(object);
+    detail::Object storage = detail::torch::checked_storage(object, view);
+    Handle owner = leave_to_torch(object, view, storage);
+    if (!owner) return {};
+    static_cast<Handle&>(view) = std::move(owner);
+    return view;
+  }
+
+  /// After an import of PyTorch's, which has found its current stream.
+  const detail::torch::Allocator& allocator() {
+    return allocator_ ? *allocator_ : allocator_.emplace(stream_, name_, from_.writer);
+  }
+
   /// If PyTorch will keep the memory itself, gives an owner that does not.
   Handle leave_to_torch(PyObject* object, const Tensor& tensor, detail::Object& storage) {
     if (name_.stream == 0 || tensor.place() != Place{Space::cuda, name_.ordinal}) return {};
-    if (!allocator_) allocator_.emplace(stream_, name_, from_.writer);
-    if (!allocator_->keep(object, storage.get(), tensor)) return {};
+    if (!allocator().keep(object, storage.get(), tensor)) return {};
     // The race check must know whose memory it is. It does not look into PyTorch's captures.
-    if (tenure::detail::checking && !allocator_->is_capturing()) return {};
-    storages_.push_back(std::move(storage));
+    if (tenure::detail::checking && !allocator().is_capturing()) return {};
+    if (holds_.empty()) holds_.reserve(usual_tensors);
+    holds_.emplace_back(std::move(storage));
     bytes_ += tensor.layout().span_bytes();
     // Another stream's work needs an owner to be marked as the producer of.
     return from_.writer == name_ ? Handle(stream_) : Handle(own(0));
   }
 
   /// PyTorch marks a stream when it frees, and that mark would come before a batch's commands.
-  void hold_until_submitted() noexcept try {
+  void hold_until_submitted() noexcept {
     if (batcher_ == nullptr || !batcher_->is_open()) return;
-    detail::Object all = detail::checked(PyTuple_New(static_cast<Py_ssize_t>(storages_.size())));
-    for (Py_ssize_t index = 0; const detail::Object& storage : storages_) {
-      PyTuple_SetItem(all.get(), index++, Py_NewRef(storage.get()));
+    Owned<Holds> held;
+    try {
+      // Taking the GIL once is cheaper than once for each.
+      held = own(Holds(), [](Holds& all) { detail::with_gil([&] { all.clear(); }); });
+      held->swap(holds_);
+      without_gil([&] { batcher_->hold(held, bytes_); });
+    } catch (...) {
+      report_current_exception();
+      (void)new (std::nothrow) std::pair(std::move(held), std::move(holds_));  // Leaking is safe.
     }
-    Handle held = own(detail::Reference(std::move(all)));
-    without_gil([&] { batcher_->hold(std::move(held), bytes_); });
-  } catch (...) {
-    report_current_exception();
-    for (detail::Object& storage : storages_) std::ignore = storage.release();  // Leaking is safe.
   }
 
   const Stream& stream_;
@@ -134,7 +159,7 @@ class Loan {
   detail::Provenance from_;
   std::optional<detail::torch::Allocator> allocator_;
   /// Or another thread could free them before the work is queued.
-  std::vector<detail::Object> storages_;
+  Holds holds_;
   std::size_t bytes_ = 0;
 };
 
@@ -161,8 +186,8 @@ inline Stream to_stream(const Device& device, PyObject* object) {
   return stream;
 }
 
-/// The stream on which the library of `tensor` now queues work for it. Its type must have the C
-/// exchange table.
+/// The stream on which the library of `tensor` now queues work for it. It must be PyTorch's, or its
+/// type must have the C exchange table.
 inline Stream current_stream(PyObject* tensor) {
   const DLPackExchangeAPI& table =
       detail::table_of(tensor,

@@ -9,14 +9,18 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <exception>
 #include <map>
 #include <memory>
+#include <new>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -116,7 +120,28 @@ inline std::size_t to_number(const Object& object) {
   return number;
 }
 
+inline std::string to_text(PyObject* object) {
+  const Object text = checked(PyObject_Str(object));
+  const char* characters = PyUnicode_AsUTF8AndSize(text.get(), nullptr);
+  if (characters == nullptr) throw PythonError();
+  return characters;
+}
+
 inline bool is_true(const Object& object) noexcept { return object.get() == Py_True; }
+
+/// Runs `body` for a caller in C. Returns 0, or else -1 with a Python exception set.
+template <class Body>
+int status_of(const Body& body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const PythonError& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return -1;
+}
 
 /// Null unless the program has imported it. Tenure never imports a framework itself.
 inline PyObject* loaded_module(const char* name) noexcept {
@@ -152,6 +177,17 @@ struct State {
 
 inline State& state() { return the<State>(); }
 
+/// Runs `action`, which must not throw, with the GIL held, on any thread. False, with nothing done,
+/// once the interpreter has gone.
+template <class Action>
+bool with_gil(const Action& action) noexcept {
+  if (Py_IsInitialized() == 0) return false;
+  const PyGILState_STATE gil = call(PyGILState_Ensure);
+  action();
+  PyGILState_Release(gil);
+  return true;
+}
+
 /// Keeps a Python object until it is released, on any thread.
 class Reference {
  public:
@@ -159,11 +195,7 @@ class Reference {
   Reference(Reference&&) noexcept = default;
   Reference& operator=(Reference&&) = delete;
   ~Reference() {
-    PyObject* object = object_.release();
-    if (object == nullptr || Py_IsInitialized() == 0) return;
-    const PyGILState_STATE gil = call(PyGILState_Ensure);
-    call(Py_DecRef, object);
-    PyGILState_Release(gil);
+    if (PyObject* object = object_.release()) with_gil([object] { call(Py_DecRef, object); });
   }
 
   [[nodiscard]] PyObject* get() const noexcept { return object_.get(); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tenure/python/streams.hpp"
+#include "tenure/python/torch_resize.hpp"
 
 namespace tenure::python::detail::torch {
 
@@ -15,9 +16,25 @@ inline bool is_tensor_type(PyObject* type) {
                           reinterpret_cast<PyTypeObject*>(tensor.get())) != 0;
 }
 
+/// The module `torch`. Throws `Unavailable` if it is older than any that Tenure is tested with.
+inline Object supported_module() {
+  Object module(Py_NewRef(loaded_module("torch")));
+  const std::string version = to_text(get(module.get(), "__version__").get());
+  const char* const end = version.data() + version.size();
+  std::pair<int, int> number;
+  const char* dot = std::from_chars(version.data(), end, number.first).ptr;
+  if (dot != end) std::from_chars(dot + 1, end, number.second);
+  if (number >= std::pair(2, 4)) return module;
+  throw Unavailable("use a PyTorch tensor: this is PyTorch " + version +
+                    ", but Tenure needs 2.4 or later; upgrade PyTorch");
+}
+
 /// What each import calls, looked up once.
 struct Library {
-  Object module{Py_NewRef(loaded_module("torch"))};
+  Library() { wrap_replacing_methods(storage.get()); }
+
+  Object module = supported_module();
+  Object native = get(module.get(), "_C");
   Object cuda = get(module.get(), "cuda");
   Object tensor = get(module.get(), "Tensor");
   Object parameter = get(get(module.get(), "nn").get(), "Parameter");
@@ -29,7 +46,9 @@ struct Library {
   Object storage = get(module.get(), "UntypedStorage");
   Object data_ptr = get(storage.get(), "data_ptr");
   Object nbytes = get(storage.get(), "nbytes");
-  Object resizable = get(storage.get(), "resizable");
+  Object storage_address = checked(PyUnicode_InternFromString("_cdata"));
+  /// Null in a build without CUDA.
+  Object has_standard_deleter = attribute(native.get(), "_has_Standard_Deleter");
 };
 
 /// While it lasts, a subclass cannot intercept calls on its tensor.
@@ -38,7 +57,7 @@ class Directly {
   explicit Directly(PyObject* object) {
     const Library& torch = the<Library>();
     if (type_of(object) == torch.tensor.get() || type_of(object) == torch.parameter.get()) return;
-    guard_ = invoke_method(get(torch.module.get(), "_C").get(), "DisableTorchFunctionSubclass");
+    guard_ = invoke_method(torch.native.get(), "DisableTorchFunctionSubclass");
     invoke_method(guard_.get(), "__enter__");
   }
   Directly(const Directly&) = delete;
@@ -62,6 +81,10 @@ inline void explain_refusal(PyObject* object) {
   const Object raised(PyErr_GetRaisedException());
   const Directly directly(object);
   const auto has = [object](const char* name) { return is_true(get(object, name)); };
+  // Older versions refuse what newer ones export.
+  const auto says = [message = to_text(raised.get())](const char* words) {
+    return message.find(words) != std::string::npos;
+  };
   const char* cause = "it has no storage of its own; call Tenure from inside a custom_op";
   if (has("is_nested")) {
     cause = "it is nested; pass its values(), or the tensors of unbind()";
@@ -71,6 +94,10 @@ inline void explain_refusal(PyObject* object) {
     cause = "it is quantized; pass its int_repr() or dequantize()";
   } else if (has("is_meta")) {
     cause = "it is on the meta device, which has no memory";
+  } else if (says("out of bounds for storage")) {
+    cause = "its storage does not hold all its elements; it has been resized";
+  } else if (says("supported by dlpack")) {
+    cause = "this PyTorch cannot export its dtype; pass its view(torch.uint8)";
   }
   checked(PyObject_CallMethod(raised.get(), "add_note", "N",
                               PyUnicode_FromFormat("Tenure cannot import it: %s", cause)));
@@ -133,14 +160,14 @@ class Anchors {
 };
 
 /// PyTorch's export holds the tensor, whose storage `module.half()` or `p.data = other` replaces.
-/// This holds the storage as well.
+/// This holds the storage's memory as well.
 class Storage final : public Owner, public tenure::detail::Anchored {
  public:
-  Storage(Handle import, PyObject* object, Object storage)
+  Storage(Handle import, PyObject* object, const Object& storage)
       : Owner(storage_kind(), std::move(import)),
         tensor(Object(Py_NewRef(object))),
-        storage_(std::move(storage)) {
-    if (tenure::detail::checking) anchor = the<Anchors>().of(storage_.get());
+        hold_(Object(Py_NewRef(storage.get()))) {
+    if (tenure::detail::checking) anchor = the<Anchors>().of(storage.get());
   }
 
   void* native() override { return origin()->native(); }
@@ -160,13 +187,18 @@ class Storage final : public Owner, public tenure::detail::Anchored {
     return kind;
   }
 
-  Reference storage_;
+  Hold hold_;
 };
 
 /// Tells autograd that one of PyTorch's tensors has been written.
 inline void note_write(PyObject* object) {
   const Object graph = get(get(the<Library>().module.get(), "autograd").get(), "graph");
-  invoke_method(graph.get(), "increment_version", object);
+  try {
+    invoke_method(graph.get(), "increment_version", object);
+  } catch (const PythonError&) {
+    // An inference tensor has no version, which older versions of PyTorch take for an error.
+    if (!is_true(invoke_method(object, "is_inference"))) throw;
+  }
 }
 
 /// The same if `view` was imported from one.

@@ -131,6 +131,8 @@ class Allocator {
         is_current_(name == current),
         capture_(stream_ != nullptr && name.stream != legacy_stream ? capture_of(stream) : 0) {}
 
+  /// False if `keep` is sure to fail.
+  [[nodiscard]] bool knows_stream() const noexcept { return stream_ != nullptr; }
   [[nodiscard]] bool is_capturing() const noexcept { return capture_ != 0; }
 
   /// Has PyTorch keep the memory of `object` for the work that is about to be queued. False if it
@@ -138,8 +140,11 @@ class Allocator {
   bool keep(PyObject* object, PyObject* storage, const Tensor& tensor) const {
     if (stream_ == nullptr) return false;
     const Library& torch = the<Library>();
-    // Memory that PyTorch only wraps is not resizable, and `record_stream` ignores it.
-    const bool recordable = is_true(invoke(torch.resizable.get(), storage));
+    // `record_stream` ignores memory that PyTorch only wraps, or has sent to another process.
+    const bool recordable =
+        torch.has_standard_deleter &&
+        is_true(invoke(torch.has_standard_deleter.get(),
+                       checked(PyObject_GetAttr(storage, torch.storage_address.get())).get()));
     const bool kept = capture_ == 0
                           ? recordable
                           : (recordable || is_current_) &&
