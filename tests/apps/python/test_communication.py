@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import eventually, framework, run_script, upload
+from helpers import SIMULATED, eventually, framework, run_script, upload
 
 import tenure
 
@@ -156,6 +156,8 @@ LAUNCHERS = {
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ranks_start_under_the_variables_of(launcher):
+    if not SIMULATED and launcher != "srun":
+        pytest.skip("NCCL is slow to start, and sees no difference between launchers")
     port = {"MASTER_PORT": free_port()}
     environments = [LAUNCHERS[launcher](rank) | port for rank in (2, 1, 0)]
     assert run_ranks(SUM, environments) == ["2 2 [6]", "1 1 [6]", "0 0 [6]"]

@@ -121,11 +121,13 @@ def test_a_tensor_that_has_been_sent_is_held_on_pytorchs_streams(gpu, driver, as
     from torch.multiprocessing.reductions import reduce_tensor
 
     x = torch.ones(N, device="cuda")
+    side = tenure.Stream.borrow(gpu, torch.cuda.Stream())
+    side.launch(assign, 64, 256, x, 1.0, N)
+    side.synchronize()
     # What a queue does to send it, and then what the receiver does as it drops its tensor.
     counter = reduce_tensor(x)[1][-4:-2]
     torch.UntypedStorage._release_ipc_counter_cuda(*counter)
     storage = weakref.ref(x.untyped_storage())
-    side = tenure.Stream.borrow(gpu, torch.cuda.Stream())
     with driver.holding(side):
         side.launch(assign, 64, 256, x, 3.0, N)
         del x

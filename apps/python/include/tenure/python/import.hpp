@@ -85,13 +85,10 @@ class Loan {
 
   /// The result is only for work on the loan's stream, and only until the loan ends.
   [[nodiscard]] Tensor take(PyObject* object) {
-    Tensor tensor = take_without_import(object);
-    if (!tensor) {
-      tensor = detail::import_tensor(object, stream_, from_,
-                                     [&](const Tensor& imported, detail::Object& storage) {
-                                       return leave_to_torch(object, imported, storage);
-                                     });
-    }
+    Tensor tensor = detail::import_tensor(object, stream_, from_,
+                                          [&](const Tensor& imported, detail::Object& storage) {
+                                            return leave_to_torch(object, imported, storage);
+                                          });
     // The stream's own work is in order, and one wait serves all of another's tensors.
     const detail::Writer writer = from_.writer;
     if (writer.stream == 0 || writer == name_ || writer == awaited_) return tensor;
@@ -105,31 +102,13 @@ class Loan {
   /// Most kernels take no more.
   static constexpr std::size_t usual_tensors = 8;
 
-  /// Empty unless PyTorch will keep the memory itself, so that an import would be for nothing.
-  Tensor take_without_import(PyObject* object) {
-    if (name_.stream == 0 || (allocator_ && !allocator_->knows_stream())) return {};
-    Tensor view = detail::view_torch_tensor(object, detail::producer_of(object), stream_,
-                                            name_.ordinal, from_);
-    if (!view || view.size() == 0 || !allocator().knows_stream()) return {};
-    const detail::torch::Directly directly(object);
-    detail::Object storage = detail::torch::checked_storage(object, view);
-    Handle owner = leave_to_torch(object, view, storage);
-    if (!owner) return {};
-    static_cast<Handle&>(view) = std::move(owner);
-    return view;
-  }
-
-  /// After an import of PyTorch's, which has found its current stream.
-  const detail::torch::Allocator& allocator() {
-    return allocator_ ? *allocator_ : allocator_.emplace(stream_, name_, from_.writer);
-  }
-
   /// If PyTorch will keep the memory itself, gives an owner that does not.
   Handle leave_to_torch(PyObject* object, const Tensor& tensor, detail::Object& storage) {
     if (name_.stream == 0 || tensor.place() != Place{Space::cuda, name_.ordinal}) return {};
-    if (!allocator().keep(object, storage.get(), tensor)) return {};
+    if (!allocator_) allocator_.emplace(stream_, name_, from_.writer);
+    if (!allocator_->keep(object, storage.get(), tensor)) return {};
     // The race check must know whose memory it is. It does not look into PyTorch's captures.
-    if (tenure::detail::checking && !allocator().is_capturing()) return {};
+    if (tenure::detail::checking && !allocator_->is_capturing()) return {};
     if (holds_.empty()) holds_.reserve(usual_tensors);
     holds_.emplace_back(std::move(storage));
     bytes_ += tensor.layout().span_bytes();

@@ -164,38 +164,6 @@ struct Provenance {
   const DLPackExchangeAPI* table = nullptr;
 };
 
-/// Sets `from` for a tensor at `place` that `table` has given.
-inline void note_writer(const DLPackExchangeAPI& table, Place place, Provenance& from) {
-  if (!has_streams(place)) {
-    from = {};
-  } else if (from.table != &table || from.writer.ordinal != place.ordinal) {
-    from = {{work_stream(table, place.ordinal), place.ordinal}, &table};
-  }
-}
-
-/// A PyTorch tensor on the GPU of `stream`, with that stream in place of an owner. It is cheaper
-/// than an import, but keeps nothing alive. Empty if `object` is anything else, or cannot be
-/// viewed.
-inline Tensor view_torch_tensor(PyObject* object, const Producer& library, const Stream& stream,
-                                int ordinal, Provenance& from) {
-  if (!library.is_torch || library.table->dltensor_from_py_object_no_sync == nullptr) return {};
-  DLTensor view{};
-  if (call(library.table->dltensor_from_py_object_no_sync, object, &view) != 0) {
-    PyErr_Clear();  // The import names the cause.
-    return {};
-  }
-  if (view.device.device_type != kDLCUDA || view.device.device_id != ordinal ||
-      view.data == nullptr || std::cmp_greater(view.ndim, max_rank)) {
-    return {};
-  }
-  const Place place{.space = Space::cuda, .ordinal = ordinal};
-  note_writer(*library.table, place, from);
-  const auto rank = static_cast<std::size_t>(view.ndim);
-  return {Handle(stream), static_cast<std::byte*>(view.data) + view.byte_offset,
-          Layout(std::span(view.shape, rank), std::span(view.strides, rank), dtype_of(view.dtype)),
-          MemoryOptions{.place = place}};
-}
-
 /// What `object` says of itself through DLPack, with no fence.
 inline Tensor ask_for_tensor(PyObject* object, const Producer& library, const Stream& consumer,
                              Provenance& from) {
@@ -206,7 +174,12 @@ inline Tensor ask_for_tensor(PyObject* object, const Producer& library, const St
       throw PythonError();
     }
     Tensor tensor = from_dlpack(managed);
-    note_writer(*library.table, tensor.place(), from);
+    const Place place = tensor.place();
+    if (!has_streams(place)) {
+      from = {};
+    } else if (from.table != library.table || from.writer.ordinal != place.ordinal) {
+      from = {{work_stream(*library.table, place.ordinal), place.ordinal}, library.table};
+    }
     return tensor;
   }
   from = {};

@@ -17,10 +17,6 @@ inline bool has_streams(Place place) noexcept {
   return place.space == Space::cuda || place.space == Space::managed;
 }
 
-inline DType dtype_of(DLDataType type) noexcept {
-  return {.code = static_cast<DType::Code>(type.code), .bits = type.bits, .lanes = type.lanes};
-}
-
 /// Zero for a host stream. Only for comparing: the stream is not exposed.
 inline std::uintptr_t number_of(const Stream& stream) {
   return reinterpret_cast<std::uintptr_t>(backend::Access::get(stream, "use a stream").queue());

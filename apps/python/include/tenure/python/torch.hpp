@@ -46,9 +46,7 @@ struct Library {
   Object storage = get(module.get(), "UntypedStorage");
   Object data_ptr = get(storage.get(), "data_ptr");
   Object nbytes = get(storage.get(), "nbytes");
-  Object storage_address = checked(PyUnicode_InternFromString("_cdata"));
-  /// Null in a build without CUDA.
-  Object has_standard_deleter = attribute(native.get(), "_has_Standard_Deleter");
+  Object resizable = get(storage.get(), "resizable");
 };
 
 /// While it lasts, a subclass cannot intercept calls on its tensor.

@@ -121,6 +121,46 @@ class GraphPool {
   Segments segments_;
 };
 
+/// The storages that `record_stream` heeds. It ignores memory that PyTorch only wraps, and memory
+/// that has been sent to another process.
+class Recordable {
+ public:
+  Recordable() { Sending::install(the<Library>().storage.get()); }
+
+  /// `data` is an address in `storage`.
+  bool has(PyObject* storage, const void* data) {
+    if (!is_true(invoke(the<Library>().resizable.get(), storage))) return false;
+    // Asking at each launch would add 4% to its cost. Only a send changes an address's answer.
+    const void*& known = unsent_[reinterpret_cast<std::uintptr_t>(data) / block % unsent_.size()];
+    if (known == data) return true;
+    if (!has_standard_deleter_ ||
+        !is_true(invoke(has_standard_deleter_.get(), get(storage, "_cdata").get()))) {
+      return false;
+    }
+    known = data;
+    return true;
+  }
+
+ private:
+  /// The allocator's unit, in bytes.
+  static constexpr std::size_t block = 512;
+  static constexpr char send_name[] = "_share_cuda_";
+
+  static PyObject* send(PyObject* /*storage*/, PyObject* /*arguments*/, const Original& original) {
+    Recordable& self = the<Recordable>();
+    PyObject* result = original();
+    self.unsent_ = {};
+    return result;
+  }
+  using Sending = Wrapped<send_name, send>;
+
+  /// Null in a build without CUDA.
+  Object has_standard_deleter_ = attribute(the<Library>().native.get(), "_has_Standard_Deleter");
+  /// Addresses that had the allocator's own deleter after the latest send. The size is a prime, so
+  /// that large blocks spread out too.
+  std::array<const void*, 4093> unsent_{};
+};
+
 /// One enqueue on one stream.
 class Allocator {
  public:
@@ -131,8 +171,6 @@ class Allocator {
         is_current_(name == current),
         capture_(stream_ != nullptr && name.stream != legacy_stream ? capture_of(stream) : 0) {}
 
-  /// False if `keep` is sure to fail.
-  [[nodiscard]] bool knows_stream() const noexcept { return stream_ != nullptr; }
   [[nodiscard]] bool is_capturing() const noexcept { return capture_ != 0; }
 
   /// Has PyTorch keep the memory of `object` for the work that is about to be queued. False if it
@@ -140,11 +178,7 @@ class Allocator {
   bool keep(PyObject* object, PyObject* storage, const Tensor& tensor) const {
     if (stream_ == nullptr) return false;
     const Library& torch = the<Library>();
-    // `record_stream` ignores memory that PyTorch only wraps, or has sent to another process.
-    const bool recordable =
-        torch.has_standard_deleter &&
-        is_true(invoke(torch.has_standard_deleter.get(),
-                       checked(PyObject_GetAttr(storage, torch.storage_address.get())).get()));
+    const bool recordable = the<Recordable>().has(storage, tensor.data());
     const bool kept = capture_ == 0
                           ? recordable
                           : (recordable || is_current_) &&

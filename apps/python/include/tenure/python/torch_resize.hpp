@@ -4,6 +4,7 @@
 #pragma once
 
 #include "tenure/python/torch_holds.hpp"
+#include "tenure/python/wrapped.hpp"
 
 namespace tenure::python::detail::torch {
 
@@ -98,7 +99,7 @@ inline std::optional<std::size_t> kept_by_sharing(PyObject* storage, PyObject* /
 }
 
 /// Calls `method`, which replaces the memory of a storage that is held.
-inline Object replace_held(PyObject* storage, std::size_t bytes, const auto& method) {
+inline Object replace_held(PyObject* storage, std::size_t bytes, const Original& method) {
   Handover handover(storage, bytes);
   if (handover.keeper() == nullptr) {
     without_gil(reclaim);
@@ -113,45 +114,20 @@ inline Object replace_held(PyObject* storage, std::size_t bytes, const auto& met
   return checked(result.release());
 }
 
-/// One wrapped method of `torch.UntypedStorage`.
-template <const char* name, BytesKept bytes_kept>
-class Wrapped {
- public:
-  static void install(PyObject* type) {
-    static PyMethodDef definition{
-        name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(wrapper)),
-        METH_VARARGS | METH_KEYWORDS,
-        "PyTorch's own method, but memory that Tenure holds lasts until Tenure has finished."};
-    const Object descriptor =
-        checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type), &definition));
-    if (original != nullptr) return;
-    original = get(type, name).release();
-    if (PyObject_SetAttrString(type, name, descriptor.get()) != 0) throw PythonError();
-  }
-
- private:
-  static PyObject* wrapper(PyObject* storage, PyObject* arguments, PyObject* keywords) noexcept {
-    PyObject* result = nullptr;
-    status_of([&] {
-      const Object all =
-          checked(PySequence_Concat(checked(PyTuple_Pack(1, storage)).get(), arguments));
-      const auto method = [&] { return call(PyObject_Call, original, all.get(), keywords); };
-      const auto bytes = Hold::any_of(storage) ? bytes_kept(storage, arguments) : std::nullopt;
-      result = bytes ? replace_held(storage, *bytes, method).release() : method();
-    });
-    return result;
-  }
-
-  static inline PyObject* original = nullptr;
-};
+/// The wrapper of a method that may replace a storage's memory.
+template <BytesKept bytes_kept>
+PyObject* replace(PyObject* storage, PyObject* arguments, const Original& original) {
+  const auto bytes = Hold::any_of(storage) ? bytes_kept(storage, arguments) : std::nullopt;
+  return bytes ? replace_held(storage, *bytes, original).release() : original();
+}
 
 inline void wrap_replacing_methods(PyObject* storage_type) {
   static constexpr char resize[] = "resize_";
   static constexpr char share_by_descriptor[] = "_share_fd_cpu_";
   static constexpr char share_by_name[] = "_share_filename_cpu_";
-  Wrapped<resize, kept_by_resize>::install(storage_type);
-  Wrapped<share_by_descriptor, kept_by_sharing>::install(storage_type);
-  Wrapped<share_by_name, kept_by_sharing>::install(storage_type);
+  Wrapped<resize, replace<kept_by_resize>>::install(storage_type);
+  Wrapped<share_by_descriptor, replace<kept_by_sharing>>::install(storage_type);
+  Wrapped<share_by_name, replace<kept_by_sharing>>::install(storage_type);
 }
 
 }  // namespace tenure::python::detail::torch

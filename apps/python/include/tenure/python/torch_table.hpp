@@ -50,7 +50,9 @@ inline PyObject* import_managed(DLManagedTensorVersioned* managed) {
 
 inline DLManagedTensorVersioned* allocate_like(const DLTensor& prototype) {
   PyObject* module = the<Library>().module.get();
-  const DType dtype = dtype_of(prototype.dtype);
+  const DType dtype{.code = static_cast<DType::Code>(prototype.dtype.code),
+                    .bits = prototype.dtype.bits,
+                    .lanes = prototype.dtype.lanes};
   const std::string device = prototype.device.device_type == kDLCUDA
                                  ? "cuda:" + std::to_string(prototype.device.device_id)
                                  : "cpu";
