@@ -10,6 +10,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "modules/core/collector/chore.hpp"
 #include "modules/support/backoff.hpp"
 module tenure.core;
 
@@ -98,6 +99,7 @@ bool detail::call_later(std::chrono::milliseconds delay, void (*function)()) {
 void synchronize() {
   detail::wait_for_user(Wait::everything, nullptr, [] {
     reclaim();
+    if (const auto chore = detail::chore_of_synchronize.load()) chore();
     return true;
   });
   if (const std::optional<DeviceError> failure = collector::take_failure()) {

@@ -2,7 +2,7 @@
 /// <tenure/python.hpp>.
 #pragma once
 
-#include "tenure/python/torch.hpp"
+#include "tenure/python/torch_table.hpp"
 
 namespace tenure::python::detail {
 
@@ -48,11 +48,14 @@ inline Producer learn_producer(PyObject* type) {
       method && Py_TYPE(method.get()) == &PyMethodDescr_Type &&
       (PyType_GetFlags(reinterpret_cast<PyTypeObject*>(type)) & Py_TPFLAGS_IMMUTABLETYPE) != 0;
   PyObject* numpy = loaded_module("numpy");
+  const bool is_torch = torch::is_tensor_type(type);
+  if (is_torch) (void)the<torch::Library>();  // It refuses a version that is too old.
+  const DLPackExchangeAPI* table = find_table(type);
   const Producer found{.type = type,
-                       .table = find_table(type),
+                       .table = table == nullptr && is_torch ? &torch::substitute_table : table,
                        .has_method = method != nullptr,
                        .fixed_method = fixed ? method.get() : nullptr,
-                       .is_torch = torch::is_tensor_type(type),
+                       .is_torch = is_torch,
                        .is_numpy = numpy != nullptr && attribute(numpy, "ndarray").get() == type};
   auto& known = the<Producers>();
   Py_INCREF(type);  // So that no other type gets its address.
