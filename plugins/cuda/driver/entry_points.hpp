@@ -35,6 +35,7 @@
   X(cuEventRecord)                               \
   X(cuEventSynchronize)                          \
   X(cuFuncGetAttribute)                          \
+  X(cuFuncGetModule)                             \
   X(cuFuncGetName)                               \
   X(cuFuncGetParamInfo)                          \
   X(cuFuncSetAttribute)                          \
@@ -115,6 +116,7 @@
   X(cuMemsetD16Async)                            \
   X(cuMemsetD32Async)                            \
   X(cuMemsetD8Async)                             \
+  X(cuModuleGetGlobal)                           \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuOccupancyMaxPotentialBlockSize)            \
   X(cuPointerGetAttribute)                       \
