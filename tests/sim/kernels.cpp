@@ -196,6 +196,15 @@ std::vector<CUfunction> functions_of(CUlibrary library) {
   return found;
 }
 
+constexpr int architecture = 90;
+
+int ptx_architecture(const Library& library) {
+  constexpr std::string_view directive = "\n.target sm_";
+  const std::size_t at = library.image.find(directive);
+  return at != std::string::npos ? std::stoi(library.image.substr(at + directive.size(), 3))
+                                 : architecture;
+}
+
 template <class Visit>
 void for_each_index(Index& index, Index size, const Visit& visit) {
   for (index.z = 0; index.z < size.z; ++index.z) {
@@ -369,7 +378,10 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction f
       *value = which == CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH ? 16 : 1;
       return;
     }
-    *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK           ? 1024
+    *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
+             : which == CU_FUNC_ATTRIBUTE_BINARY_VERSION      ? architecture
+             : which == CU_FUNC_ATTRIBUTE_PTX_VERSION
+                 ? ptx_architecture(*state().functions[function]->library)
              : which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? shared_bytes
                                                                         : 0;
   });
@@ -396,13 +408,13 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     for (const CUlaunchAttribute& each : std::span(config->attrs, config->numAttrs)) {
       check_attribute(each.id, each.value);
     }
+    const bool starts_early =
+        std::ranges::count(std::span(config->attrs, config->numAttrs),
+                           CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                           &CUlaunchAttribute::id) != 0;
+    if (starts_early) count("early start");
     if (const auto stream = stream_of(config->hStream); !stream->capture) {
       const auto free = std::exchange(stream->last_free, nullptr);
-      const bool starts_early =
-          std::ranges::count(std::span(config->attrs, config->numAttrs),
-                             CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                             &CUlaunchAttribute::id) != 0;
-      if (starts_early) count("early start");
       if (starts_early && free && *free < 0) violation("a kernel that may start before a free");
     }
     enqueue(config->hStream, CU_GRAPH_NODE_TYPE_KERNEL, launch(function, *config, values));

@@ -12,7 +12,10 @@ CUresult cuLibraryGetGlobal(CUdeviceptr* address, std::size_t* bytes, CUlibrary 
                             const char* name) {
   SIM_CALL(context | unsafe, {
     static auto* const variables = new std::map<std::pair<CUlibrary, std::string>, CUdeviceptr>;
-    if (state().libraries[library]->image.find(std::string(name) + '\0') == std::string::npos) {
+    const std::string& image = state().libraries[library]->image;
+    // A cubin's names end in a NUL, and an array's in PTX in a bracket.
+    if (image.find(std::string(name) + '\0') == std::string::npos &&
+        image.find(std::string(name) + '[') == std::string::npos) {
       throw Failure{CUDA_ERROR_NOT_FOUND};
     }
     *bytes = 4 * sizeof(int);
@@ -23,6 +26,21 @@ CUresult cuLibraryGetGlobal(CUdeviceptr* address, std::size_t* bytes, CUlibrary 
     }
     *address = variable;
   });
+}
+
+/// A library's handle also stands for its module.
+CUresult cuFuncGetModule(CUmodule* module, CUfunction function) {
+  SIM_CALL(none, {
+    for (const auto& [handle, library] : state().libraries.objects) {
+      if (library == state().functions[function]->library)
+        *module = reinterpret_cast<CUmodule>(handle);
+    }
+  });
+}
+
+CUresult cuModuleGetGlobal(CUdeviceptr* address, std::size_t* bytes, CUmodule module,
+                           const char* name) {
+  return cuLibraryGetGlobal(address, bytes, reinterpret_cast<CUlibrary>(module), name);
 }
 
 CUresult cuLibraryGetManaged(CUdeviceptr* /*address*/, std::size_t* /*bytes*/,
