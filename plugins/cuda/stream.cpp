@@ -419,8 +419,10 @@ class Stream : public backend::Stream {
           event.note_record(captured);
         },
         [&](backend::Wait wait) {
-          check(api->cuStreamWaitEvent(stream_, static_cast<Event*>(wait.event)->get(), 0),
-                "wait for an event");
+          auto& event = static_cast<Event&>(*wait.event);
+          check(api->cuStreamWaitEvent(stream_, event.get(), 0), "wait for an event");
+          // A programmatic launch would make this edge programmatic too, and so overtake the wait.
+          if (captured || event.captured()) barrier_flag(true) = true;
         },
         [&](backend::Foreign work) { put(api, work, captured); }};
     std::visit(visitor, command.operation);
