@@ -20,8 +20,7 @@ export namespace tenure {
 /// Turns the race check on or off, as `TENURE_CHECK=1` does at the start, and returns whether it
 /// was on. It follows the commands that are given while it is on, on every stream. Two that use the
 /// same bytes, one of them writing, with nothing to order them, are reported to the error handler
-/// as the second is given. So are host access to memory that queued work uses, and arguments that
-/// the kernel's source shows to be wrong.
+/// as the second is given. So is host access to memory that queued work uses.
 bool check_races(bool on);
 
 namespace backend {

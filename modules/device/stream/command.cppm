@@ -144,7 +144,7 @@ void await_host_writes(backend::Sink& sink, const Handle& memory);
 /// Waits for what the sink has been given, if it is a stream that is running it.
 void await_earlier_work(backend::Sink& sink);
 
-/// What is wrong with an argument that has passed `check_argument`, or nothing.
+/// What is wrong with an argument's type, once it has been converted. Empty if nothing is.
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,
                                      const backend::Argument& argument);
 
