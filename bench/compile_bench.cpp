@@ -67,7 +67,8 @@ Sample in_microseconds(const Sample& sample) {
 
 enum class Level : unsigned char { cold, disk, memory };
 
-/// A cold compile includes finding the headers that it depends on, and writing the entry.
+/// A cold compile includes finding the headers that it depends on, learning its kernels' types, and
+/// writing the entry.
 Row row(const char* kernel, const char* source, Level level, int pairs) {
   const bool cold = level == Level::cold;
   return {.name = text("{}, {}",
@@ -78,7 +79,7 @@ Row row(const char* kernel, const char* source, Level level, int pairs) {
           .baseline = "NVRTC",
           // A few cold compiles differ among themselves by more than the target allows.
           .target = !cold        ? 0.01
-                    : pairs > 10 ? 1.05
+                    : pairs > 10 ? 1.5
                                  : 0,
           .needs_gpu = false,
           .pairs = pairs,

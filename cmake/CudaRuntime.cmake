@@ -20,12 +20,13 @@ if(NOT TENURE_NVCC_WORKS)
 endif()
 
 # Links a source with <<<>>> in it into a target. Its PTX runs on any GPU that Tenure does.
+# Further arguments are flags for nvcc.
 function(tenure_link_nvcc_source target source)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${source}.o)
   cmake_path(ABSOLUTE_PATH source)
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
     COMMAND ${TENURE_NVCC} -c -O2 -arch=compute_75 -Xcompiler=-fPIC -I${PROJECT_SOURCE_DIR}
-            -I${PROJECT_SOURCE_DIR}/modules/c/include
+            -I${PROJECT_SOURCE_DIR}/modules/c/include ${ARGN}
             -MD -MF ${object}.d -o ${object} ${source}
     VERBATIM)
   target_sources(${target} PRIVATE ${object})

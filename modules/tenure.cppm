@@ -54,7 +54,7 @@ using tenure::Device, tenure::DeviceProperties, tenure::Partition, tenure::Strea
 using tenure::Batch, tenure::BatchOptions, tenure::BatchStatistics, tenure::batch;
 
 // Ordering
-using tenure::reads, tenure::writes, tenure::check_races;
+using tenure::reads, tenure::writes, tenure::as_is, tenure::check_races;
 
 // Memory
 using tenure::Buffer, tenure::MemoryResource, tenure::MemoryStatistics, tenure::PoolOptions,

@@ -70,14 +70,9 @@ tenure_status tenure_kernel(tenure_handle code, const char* name, const char* si
 tenure_status tenure_kernel_borrow(tenure_handle device, void* function, const char* signature,
                                    tenure_handle* kernel) {
   return produce(kernel, [&] {
-    const auto& gpu = get<Device>(device, "device");
-    if (signature == nullptr) return Kernel::borrow(gpu, function);
     require_outside_callback("borrow a kernel");
-    const Signature stated = Signature::parse(signature);
-    backend::Device& owner = backend::Access::get(gpu, "borrow a kernel");
-    return backend::Access::handle(
-               owner.wrap_known_kernel(given(function, "function"), stated.size()))
-        .typed(stated);
+    return typed(Kernel::borrow(get<Device>(device, "device"), given(function, "function")),
+                 signature);
   });
 }
 }

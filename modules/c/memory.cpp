@@ -27,7 +27,18 @@ Place place_of(tenure_place place) {
   if (place.space < TENURE_SPACE_HOST || place.space > TENURE_SPACE_MANAGED) {
     throw UsageError(text("call Tenure from C: {} is not a tenure_space", place.space));
   }
+  const bool on_gpu = place.space == TENURE_SPACE_CUDA || place.space == TENURE_SPACE_MANAGED;
+  if (place.ordinal < 0 || (on_gpu && place.ordinal >= Device::cuda_count())) {
+    throw UsageError(text("call Tenure from C: no device has the ordinal {}", place.ordinal));
+  }
   return {.space = static_cast<Space>(place.space), .ordinal = place.ordinal};
+}
+
+void check_range(const void* data, std::size_t bytes) {
+  if (bytes > PTRDIFF_MAX || bytes > UINTPTR_MAX - reinterpret_cast<std::uintptr_t>(data)) {
+    throw UsageError(
+        text("make a buffer: {} bytes at {} do not fit in the address space", bytes, data));
+  }
 }
 
 template <class Memory>
@@ -82,8 +93,10 @@ tenure_status tenure_empty(tenure_handle stream, tenure_dtype dtype, size_t rank
 
 tenure_status tenure_buffer_from_address(tenure_handle owner, void* data, size_t bytes,
                                          tenure_place place, tenure_handle* buffer) {
-  return produce(
-      buffer, [&] { return Buffer(any(owner, "owner"), data, bytes, {.place = place_of(place)}); });
+  return produce(buffer, [&] {
+    check_range(data, bytes);
+    return Buffer(any(owner, "owner"), data, bytes, {.place = place_of(place)});
+  });
 }
 
 tenure_status tenure_subbuffer(tenure_handle buffer, size_t offset, size_t bytes,

@@ -2,6 +2,7 @@
 module;
 #include <tenure/tenure.h>
 
+#include <bit>
 #include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -29,8 +30,19 @@ struct Described {
   detail::Bound<detail::StridedOf> bound;
 };
 
+backend::Argument number(const tenure_argument& argument, DType::Code code) {
+  const std::size_t least = code == DType::Code::floating ? 2 : 1;
+  if (!std::has_single_bit(argument.bytes) || argument.bytes < least || argument.bytes > 8) {
+    throw UsageError(text("call Tenure from C: no such number has {} bytes", argument.bytes));
+  }
+  return {.value = given(argument.value, "an argument's value"),
+          .size = argument.bytes,
+          .dtype = {.code = code, .bits = static_cast<std::uint8_t>(8 * argument.bytes)},
+          .form = Parameter::Form::value};
+}
+
 backend::Argument bind(const tenure_argument& argument, std::forward_list<Described>& described) {
-  switch (argument.form) {
+  switch (argument.form & ~TENURE_FORM_AS_IS) {
     case TENURE_FORM_VALUE:
       return {.value = given(argument.value, "an argument's value"),
               .size = argument.bytes,
@@ -47,6 +59,12 @@ backend::Argument bind(const tenure_argument& argument, std::forward_list<Descri
       return detail::strided_argument(get<Tensor>(argument.memory, "an argument's memory"));
     case TENURE_FORM_UNMANAGED:
       return {.address = const_cast<void*>(argument.value)};
+    case TENURE_FORM_SIGNED:
+      return number(argument, DType::Code::signed_integer);
+    case TENURE_FORM_UNSIGNED:
+      return number(argument, DType::Code::unsigned_integer);
+    case TENURE_FORM_FLOATING:
+      return number(argument, DType::Code::floating);
     default:
       throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
   }
@@ -90,7 +108,9 @@ tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
     std::forward_list<Described> described;
     for (std::size_t index = 0; index < count; ++index) {
       const tenure_argument& argument = given(arguments, "arguments")[index];
-      bound.emplace_back(bind(argument, described)).mode = mode_of(argument.mode);
+      backend::Argument& added = bound.emplace_back(bind(argument, described));
+      added.mode = mode_of(argument.mode);
+      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
     }
     backend::launch(backend::Access::get(get<Stream>(stream, "stream"), "enqueue"),
                     get<Kernel>(kernel, "kernel"), options_of(options),

@@ -1,6 +1,7 @@
 /// Compilers, as a plugin implements them.
 module;
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -27,7 +28,16 @@ struct CompilerOutput {
   std::map<std::string, std::string> symbols{};
   /// Stands for the contents of the files that it read. The cache sets it, if it watched them.
   std::string files{};
+  /// See `types_of`. A compiler leaves it empty.
+  std::string types{};
 };
+
+/// Gives the types of the code's kernels, in a form that can be stored. The function may run the
+/// compiler, and does not keep the code alive.
+[[nodiscard]] std::function<std::string()> types_of(const Code& code);
+/// `Code::from_bytes`, with what `types_of` gave for the same bytes.
+[[nodiscard]] Code code_with_types(std::span<const std::byte> bytes, std::string types,
+                                   const tenure::Device& device);
 
 /// With this among its flags, "compiler.cuda" need give only the symbols.
 inline constexpr std::string_view syntax_only = "-fdevice-syntax-only";

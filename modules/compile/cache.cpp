@@ -31,7 +31,7 @@ namespace tenure {
 namespace {
 
 /// Part of every key, so entries of another layout are never even opened. Change it with them.
-constexpr std::string_view layout = "tenure cache 2";
+constexpr std::string_view layout = "tenure cache 3";
 
 /// Each field has its length, so no two lists of fields give the same bytes.
 struct Writer {
@@ -111,6 +111,7 @@ std::string encode(const std::vector<WatchedFile>& files, const backend::Compile
   entry.field(output.bytes);
   entry.field(output.log);
   entry.field(output.files);
+  entry.field(output.types);
   for (const auto& [name, symbol] : output.symbols) {
     entry.field(name);
     entry.field(symbol);
@@ -126,7 +127,7 @@ std::optional<backend::CompilerOutput> decode(std::string_view bytes) {
     if (!entry.intact || !file.unchanged()) return {};
   }
   backend::CompilerOutput output{
-      .bytes = entry.field(), .log = entry.field(), .files = entry.field()};
+      .bytes = entry.field(), .log = entry.field(), .files = entry.field(), .types = entry.field()};
   while (!entry.rest.empty()) {
     std::string name = entry.field();
     output.symbols[std::move(name)] = entry.field();
@@ -222,14 +223,18 @@ class Cache {
 
 backend::CompilerOutput run_cached(backend::Compiler& compiler,
                                    std::span<const backend::CompilerInput> inputs,
-                                   const CompileOptions& options) {
+                                   const CompileOptions& options, Job job) {
   Cache& cache = Cache::instance();
   const CacheOptions settings = cache.options();
   Watch watch;
+  const auto run = [&](const CompileOptions& chosen) {
+    return job != nullptr ? job(compiler, inputs, chosen, watch)
+                          : compiler.run(inputs, chosen, watch);
+  };
   if (!options.cache || !settings.enabled) {
     CompileOptions uncached = options;
     uncached.cache = false;
-    return compiler.run(inputs, uncached, watch);
+    return run(uncached);
   }
 
   const std::string key = key_of(compiler, inputs, options);
@@ -249,7 +254,7 @@ backend::CompilerOutput run_cached(backend::Compiler& compiler,
   }
 
   ++cache.misses;
-  backend::CompilerOutput output = compiler.run(inputs, options, watch);
+  backend::CompilerOutput output = run(options);
   if (const std::optional<std::vector<WatchedFile>> files = watch.finish()) {
     Writer read;
     for (const WatchedFile& file : *files) read.field(file.path + '\0' + file.hash);

@@ -8,6 +8,7 @@ module;
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -30,10 +31,12 @@ std::span<const std::byte> bytes_of(const std::string& bytes) {
   return std::as_bytes(std::span(bytes));
 }
 
-Code adopt(std::string bytes, const std::string& name, const Device& device) {
+Code adopt(std::string bytes, const std::string& name, const Device& device,
+           std::string types = {}) {
   const Format format = backend::inspect(bytes_of(bytes), text("read {}", name)).format;
   return CodeOwner::handle(make_owner<CodeOwner>(
-      name, format, backend::CompilerOutput{.bytes = std::move(bytes)}, device, Handle()));
+      name, format, backend::CompilerOutput{.bytes = std::move(bytes), .types = std::move(types)},
+      device, Handle()));
 }
 
 bool write_file(const std::string& given, std::string_view bytes) {
@@ -63,14 +66,14 @@ bool write_file(const std::string& given, std::string_view bytes) {
 CompileError::~CompileError() = default;
 
 CodeOwner::CodeOwner(std::string code_name, Format code_format, backend::CompilerOutput code,
-                     Device target, Handle debug_files, std::vector<SourceInference> of_sources)
+                     Device target, Handle debug_files, CudaSources compiled_from)
     : Owner(Kind("code")),
       name(std::move(code_name)),
       format(code_format),
       output(std::move(code)),
       device(std::move(target)),
       sources(std::move(debug_files)),
-      inferences(std::move(of_sources)) {}
+      cuda_sources(std::move(compiled_from)) {}
 
 CodeOwner& CodeOwner::of(const Code& code, const char* operation) {
   return static_cast<CodeOwner&>(code.checked(operation));
@@ -97,27 +100,34 @@ Library CodeOwner::library(const Device& chosen) {
       lacks_runtime ? on.load(link({handle(Ref<CodeOwner>::share(*this))}, {.target = on}).bytes())
                     : on.load(bytes_of(output.bytes));
   loaded.set_label(name);
-  facts_of(backend::Access::get(loaded, "load code"))->infer = inference();
+  detail::LibraryFacts& facts = *facts_of(backend::Access::get(loaded, "load code"));
+  facts.infer = [all = types()](const std::string& kernel) { return all->of_kernel(kernel); };
+  facts.is_const = [all = types()](const std::string& variable) { return all->is_const(variable); };
   if (sources) loaded.keep_alive(sources);
   // If another thread was first, its library is the one that everybody gets.
   const std::scoped_lock lock(mutex_);
   return libraries_.try_emplace(on.owner(), loaded).first->second;
 }
 
-detail::Inference CodeOwner::inference() const {
-  std::vector<std::string> all;
-  if (inferences.size() == 1) {
-    for (backend::Image::Entry& entry :
-         backend::inspect(bytes_of(output.bytes), "load code").kernels) {
-      all.push_back(std::move(entry.name));
-    }
+std::shared_ptr<Types> CodeOwner::types() {
+  const std::scoped_lock lock(mutex_);
+  if (types_) return types_;
+  std::vector<std::string> kernels;
+  for (backend::Image::Entry& entry :
+       backend::inspect(bytes_of(output.bytes), "load code").kernels) {
+    kernels.push_back(std::move(entry.name));
   }
-  return [each = inferences, all = std::move(all)](const std::string& symbol) {
-    std::optional<Signature> found;
-    for (auto next = each.begin(); next != each.end() && !found; ++next)
-      found = (*next)(symbol, all);
-    return found;
-  };
+  return types_ = std::make_shared<Types>(output.types, cuda_sources, kernels);
+}
+
+std::function<std::string()> backend::types_of(const Code& code) {
+  return [types = CodeOwner::of(code, "get code's types").types()] { return types->all(); };
+}
+
+Code backend::code_with_types(std::span<const std::byte> bytes, std::string types,
+                              const tenure::Device& device) {
+  return adopt({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "code", device,
+               std::move(types));
 }
 
 void CodeOwner::for_each_owner(const Visitor& visit) const {
@@ -128,7 +138,7 @@ void CodeOwner::for_each_owner(const Visitor& visit) const {
 }
 
 Code Code::from_bytes(std::span<const std::byte> bytes, const Device& device) {
-  return adopt({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, "code", device);
+  return backend::code_with_types(bytes, {}, device);
 }
 
 Code Code::from_file(const std::string& path, const Device& device) {

@@ -5,6 +5,7 @@ module;
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -30,14 +31,14 @@ constinit backend::ServiceLookup linker("compiler.link");
 
 CompilerOutput run(backend::ServiceLookup& service, const std::string& operation,
                    std::span<const CompilerInput> inputs, const CompileOptions& options,
-                   const DebugFiles& files = {}) {
+                   const DebugFiles& files = {}, Job job = nullptr) {
   const backend::Lease<backend::Compiler> compiler = service.get<backend::Compiler>();
   detail::start_tracing();
   // After those, which can load plugins, and so take locks that a fork takes first.
   const support::NoFork no_fork;
   const detail::Traced range(operation);
   try {
-    CompilerOutput output = run_cached(*compiler.service, inputs, options);
+    CompilerOutput output = run_cached(*compiler.service, inputs, options, job);
     output.log = files.restore_names(std::move(output.log));
     return output;
   } catch (const CompileError& error) {
@@ -50,10 +51,10 @@ CompilerOutput run(backend::ServiceLookup& service, const std::string& operation
 }
 
 Code make_code(const std::string& name, CompilerOutput output, const CompileOptions& options,
-               Handle debug_files = {}, std::vector<SourceInference> inferences = {}) {
+               Handle debug_files = {}, CudaSources sources = {}) {
   return CodeOwner::handle(make_owner<CodeOwner>(name, options.format, std::move(output),
                                                  options.target.device, std::move(debug_files),
-                                                 std::move(inferences)));
+                                                 std::move(sources)));
 }
 
 Code compile_cuda(std::string source, const std::string& name, const std::string& operation,
@@ -73,15 +74,17 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
     if (files.owner) options.cache = false;
   }
   const std::array inputs{CompilerInput{name, source}};
-  CompilerOutput output = run(cuda_compiler, operation, inputs, options, files);
+  CompilerOutput output = run(cuda_compiler, operation, inputs, options, files, compile_with_types);
   if (output.bytes.empty()) {
     throw UsageError(
         text("{}: NVRTC made no code of this format; choose it by the options format "
              "and target, not flags",
              operation));
   }
-  SourceInference inference = inference_for(name, source, options, output);
-  return make_code(name, std::move(output), options, files.owner, {std::move(inference)});
+  const auto kept =
+      std::make_shared<CudaSource>(CudaSource{name, std::move(source), options, output.files});
+  kept->options.target.device = {};
+  return make_code(name, std::move(output), options, files.owner, {kept});
 }
 
 /// A kernel that launches a kernel must be linked, and the linker adds the runtime.
@@ -181,7 +184,8 @@ Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
   std::string names;
   std::vector<CompilerInput> parts;
   std::vector<Handle> debug_files;
-  std::vector<SourceInference> inferences;
+  CudaSources sources;
+  std::string types;
   std::map<std::string, std::string> symbols;
   // Objects and fatbins can hold LTO-IR, which only this flag brings out.
   Stages stages{.optimizes = std::ranges::count(options.flags, "-lto") != 0, .links = true};
@@ -191,7 +195,8 @@ Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
     names += (names.empty() ? "" : ", ") + code.name;
     parts.push_back({code.name, code.output.bytes});
     if (code.sources) debug_files.push_back(code.sources);
-    inferences.insert(inferences.end(), code.inferences.begin(), code.inferences.end());
+    sources.insert(sources.end(), code.cuda_sources.begin(), code.cuda_sources.end());
+    types += code.output.types;
     symbols.insert(code.output.symbols.begin(), code.output.symbols.end());
     stages.optimizes |= code.format == Format::ltoir;
     has_ptx |= code.format == Format::ptx;
@@ -209,9 +214,10 @@ Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
   }
   CompilerOutput output = run(linker, operation, parts, options);
   output.symbols = std::move(symbols);
+  output.types = std::move(types);
   return make_code(names, std::move(output), options,
                    debug_files.empty() ? Group() : Group(std::move(debug_files)),
-                   std::move(inferences));
+                   std::move(sources));
 }
 
 std::vector<CompilerInfo> compilers() {

@@ -1,23 +1,23 @@
-/// Kernels' parameter types, from the compiler. It is given the source again, with templates that
-/// turn each parameter into a number, and the numbers are read from the mangled name of a probe.
+/// Kernels' parameter types. The compile that makes the code also answers for the kernels that the
+/// source's text and the option `names` show. Any other kernel takes a second pass, when it is
+/// used.
 module;
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <cstddef>
-#include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "modules/compile/declarations.hpp"
 #include "modules/support/source_name.hpp"
-#include "modules/support/text.hpp"
 module tenure.compile;
 
 import :internal;
@@ -25,142 +25,135 @@ import :internal;
 namespace tenure {
 namespace {
 
-/// A number has a byte each for the dtype's code and bits, the form, and flags. Then come 16 bits
-/// each for the alignment and the size. It follows the user's macros, so all its names are
-/// reserved.
-constexpr std::string_view probe = R"(
-struct __half;
-struct __nv_bfloat16;
-struct __nv_fp8_e4m3;
-struct __nv_fp8_e5m2;
-namespace __tenure {
-typedef unsigned long long __word;
-template <__word __n> struct __is { static const __word __value = __n; };
-template <class __T, bool = __is_enum(__T)> struct __dtype : __is<3> {};
-template <class __T> struct __dtype<__T, true> : __dtype<__underlying_type(__T)> {};
-#define __TENURE_DTYPE(__type, __code, __bytes) \
-  template <> struct __dtype<__type, false> : __is<__code | 8 * __bytes << 8> {};
-#define __TENURE_INTEGERS(__type)                    \
-  __TENURE_DTYPE(signed __type, 0, sizeof(__type))   \
-  __TENURE_DTYPE(unsigned __type, 1, sizeof(__type))
-__TENURE_INTEGERS(char) __TENURE_INTEGERS(short) __TENURE_INTEGERS(int) __TENURE_INTEGERS(long)
-__TENURE_INTEGERS(long long)
-__TENURE_DTYPE(char, (char(-1) > 0), 1) __TENURE_DTYPE(bool, 6, 1)
-__TENURE_DTYPE(float, 2, 4) __TENURE_DTYPE(double, 2, 8) __TENURE_DTYPE(::__half, 2, 2)
-__TENURE_DTYPE(::__nv_bfloat16, 4, 2)
-__TENURE_DTYPE(::__nv_fp8_e4m3, 10, 1) __TENURE_DTYPE(::__nv_fp8_e5m2, 12, 1)
-
-template <class __T, class = void> struct __aligned : __is<0> {};
-template <class __T> struct __aligned<__T, decltype(void(sizeof(__T)))> : __is<alignof(__T)> {};
-template <> struct __aligned<void, void> : __is<0> {};
-template <class __T> struct __element : __is<__dtype<__T>::__value | 1 << 24 | __aligned<__T>::__value << 32> {};
-template <class __T> struct __element<const __T> : __is<__element<__T>::__value & ~(1ULL << 24)> {};
-template <class __T> struct __element<volatile __T> : __element<__T> {};
-template <class __T> struct __element<const volatile __T> : __element<const __T> {};
-
-template <class __T, class = void> struct __parameter
-    : __is<__dtype<__T>::__value | (__dtype<__T>::__value == 3 && (__is_class(__T) || __is_union(__T))) << 25> {};
-template <class __T> struct __parameter<__T*, void> : __is<__element<__T>::__value | 1 << 16> {};
-template <class __T> struct __parameter<__T, decltype(void((typename __T::strided_element*)0))>
-    : __is<__element<typename __T::strided_element>::__value | 2 << 16> {};
-
-template <__word...> struct __list {};
-template <class> struct __of;
-template <class... __T> struct __of<void(__T...)> {
-  typedef __list<(__parameter<__T>::__value | __word(sizeof(__T)) << 48)...> __type;
-};
-template <class __F> struct __of<__F*> : __of<__F> {};
-template <class> __global__ void __probe() {}
-}
-)";
-
-std::string probe_of(const std::string& expression) {
-  return text("__tenure::__probe<__tenure::__of<decltype({})>::__type>", expression);
+Probe probe_for(std::string_view source, const CompileOptions& options) {
+  support::Declarations guessed;
+  support::guess_declarations(source, guessed);
+  for (const Header& header : options.headers) support::guess_declarations(header.text, guessed);
+  Probe probe;
+  std::set<std::string_view> listed;
+  for (const std::string& expression : options.names) {
+    probe.ask(expression, expression, Probe::Subject::kernel);
+    for (const std::string_view word : support::tokens_of(expression)) listed.insert(word);
+  }
+  const auto ask = [&](std::string_view name, Probe::Subject subject) {
+    // Its stand-in would make an expression that has the same word ambiguous.
+    if (!listed.contains(name.substr(name.rfind(':') + 1)))
+      probe.ask_of_name(std::string(name), subject);
+  };
+  for (const std::string& name : guessed.kernels) ask(name, Probe::Subject::kernel);
+  for (const std::string& name : guessed.constants) {
+    if (!guessed.kernels.contains(name)) ask(name, Probe::Subject::variable);
+  }
+  return probe;
 }
 
-Signature read_signature(std::string_view mangled) {
-  std::vector<Parameter> parameters;
-  for (std::size_t at = mangled.find("Ly"); at != std::string_view::npos;
-       at = mangled.find("Ly", at + 1)) {
-    std::uint64_t word = 0;
-    std::from_chars(mangled.data() + at + 2, mangled.data() + mangled.size(), word);
-    const auto byte = [word](unsigned index) {
-      return static_cast<std::uint8_t>(word >> 8 * index);
-    };
-    parameters.push_back({.form = static_cast<Parameter::Form>(byte(2)),
-                          .dtype = {.code = static_cast<DType::Code>(byte(0)), .bits = byte(1)},
-                          .size = word >> 48U,
-                          .writes = (byte(3) & 1U) != 0,
-                          .alignment = word >> 32U & 0xffffU,
-                          .is_record = (byte(3) & 2U) != 0});
+/// A second pass. Empty if it fails.
+std::optional<std::string> ask_again(const CudaSource& source, const std::set<std::string>& names) {
+  Probe probe;
+  for (const std::string& name : names) {
+    name.find('<') == std::string::npos ? probe.ask_of_name(name, Probe::Subject::kernel)
+                                        : probe.ask(name, name, Probe::Subject::kernel);
   }
-  return Signature(std::move(parameters));
+  CompileOptions options = source.options;
+  options.names.clear();
+  options.flags.emplace_back(backend::syntax_only);
+  const std::string probed = probe.add_to(source.text, options);
+  try {
+    backend::CompilerOutput output = run_cuda_compiler(source.name, probed, options);
+    // If a header has changed since, the answer is of other code.
+    if (!source.files.empty() && !output.files.empty() && output.files != source.files) return "";
+    probe.take_answers(output);
+    return std::move(output.types);
+  } catch (const Error&) {
+    return {};
+  }
 }
-
-/// One source. It holds no device, since that device's libraries hold it.
-class Inferrer {
- public:
-  Inferrer(std::string name, const std::string& source, CompileOptions options,
-           const backend::CompilerOutput& output)
-      : name_(std::move(name)),
-        source_(source),
-        options_(std::move(options)),
-        files_(output.files) {
-    options_.target.device = {};
-    for (const auto& [expression, symbol] : output.symbols) expressions_[symbol] = expression;
-  }
-
-  /// `all` are the library's kernels, which one compile can answer for together.
-  std::optional<Signature> infer(const std::string& symbol, const std::vector<std::string>& all) {
-    const std::scoped_lock lock(mutex_);
-    // That fails if any of them cannot be named, as when it is overloaded.
-    if (!std::exchange(tried_all_, true) && all.size() > 1) ask(all);
-    if (!known_.contains(symbol)) ask({symbol});
-    return known_[symbol];
-  }
-
- private:
-  void ask(const std::vector<std::string>& symbols) {
-    CompileOptions options = options_;
-    options.names.clear();
-    for (const std::string& symbol : symbols) {
-      const auto named = expressions_.find(symbol);
-      options.names.push_back(
-          probe_of(named != expressions_.end() ? named->second : support::source_name(symbol)));
-    }
-    options.flags.emplace_back(backend::syntax_only);
-    try {
-      const backend::CompilerOutput output =
-          run_cuda_compiler(name_, source_ + std::string(probe), options);
-      // If a header has changed since, the answer is of other code.
-      if (!files_.empty() && !output.files.empty() && output.files != files_) return;
-      for (std::size_t i = 0; i < symbols.size(); ++i) {
-        known_[symbols[i]] = read_signature(output.symbols.at(options.names[i]));
-      }
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): they stay unknown.
-    }
-  }
-
-  std::string name_;
-  std::string source_;
-  CompileOptions options_;
-  std::string files_;
-  std::map<std::string, std::string> expressions_;
-
-  std::mutex mutex_;
-  bool tried_all_ = false;
-  std::map<std::string, std::optional<Signature>> known_;
-};
 
 }  // namespace
 
-SourceInference inference_for(const std::string& name, const std::string& source,
-                              const CompileOptions& options,
-                              const backend::CompilerOutput& output) {
-  return [inferrer = std::make_shared<Inferrer>(name, source, options, output)](
-             const std::string& symbol, const std::vector<std::string>& all) {
-    return inferrer->infer(symbol, all);
-  };
+std::string name_in_source(const std::string& symbol) {
+  std::string name = support::source_name(symbol);
+  // The compiler wraps what has internal linkage in a namespace of its own.
+  if (name.starts_with("_INTERNAL_") && name.find("::") != std::string::npos)
+    name.erase(0, name.find("::") + 2);
+  return name;
+}
+
+backend::CompilerOutput compile_with_types(backend::Compiler& compiler,
+                                           std::span<const backend::CompilerInput> inputs,
+                                           const CompileOptions& options, Watch& watch) {
+  const Probe probe = probe_for(inputs[0].bytes, options);
+  CompileOptions asking = options;
+  const std::string probed = probe.add_to(inputs[0].bytes, asking);
+  std::string types;
+  try {
+    backend::CompilerOutput output =
+        compiler.run(std::array{backend::CompilerInput{inputs[0].name, probed}}, asking, watch);
+    probe.take_answers(output);
+    if (!Probe::appears_in(output.log)) return output;
+    types = std::move(output.types);
+  } catch (const CompileError& error) {
+    if (!Probe::appears_in(error.what())) throw;
+  }
+  // The probe must change neither the outcome nor the log.
+  watch = Watch();
+  backend::CompilerOutput output = compiler.run(inputs, options, watch);
+  output.types = std::move(types);
+  return output;
+}
+
+Types::Types(std::string known, CudaSources sources, const std::vector<std::string>& kernels)
+    : sources_(std::move(sources)), known_(std::move(known)) {
+  std::set<std::string> ambiguous;
+  for (const std::string& symbol : kernels) {
+    const std::string name = name_in_source(symbol);
+    // Overloads share a name, and a kernel in an unnamed namespace has none.
+    if (!nameable_.insert(name).second || name.find("(anonymous") != std::string::npos)
+      ambiguous.insert(name);
+  }
+  for (const std::string& name : ambiguous) nameable_.erase(name);
+}
+
+std::optional<Signature> Types::of_kernel(const std::string& symbol) {
+  const std::string name = name_in_source(symbol);
+  if (!nameable_.contains(name)) return {};
+  const std::scoped_lock lock(mutex_);
+  if (!Probe::find(known_, name)) complete(name);
+  return Probe::find(known_, name);
+}
+
+bool Types::is_const(const std::string& variable) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Signature> address = Probe::find(known_, name_in_source(variable));
+  return address && address->size() == 1 && !(*address)[0].writes;
+}
+
+std::string Types::all() {
+  const std::scoped_lock lock(mutex_);
+  for (const std::string& name : nameable_) {
+    if (!asked_for_all_ && !Probe::find(known_, name)) complete(name);
+  }
+  return known_;
+}
+
+void Types::complete(const std::string& name) {
+  if (asked_.contains(name)) return;
+  std::set<std::string> wanted{name};
+  // One pass can answer for all the missing kernels, but fails if any of them cannot be spelt.
+  if (!std::exchange(asked_for_all_, true)) {
+    for (const std::string& each : nameable_) {
+      if (!Probe::find(known_, each)) wanted.insert(each);
+    }
+  }
+  bool failed = false;
+  for (const std::shared_ptr<const CudaSource>& source : sources_) {
+    std::optional<std::string> answers = ask_again(*source, wanted);
+    failed |= !answers;
+    if (!answers && wanted.size() > 1) answers = ask_again(*source, {name});
+    known_ += answers.value_or("");
+  }
+  asked_.insert(name);
+  if (!failed) asked_.merge(wanted);
 }
 
 }  // namespace tenure

@@ -2,10 +2,13 @@ module;
 #include <unistd.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -115,9 +118,14 @@ class Store {
 
 // cache.cpp
 
+/// What is done on a miss, in place of `compiler.run`.
+using Job = backend::CompilerOutput (*)(backend::Compiler& compiler,
+                                        std::span<const backend::CompilerInput> inputs,
+                                        const CompileOptions& options, Watch& watch);
+
 backend::CompilerOutput run_cached(backend::Compiler& compiler,
                                    std::span<const backend::CompilerInput> inputs,
-                                   const CompileOptions& options);
+                                   const CompileOptions& options, Job job);
 
 // options.cpp
 
@@ -159,40 +167,108 @@ class DebugFiles {
 backend::CompilerOutput run_cuda_compiler(const std::string& name, const std::string& source,
                                           const CompileOptions& options);
 
+// probe.cpp
+
+/// Questions about types, which ride along with a compile of CUDA C++.
+class Probe {
+ public:
+  /// A variable is answered for as if it were a kernel that takes its address.
+  enum class Subject : std::uint8_t { kernel, variable };
+
+  Probe();
+
+  /// For an expression that must compile. The answer is filed under `name`.
+  void ask(const std::string& expression, const std::string& name, Subject subject);
+  /// For a qualified name that the source need not declare.
+  void ask_of_name(const std::string& name, Subject subject);
+
+  /// Returns the source with the questions, and adds their names to `options`.
+  [[nodiscard]] std::string add_to(std::string_view source, CompileOptions& options) const;
+  /// Moves the answers from the output's symbols to its types.
+  void take_answers(backend::CompilerOutput& output) const;
+
+  [[nodiscard]] static bool appears_in(std::string_view log);
+  /// Looks an answer up. The types of several outputs may be joined end to end.
+  [[nodiscard]] static std::optional<Signature> find(std::string_view types,
+                                                     const std::string& name);
+
+ private:
+  std::string text_;
+  /// Each name expression, and the name that it asks about.
+  std::vector<std::pair<std::string, std::string>> questions_;
+};
+
 // inference.cpp
 
-/// Gives the parameters of one kernel, if the source has it. `all` are those that may be asked for.
-using SourceInference = std::function<std::optional<Signature>(
-    const std::string& symbol, const std::vector<std::string>& all)>;
-/// For a source that has been compiled to `output`. It does nothing yet.
-SourceInference inference_for(const std::string& name, const std::string& source,
-                              const CompileOptions& options, const backend::CompilerOutput& output);
+/// The qualified name of a kernel's or variable's symbol.
+std::string name_in_source(const std::string& symbol);
+
+/// The `Job` for CUDA C++, which also fills in the output's types.
+backend::CompilerOutput compile_with_types(backend::Compiler& compiler,
+                                           std::span<const backend::CompilerInput> inputs,
+                                           const CompileOptions& options, Watch& watch);
+
+/// What a second pass needs. It holds no device, since that device's libraries hold it.
+struct CudaSource {
+  std::string name;
+  std::string text;
+  CompileOptions options;
+  /// See `CompilerOutput::files`.
+  std::string files;
+};
+
+using CudaSources = std::vector<std::shared_ptr<const CudaSource>>;
+
+/// The types in one piece of code. For a kernel that is not `known`, it runs the compiler again.
+class Types {
+ public:
+  Types(std::string known, CudaSources sources, const std::vector<std::string>& kernels);
+
+  [[nodiscard]] std::optional<Signature> of_kernel(const std::string& symbol);
+  [[nodiscard]] bool is_const(const std::string& variable);
+  /// See `backend::types_of`.
+  [[nodiscard]] std::string all();
+
+ private:
+  void complete(const std::string& name);
+
+  CudaSources sources_;
+  /// The names that mean exactly one of the kernels.
+  std::set<std::string> nameable_;
+
+  std::mutex mutex_;
+  std::string known_;
+  std::set<std::string> asked_;
+  bool asked_for_all_ = false;
+};
 
 // code.cpp
 
 class CodeOwner final : public Owner {
  public:
   CodeOwner(std::string code_name, Format code_format, backend::CompilerOutput code, Device target,
-            Handle debug_files, std::vector<SourceInference> of_sources = {});
+            Handle debug_files, CudaSources compiled_from = {});
 
   static CodeOwner& of(const Code& code, const char* operation);
   static Code handle(Ref<CodeOwner> owner) noexcept { return Code(std::move(owner)); }
 
   [[nodiscard]] Library library(const Device& chosen);
+  /// Made at first need, and shared with the libraries.
+  [[nodiscard]] std::shared_ptr<Types> types();
 
   const std::string name;
   const Format format;
   const backend::CompilerOutput output;
   const Device device;
   const Handle sources;
-  const std::vector<SourceInference> inferences;
+  const CudaSources cuda_sources;
 
  private:
   void for_each_owner(const Visitor& visit) const override;
-  [[nodiscard]] detail::Inference inference() const;
 
   mutable std::mutex mutex_;  // For snapshots, so no owner is made or released under it.
   std::map<const Owner*, Library> libraries_;
+  std::shared_ptr<Types> types_;
 };
 
 }  // namespace tenure

@@ -34,6 +34,8 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
       .name = name,
       .function = function,
       .max_block_threads = attribute(api, function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      .architecture = attribute(api, function, CU_FUNC_ATTRIBUTE_BINARY_VERSION),
+      .ptx_architecture = attribute(api, function, CU_FUNC_ATTRIBUTE_PTX_VERSION),
       .code = code};
   // The driver has no count. Without the image's, the first index that it refuses is the end, but
   // compute-sanitizer reports that refusal as an error.
@@ -111,7 +113,7 @@ class Kernel final : public backend::Kernel {
         .static_shared_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)),
         .constant_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES)),
         .max_block_threads = get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
-        .architecture = get(CU_FUNC_ATTRIBUTE_BINARY_VERSION)};
+        .architecture = description().architecture};
   }
 
   int blocks_per_multiprocessor(int block_threads, std::size_t shared_bytes) override {
@@ -138,6 +140,18 @@ class Kernel final : public backend::Kernel {
   }
 
  private:
+  MemoryRange find_variable(const std::string& symbol) override {
+    const RelaxedScope api(context_.get());
+    CUmodule code = nullptr;
+    check(api->cuFuncGetModule(&code, function_), "find a kernel's variables");
+    CUdeviceptr variable = 0;
+    std::size_t bytes = 0;
+    const CUresult result = api->cuModuleGetGlobal(&variable, &bytes, code, symbol.c_str());
+    if (result == CUDA_ERROR_NOT_FOUND) return {};
+    check(result, "find a kernel's variables");
+    return {pointer(variable), bytes};
+  }
+
   [[nodiscard]] std::size_t most_shared_bytes(const ContextScope& api) const {
     return device().properties().shared_bytes_per_block -
            attribute(api, function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
@@ -305,7 +319,9 @@ Ref<backend::Library> Device::load(std::span<const std::byte> image) {
             ->cuLibraryLoadData(&library, terminated.data(), nullptr, nullptr, 0, nullptr, nullptr,
                                 0),
         "load code");
-  return wrap(*this, library, true, std::move(contents.kernels));
+  Ref<backend::Library> loaded = wrap(*this, library, true, std::move(contents.kernels));
+  facts_of(*loaded)->surveys = backend::survey(image);
+  return loaded;
 }
 
 Ref<backend::Library> Device::wrap_library(void* native, backend::Ownership ownership) {

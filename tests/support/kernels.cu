@@ -7,11 +7,23 @@
        i += int(gridDim.x * blockDim.x))
 // NOLINTEND(bugprone-macro-parentheses)
 
+// Only a kernel that has a wait may start early. No test's grid reaches this one, so such a kernel
+// can also end before its predecessor.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define MAY_START_EARLY \
+  if (gridDim.z == 65535) asm volatile("griddepcontrol.wait;")
+#else
+#define MAY_START_EARLY
+#endif
+
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
   FOR_EACH(i, n) y[i] += a * x[i];
 }
 
-extern "C" __global__ void assign(int* to, int value, int n) { FOR_EACH(i, n) to[i] = value; }
+extern "C" __global__ void assign(int* to, int value, int n) {
+  MAY_START_EARLY;
+  FOR_EACH(i, n) to[i] = value;
+}
 
 extern "C" __global__ void add(int* to, const int* from, int n) { FOR_EACH(i, n) to[i] += from[i]; }
 
@@ -20,7 +32,7 @@ extern "C" __global__ void mix(unsigned* to, const unsigned* from, unsigned salt
   FOR_EACH(i, n) to[i] = 31 * to[i] + from[i] + salt;
 }
 
-extern "C" __global__ void nothing() {}
+extern "C" __global__ void nothing() { MAY_START_EARLY; }
 
 struct Job {
   const int* from;

@@ -126,8 +126,8 @@ inline nb::handle condition_type;
 /// Appends one of Python's values. `parameter` is null if there is no signature.
 void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
                   Operands& operands);
-/// The parameter that `add_argument` needs for `value`, or null if none is known or needed.
-const Parameter* parameter_for(const Kernel& kernel, std::size_t index, nb::handle value);
+/// Null if its type is unknown.
+const Parameter* parameter_for(const Kernel& kernel, std::size_t index);
 /// Whether it is an `int`, `float` or `complex` that says no size of its own.
 bool is_plain_number(nb::handle value);
 /// Empty unless `object` is the result of `reads` or `writes`.

@@ -4,6 +4,8 @@
 
 #include "api.hpp"
 
+import tenure.compile;
+
 namespace tenure::python {
 namespace {
 
@@ -188,11 +190,18 @@ void bind_code(nb::module_& module) {
       .def("__getstate__",
            [](const Compiled& self) {
              return nb::make_tuple(bytes_of(self), self.device ? nb::cast(self.device) : nb::none(),
-                                   self.symbols, from_text(self.messages));
+                                   self.symbols, from_text(self.messages),
+                                   without_gil(backend::types_of(self)));
            })
       .def("__setstate__",
            [](Compiled* self, nb::handle state) {
-             Compiled read = read_code(state[0], device_or_none(state[1]));
+             const std::string bytes = to_bytes(state[0]);
+             const Device device = device_or_none(state[1]);
+             // The first release's pickles have no types.
+             std::string types = nb::len(state) > 4 ? to_bytes(state[4]) : "";
+             Compiled read{backend::code_with_types(std::as_bytes(std::span(bytes)),
+                                                    std::move(types), device),
+                           device};
              read.symbols = nb::cast<decltype(read.symbols)>(state[2]);
              read.messages = to_bytes(state[3]);
              ::new (self) Compiled(std::move(read));

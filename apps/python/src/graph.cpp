@@ -172,7 +172,7 @@ void set_argument(const Change& self, std::size_t index, nb::handle value) {
   }
   Operands operands(any_stream);
   Arguments list;
-  add_argument(list, value, parameter_for(kernel, index, value), operands);
+  add_argument(list, value, parameter_for(kernel, index), operands);
   submit(self, [&](const NodeChange&& to) { std::move(to).set_argument(index, list); });
 }
 

@@ -6,10 +6,10 @@
 namespace tenure::python {
 namespace {
 
-/// The result of `strided`, `address_of`, `unmanaged`, `reads` or `writes`. A tensor is imported
-/// only at the launch, when the stream is known.
+/// The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`. A tensor is
+/// imported only at the launch, when the stream is known.
 struct Passed {
-  enum class How : std::uint8_t { strided, address, unmanaged, reads, writes };
+  enum class How : std::uint8_t { strided, address, unmanaged, reads, writes, as_is };
 
   How how;
   nb::object tensor{};
@@ -56,6 +56,15 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
   } else if (passed.is_mark()) {
     add_argument(list, passed.tensor, parameter, operands);
     mark_last(list, passed.mode());
+  } else if (passed.how == Passed::How::as_is) {
+    if (is_plain_number(passed.tensor)) {
+      throw UsageError("a Python number has no size for as_is; pass one such as numpy.int32(x)");
+    }
+    // Without its dtype, the parameter converts nothing.
+    const Parameter untyped{.form =
+                                parameter != nullptr ? parameter->form : Parameter::Form::value};
+    add_argument(list, passed.tensor, &untyped, operands);
+    tenure::detail::mark_last_as_is(list);
   } else if (passed.how == Passed::How::address) {
     list.add(address_of(operands.tensor(passed.tensor)));
   } else {
@@ -72,21 +81,9 @@ Handle retained_with_mode(nb::handle object, Operands& operands) {
   return tenure::detail::Marked<Handle>{operands.retained(passed.tensor), passed.mode()};
 }
 
-const Parameter* parameter_for(const Kernel& kernel, std::size_t index, nb::handle value) {
-  const Signature* signature = kernel.signature();
-  if (signature == nullptr) {
-    // Whatever says its own size is passed as it is, and so needs no inference.
-    const auto& sizes = backend::Access::get(kernel, "launch").description().parameter_sizes;
-    if (index >= sizes.size()) return nullptr;
-    const bool is_marked = value.type().is(passed_type) && nb::inst_ptr<Passed>(value)->is_mark();
-    const bool needs_type = is_plain_number(value) ||
-                            (sizes[index] != sizeof(void*) && (is_marked || is_tensor(value)));
-    if (!needs_type) return nullptr;
-    const auto& facts = *backend::Access::get(kernel, "launch").description().facts;
-    signature = facts.is_inferred() ? kernel.inferred_signature()
-                                    : without_gil([&] { return kernel.inferred_signature(); });
-  }
-  return signature != nullptr && index < signature->size() ? &(*signature)[index] : nullptr;
+const Parameter* parameter_for(const Kernel& kernel, std::size_t index) {
+  const auto& parameters = backend::Access::get(kernel, "launch").description().parameters;
+  return index < parameters.size() ? &parameters[index] : nullptr;
 }
 
 namespace {
@@ -182,7 +179,7 @@ void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* co
   }
   for (std::size_t index = 0; index < values.size(); ++index) {
     try {
-      add_argument(list, values[index], parameter_for(kernel, index, values[index]), operands);
+      add_argument(list, values[index], parameter_for(kernel, index), operands);
     } catch (const UsageError& error) {
       throw UsageError(text("launch '{}': argument {}: {}", support::source_name(kernel.name()),
                             index, error.what()));
@@ -191,23 +188,22 @@ void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* co
 }
 
 void bind_launch(nb::module_& module) {
-  kernel_type =
-      nb::class_<Kernel, Handle>(module, "Kernel", "A loaded __global__ function.")
-          .def_prop_ro("name", &Kernel::name, "Its symbol.")
-          .def_prop_ro("device", &Kernel::device, "Where it is loaded.")
-          .def(
-              "typed",
-              [](const Kernel& self, std::string_view signature) {
-                return self.typed(Signature::parse(signature));
-              },
-              "signature"_a,
-              "With a signature such as 'float, const float*, Strided<float, 2>, int'.")
-          .def("strict", &Kernel::strict, NoGil(),
-               "With its inferred signature, and refusing all that the check would report.");
+  kernel_type = nb::class_<Kernel, Handle>(module, "Kernel", "A loaded __global__ function.")
+                    .def_prop_ro("name", &Kernel::name, "Its symbol.")
+                    .def_prop_ro("device", &Kernel::device, "Where it is loaded.")
+                    .def(
+                        "typed",
+                        [](const Kernel& self, std::string_view signature) {
+                          return self.typed(Signature::parse(signature));
+                        },
+                        "signature"_a,
+                        "With a signature such as 'float, const float*, Strided<float, 2>, int'.")
+                    .def("strict", &Kernel::strict, NoGil(),
+                         "Typed with its inferred signature, which its launches follow anyway.");
 
   passed_type = nb::class_<Passed>(
       module, "Argument",
-      "The result of `strided`, `address_of`, `unmanaged`, `reads` or `writes`.");
+      "The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`.");
   module.def(
       "strided", [](nb::object tensor) { return Passed{Passed::How::strided, std::move(tensor)}; },
       "tensor"_a, "Passes a tensor with its shape and strides, for a `tenure::Strided` parameter.");
@@ -229,9 +225,12 @@ void bind_launch(nb::module_& module) {
   module.def(
       "writes", [](nb::object memory) { return Passed{Passed::How::writes, std::move(memory)}; },
       "memory"_a, "Says that a command may write it, whatever the parameter's type says.");
+  module.def(
+      "as_is", [](nb::object argument) { return Passed{Passed::How::as_is, std::move(argument)}; },
+      "argument"_a, "Passes an argument's bits to a parameter of another type, on purpose.");
   module.def("check_races", check_races, "on"_a = true,
              "Turns the check on or off, as TENURE_CHECK=1 does, and returns whether it was on.\n\n"
-             "It reports to the error handler each race between streams, and each wrong argument.");
+             "It reports to the error handler each race between streams.");
 
   // Not through nanobind, which would build a tuple of the arguments.
   static PyMethodDef method{

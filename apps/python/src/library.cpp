@@ -1,6 +1,8 @@
 /// Loaded code: libraries, what their kernels tell, how those are pickled, and tensor maps.
 #include "api.hpp"
 
+import tenure.compile;
+
 namespace tenure::python {
 namespace {
 
@@ -16,6 +18,7 @@ class Image final : public Owner {
   Image(CodeObject code, const Library& library)
       : Owner(kind()),
         bytes_(code.p->bytes().begin(), code.p->bytes().end()),
+        types_(backend::types_of(*code.p)),
         code_(hold(nb::weakref(code.h))),
         library_(library.native()) {}
 
@@ -40,7 +43,10 @@ class Image final : public Owner {
   nb::object code() {
     nb::object found = nb::handle(code_.get())();
     if (!found.is_none()) return found;
-    found = nb::cast(Compiled{Code::from_bytes(bytes_)});
+    std::string types = without_gil(types_);
+    found = nb::handle(code_.get())();  // Another thread may have made it meanwhile.
+    if (!found.is_none()) return found;
+    found = nb::cast(Compiled{backend::code_with_types(bytes_, std::move(types), {})});
     code_ = hold(nb::weakref(found));
     return found;
   }
@@ -54,6 +60,7 @@ class Image final : public Owner {
   }
 
   std::vector<std::byte> bytes_;
+  std::function<std::string()> types_;
   Held code_;
   void* library_;
 };
@@ -101,7 +108,7 @@ std::optional<std::string> signature_of(const Kernel& kernel) {
 }
 
 std::optional<std::string> inferred_signature_of(const Kernel& kernel) {
-  return spell_all(without_gil([&] { return kernel.inferred_signature(); }));
+  return spell_all(kernel.inferred_signature());
 }
 
 nb::tuple kernel_state(const Kernel& self) {
@@ -120,11 +127,10 @@ void restore_kernel(Kernel* self, nb::handle state) {
   const auto name = nb::cast<std::string>(state[2]);
   const auto signature = nb::cast<std::optional<std::string>>(state[3]);
   const Kernel plain = without_gil([&] { return library.kernel(name); });
-  // The source is not in the pickle, but what was inferred from it is.
-  if (nb::len(state) > 4 && !state[4].is_none()) {
+  // In the first release's pickles the code has no types, and only this text gives them.
+  if (plain.inferred_signature() == nullptr && nb::len(state) > 4 && !state[4].is_none()) {
     backend::Access::get(plain, "unpickle a kernel")
-        .description()
-        .facts->assume(Signature::parse(nb::cast<std::string>(state[4])));
+        .assume(Signature::parse(nb::cast<std::string>(state[4])));
   }
   ::new (self) Kernel(with_signature(plain, signature));
 }
@@ -218,7 +224,8 @@ void bind_tensor_map(nb::module_& module) {
 void bind_library(nb::module_& module) {
   constexpr const char* kernel_doc =
       "A kernel, which keeps its code loaded.\n\n"
-      "With a signature such as 'float, const float*, int', launches check each argument.";
+      "Launches check each argument against the source, or against a signature such as\n"
+      "'float, const float*, int'.";
   constexpr const char* variable_doc =
       "A __device__, __constant__ or __managed__ variable, as a tensor of one axis.";
 

@@ -418,7 +418,7 @@ class Kernel(Handle):
     def inferred_signature(self) -> str | None:
         """Its parameters as its source has them, if Tenure compiled it from CUDA C++."""
     def strict(self) -> Kernel:
-        """With its inferred signature, and refusing all that the check would report."""
+        """Typed with its inferred signature, which its launches follow anyway."""
     def attributes(self) -> KernelAttributes:
         """Its registers, and its local, shared and constant memory."""
     def blocks_per_multiprocessor(self, block_threads: int, shared_bytes: int = 0) -> int:
@@ -774,7 +774,7 @@ class CacheStatistics:
     problem: str
 
 class Argument:
-    """The result of `strided`, `address_of`, `unmanaged`, `reads` or `writes`."""
+    """The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`."""
 
 def compile(
     source: _Contents,
@@ -850,6 +850,9 @@ def empty_like[T: _Producer](tensor: T, *, shape: _Dims | None = None, dtype: _D
 def strided(tensor: _Memory) -> Argument: ...
 def address_of(tensor: _Memory) -> Argument: ...
 def unmanaged(address: int) -> Argument: ...
+def as_is(argument: object) -> Argument:
+    """Passes an argument's bits to a parameter of another type, on purpose."""
+
 def reads(memory: object) -> Argument:
     """Says that a command only reads an argument, or what it retains or enqueues with."""
 

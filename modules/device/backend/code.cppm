@@ -19,43 +19,69 @@ import :command;
 import :kernel;
 import :signature;
 
-export namespace tenure::detail {
+export namespace tenure::backend {
 
-/// Gives a kernel's parameters by its symbol, if the source tells. It can take half a compile.
-using Inference = std::function<std::optional<Signature>(const std::string& symbol)>;
+/// What one kernel's code does, together with the functions that it calls.
+struct KernelSurvey {
+  std::string name{};
+  /// Of the cubin or PTX that has this code.
+  Format format = Format::cubin;
+  int architecture = 0;
+  /// It has a `griddepcontrol.wait`.
+  bool waits = false;
+  /// The symbols of the `__device__` and `__managed__` variables that it refers to, sorted.
+  std::vector<std::string> variables{};
+};
+
+/// Surveys the kernels of a cubin, of PTX, or of each member of a run of fatbins, and sorts them by
+/// name. With `only`, it surveys just that kernel. Compressed and damaged code is left out.
+[[nodiscard]] std::vector<KernelSurvey> survey(std::span<const std::byte> bytes,
+                                               std::string_view only = {});
+
+}  // namespace tenure::backend
+
+export namespace tenure::detail {
 
 /// What this module knows of a library. Its kernels share it.
 struct LibraryFacts {
-  std::mutex mutex;
-  Inference infer;
-  /// The variables that have been handed out.
-  std::vector<MemoryRange> globals;
-  std::atomic<bool> has_globals{false};
+  /// A variable that has been handed out.
+  struct Global {
+    MemoryRange memory;
+    /// See `tracks`.
+    bool tracked = false;
+  };
+
+  /// Whether the variable is mutable, and the surveys say which kernels use it.
+  [[nodiscard]] bool tracks(const std::string& variable) const;
+
+  // These are set before the first kernel or variable is handed out.
+
+  /// Null for code that is linked into the program.
   Owner* library = nullptr;
+  std::vector<backend::KernelSurvey> surveys;
+  /// A kernel's parameters, by its symbol, if the source tells. It may run the compiler.
+  std::function<std::optional<Signature>(const std::string&)> infer;
+  /// Whether the source shows a variable, given by its symbol, to be const.
+  std::function<bool(const std::string&)> is_const;
+
+  std::mutex mutex;
+  std::vector<Global> globals;
+  std::atomic<bool> has_globals{false};
 };
 
-/// What this module knows of a kernel. Its typed forms share it.
-class KernelFacts {
- public:
-  explicit KernelFacts(const std::string& symbol);
-
-  /// Null if it is unknown. The first call asks the library.
-  [[nodiscard]] const Signature* inferred(const std::vector<std::size_t>& parameter_sizes);
-  /// Takes the place of asking.
-  void assume(Signature signature);
-  /// If so, `inferred` takes no time.
-  [[nodiscard]] inline bool is_inferred() const noexcept { return asked_; }
-
-  /// As the source has it, in quotes.
-  const std::shared_ptr<const std::string> title;
-  /// Null if it is borrowed. It is set before the first handle is given out.
-  std::shared_ptr<LibraryFacts> library;
-
- private:
-  std::string symbol_;
-  std::once_flag once_;
-  std::atomic<bool> asked_{false};
-  std::optional<Signature> inferred_;
+/// What this module knows of a kernel. Its typed forms share it. Nothing changes once the first
+/// handle has been given out.
+struct KernelFacts {
+  /// Its name as the source has it, in quotes.
+  std::shared_ptr<const std::string> title;
+  /// Null if it is borrowed.
+  std::shared_ptr<LibraryFacts> library{};
+  /// Its code could be read, so `variables` is complete.
+  bool surveyed = false;
+  /// The mutable variables that its code refers to.
+  std::vector<MemoryRange> variables{};
+  /// The code that runs is known to have no `griddepcontrol.wait`.
+  bool never_waits = false;
 };
 
 }  // namespace tenure::detail
@@ -92,12 +118,19 @@ class Kernel : public Owner {
     std::vector<std::size_t> parameter_offsets{};
     std::size_t parameter_bytes = 0;
     std::int64_t max_block_threads = 0;
+    /// Of the machine code that runs, and of the PTX that it was made from: 90 for sm_90.
+    int architecture = 0;
+    int ptx_architecture = 0;
+    /// The parameters as `typed` has stated them, and as the source has them.
     std::optional<Signature> signature{};
+    std::optional<Signature> inferred{};
+    /// What launches are checked against: both of those together. Empty if there is neither.
+    std::vector<Parameter> parameters{};
+    /// The source contradicts the stated signature.
+    bool misstated = false;
     /// A number for the loaded code that has it. Unlike a handle it is never reused. Without one,
     /// a batch launches the kernel directly.
     std::uint64_t code = 0;
-    /// See `Kernel::strict`.
-    bool strict = false;
     /// Left null, it is made with the kernel.
     std::shared_ptr<detail::KernelFacts> facts{};
   };
@@ -107,6 +140,14 @@ class Kernel : public Owner {
   [[nodiscard]] inline Device& device() const noexcept { return device_; }
   [[nodiscard]] inline const Description& description() const noexcept { return description_; }
   void* native() override;
+
+  // These two may be called only before the first handle is given out.
+
+  /// Takes its parameters' types, its variables and whether it waits from its library.
+  void learn(std::shared_ptr<detail::LibraryFacts> library);
+  /// Takes `inferred` for what its source says, unless the parameters' sizes differ.
+  void assume(Signature inferred);
+
   /// Called before a launch that asks for dynamic shared memory or a cluster.
   virtual void permit(const LaunchOptions& options) = 0;
   [[nodiscard]] virtual KernelAttributes attributes() = 0;
@@ -115,6 +156,9 @@ class Kernel : public Owner {
   [[nodiscard]] virtual LaunchOptions full_occupancy(std::size_t shared_bytes) = 0;
 
  private:
+  /// A variable of its code, by symbol. Empty if there is none.
+  [[nodiscard]] virtual MemoryRange find_variable(const std::string& symbol);
+
   Device& device_;
   Description description_;
 };
@@ -127,7 +171,7 @@ class Library : public Owner {
   virtual Buffer global(const std::string& name) = 0;
 
  protected:
-  using Owner::Owner;
+  Library(Kind kind, Handle&& origin);
 
  private:
   friend inline const std::shared_ptr<detail::LibraryFacts>& facts_of(Library& self) noexcept {

@@ -74,6 +74,8 @@ void detail::mark_last(Binder& binder, Mode mode) noexcept {
 
 void detail::mark_last(Arguments& list, Mode mode) noexcept { list.bound_.back().mode = mode; }
 
+void detail::mark_last_as_is(Arguments& list) noexcept { list.bound_.back().as_is = true; }
+
 void Binder::add(backend::Use use) {
   if (!use.handle) detail::refuse_empty_argument();
   if (count_ < few_.size()) {

@@ -71,6 +71,8 @@ struct Argument {
   Parameter::Form form = Parameter::Form::pointer;
   detail::Mode mode = detail::Mode::unsaid;
   detail::Sort sort = detail::Sort::unknown;
+  /// See `tenure::as_is`.
+  bool as_is = false;
   std::span<const Use> uses{};
   /// Of a buffer or tensor: how far it reaches and, unless it is contiguous, its layout.
   std::size_t span_bytes = 0;
@@ -113,6 +115,11 @@ struct Bound;
 
 export template <class T>
 struct Marked;
+
+export template <class T>
+struct AsIs {
+  T value;
+};
 
 /// A handle that holds `memory`, and tells a command that retains it what is used, and how.
 export [[nodiscard]] Handle mark(Handle memory, Extent extent, const Layout* layout = nullptr);
@@ -168,6 +175,7 @@ export namespace detail {
 // These give a mode to what was added last.
 void mark_last(Arguments& list, Mode mode) noexcept;
 void mark_last(Binder& binder, Mode mode) noexcept;
+void mark_last_as_is(Arguments& list) noexcept;
 }  // namespace detail
 
 /// Lets a struct of yours that holds handles be a kernel argument. Define, beside the struct, a
@@ -353,15 +361,34 @@ struct Bound<Marked<T>> {
   }
 };
 
+template <class T>
+struct Bound<AsIs<T>> {
+  explicit Bound(const AsIs<T>& given) : inner{given.value} {}
+  Bound<T> inner;
+
+  [[nodiscard]] backend::Argument argument() const {
+    backend::Argument bound = inner.argument();
+    bound.as_is = true;
+    return bound;
+  }
+};
+
 }  // namespace detail
 
 /// A `Buffer`, a contiguous `Tensor`, a plain value, `nullptr`, a struct that has a
-/// `to_kernel_argument`, or the result of `strided`, `address_of`, `unmanaged`, `reads` or
-/// `writes`.
+/// `to_kernel_argument`, or the result of `strided`, `address_of`, `unmanaged`, `reads`, `writes`
+/// or `as_is`.
 ///
 /// A raw pointer is not one: nothing would keep its memory alive. Write `unmanaged(p)` to mean it.
 export template <class T>
 concept KernelArgument = requires(const T& value) { detail::Bound<T>{value}.argument(); };
+
+/// Passes an argument's bits to a parameter of another type, on purpose. The argument is not
+/// converted or checked against that type, but must have the parameter's size.
+export template <KernelArgument T>
+[[nodiscard]] detail::AsIs<T> as_is(T argument) {
+  return {std::move(argument)};
+}
 
 export template <class Target>
 class Vocabulary;
@@ -398,6 +425,7 @@ export class Arguments {
   template <class Target>
   friend class Vocabulary;
   friend void detail::mark_last(Arguments& list, detail::Mode mode) noexcept;
+  friend void detail::mark_last_as_is(Arguments& list) noexcept;
 
   /// `owner` is the argument's.
   Arguments& append(const backend::Argument& argument, Handle&& owner);

@@ -2,13 +2,13 @@ module;
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <limits>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "modules/support/binary_float.hpp"
 module tenure.device;
@@ -59,8 +59,8 @@ Wide read(const std::byte* bytes, DType dtype) noexcept {
 std::optional<std::uint64_t> encode(Wide value, DType dtype) noexcept {
   if (is_floating(dtype)) return format_of(dtype).encode(static_cast<double>(value));
   const bool is_signed = dtype.code == Code::signed_integer;
-  const Wide limit =
-      std::ldexp(Wide{1}, dtype.code == Code::boolean ? 1 : dtype.bits - (is_signed ? 1 : 0));
+  const int digits = dtype.code == Code::boolean ? 1 : dtype.bits - (is_signed ? 1 : 0);
+  const Wide limit = 2 * static_cast<Wide>(std::uint64_t{1} << (digits - 1));
   if (value >= limit || value < (is_signed ? -limit : 0)) return std::nullopt;
   return value < 0 ? static_cast<std::uint64_t>(static_cast<std::int64_t>(value))
                    : static_cast<std::uint64_t>(value);
@@ -91,11 +91,11 @@ DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept {
 
 backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
                             const backend::Argument& argument, Number& room) noexcept {
-  const std::optional<Signature>& signature = kernel.description().signature;
-  if (!signature || index >= signature->size() || argument.form != Parameter::Form::value) {
+  const std::vector<Parameter>& parameters = kernel.description().parameters;
+  if (index >= parameters.size() || argument.form != Parameter::Form::value || argument.as_is) {
     return argument;
   }
-  const Parameter& parameter = (*signature)[index];
+  const Parameter& parameter = parameters[index];
   const DType given = dtype_for(argument.dtype, argument.sort, parameter.dtype);
   if (parameter.form != Parameter::Form::value || given == parameter.dtype) return argument;
   const std::span bytes(static_cast<const std::byte*>(argument.value), argument.size);

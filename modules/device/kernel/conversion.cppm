@@ -1,4 +1,4 @@
-/// Numbers that are given for another stated type.
+/// Arguments that are given for a parameter of another type.
 module;
 #include <array>
 #include <cstddef>
@@ -8,6 +8,7 @@ export module tenure.device:conversion;
 
 import tenure.tensor;
 import :arguments;
+import :backend.code;
 import :command;
 
 export namespace tenure::detail {
@@ -24,8 +25,11 @@ using Number = std::array<std::byte, 16>;
 /// is a number.
 [[nodiscard]] DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept;
 
-/// `argument`, converted into `room` if the kernel's signature states another type that it fits.
+/// `argument`, converted into `room` if its parameter has another type that it fits.
 [[nodiscard]] backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
                                           const backend::Argument& argument, Number& room) noexcept;
+
+/// Sets a kernel's `parameters` and `misstated` from its stated and inferred signatures.
+void merge_signatures(backend::Kernel::Description& kernel);
 
 }  // namespace tenure::detail

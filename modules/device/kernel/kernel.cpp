@@ -10,6 +10,7 @@ module;
 #include <utility>
 #include <vector>
 
+#include "modules/support/names.hpp"
 #include "modules/support/text.hpp"
 module tenure.device;
 
@@ -93,6 +94,7 @@ Kernel Kernel::typed(Signature signature) const {
     }
   }
   description.signature = std::move(signature);
+  detail::merge_signatures(description);
   return Kernel(make_owner<TypedKernel>(plain, std::move(description)));
 }
 
@@ -102,16 +104,12 @@ Kernel Kernel::strict() const {
     throw UsageError(
         text("make '{}' strict: its source is unknown; give it a signature instead", name()));
   }
-  backend::Kernel& plain = Access::get(*this, "make a kernel strict");
-  backend::Kernel::Description description = plain.description();
-  description.signature = *inferred;
-  description.strict = true;
-  return Kernel(make_owner<TypedKernel>(plain, std::move(description)));
+  return typed(*inferred);
 }
 
 const Signature* Kernel::inferred_signature() const {
-  const backend::Kernel::Description& kernel = query(*this, "infer a signature").description();
-  return kernel.facts->inferred(kernel.parameter_sizes);
+  const auto& inferred = Access::get(*this, "get a kernel's signature").description().inferred;
+  return inferred ? &*inferred : nullptr;
 }
 
 const std::string& Kernel::name() const {
@@ -168,9 +166,7 @@ Library Library::adopt(const Device& device, void* native) {
 Kernel Library::kernel(std::string_view name) const {
   backend::Library& library = Access::get(*this, "get a kernel");
   Ref<backend::Kernel> found = library.kernel(symbol(name, "get a kernel"));
-  if (detail::KernelFacts& facts = *found->description().facts; !facts.library) {
-    facts.library = facts_of(library);
-  }
+  if (!found->description().facts->library) found->learn(facts_of(library));
   return Access::handle(std::move(found));
 }
 
@@ -185,10 +181,12 @@ Buffer Library::global(std::string_view name) const {
   backend::Library& library = Access::get(*this, "get a global");
   const Buffer variable = library.global(symbol(name, "get a global"));
   detail::LibraryFacts& facts = *facts_of(library);
-  if (const std::scoped_lock lock(facts.mutex);
-      std::ranges::count(facts.globals, variable.data(), &MemoryRange::address) == 0) {
-    facts.globals.push_back({variable.data(), variable.size()});
-    facts.library = &library;
+  const bool tracked = facts.tracks(support::symbol_of_variable(std::string(name)));
+  const auto is_listed = [&](const detail::LibraryFacts::Global& global) {
+    return global.memory.address == variable.data();
+  };
+  if (const std::scoped_lock lock(facts.mutex); std::ranges::none_of(facts.globals, is_listed)) {
+    facts.globals.push_back({{variable.data(), variable.size()}, tracked});
     facts.has_globals = true;
   }
   return {

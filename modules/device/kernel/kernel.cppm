@@ -38,7 +38,8 @@ struct LaunchOptions {
   /// In blocks.
   std::optional<Dim3> cluster{};
   bool cooperative = false;
-  /// Programmatic dependent launch: the kernel may start before the previous one has ended.
+  /// Programmatic dependent launch: the kernel may start before the previous one has ended. A
+  /// kernel whose code has no `griddepcontrol.wait` is launched as an ordinary one.
   bool programmatic = false;
   /// The stream's, if not given. Lower is more urgent.
   std::optional<int> priority{};
@@ -81,6 +82,9 @@ struct KernelAttributes {
 };
 
 /// A loaded `__global__` function. It keeps its library alive. The native handle is a `CUfunction`.
+///
+/// If its parameters' types are known, from its source or from `typed`, a launch checks each
+/// argument's form, dtype, constness and alignment, and converts a number that fits. See `as_is`.
 class Kernel : public Handle {
  public:
   Kernel() noexcept = default;
@@ -89,25 +93,24 @@ class Kernel : public Handle {
   /// Code that is linked into the program needs no owner.
   static Kernel borrow(const Device& device, void* function, Handle owner = {});
 
-  /// The same kernel, whose launches also check each argument's form, dtype and constness. A number
-  /// converts to its parameter's type if it fits.
-  /// Throws `UsageError` if the number or sizes of the parameters are not the kernel's.
+  /// The kernel with a stated signature, for code whose source Tenure has not seen. Throws
+  /// `UsageError` if the number or sizes of the parameters are not the kernel's. If the source
+  /// contradicts the signature, launches are refused.
   [[nodiscard]] Kernel typed(Signature signature) const;
   template <class Function>
   [[nodiscard]] Kernel typed() const {
     return typed(Signature::of<Function>());
   }
 
-  /// The kernel typed with its inferred signature, whose launches also refuse whatever the check
-  /// would report of an argument. Throws `UsageError` if there is none.
+  /// The kernel typed with its inferred signature, which its launches follow anyway. Throws
+  /// `UsageError` if there is none.
   [[nodiscard]] Kernel strict() const;
 
   [[nodiscard]] const std::string& name() const;
   [[nodiscard]] Device device() const;
   /// Null unless the kernel is typed.
   [[nodiscard]] const Signature* signature() const;
-  /// Its parameters as its source has them. Null unless Tenure compiled it from CUDA C++. The first
-  /// such call for a library takes about half a compile, unless that is cached.
+  /// Its parameters as its source has them. Null unless Tenure compiled it from CUDA C++.
   [[nodiscard]] const Signature* inferred_signature() const;
   [[nodiscard]] KernelAttributes attributes() const;
 

@@ -2,7 +2,6 @@
 module;
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -107,59 +106,48 @@ void check_reach(const Kernel& kernel, std::size_t index, Place place) {
   });
 }
 
-const char* show(Parameter::Form form) {
-  if (form == Parameter::Form::value) return "a value";
-  return form == Parameter::Form::pointer ? "a pointer" : "a strided tensor";
+/// An `int` that is not negative has the bits of an `unsigned`, and the reverse.
+bool differs_only_in_sign(const Argument& value, DType wanted) noexcept {
+  const auto is_integer = [](DType dtype) { return dtype.code <= DType::Code::unsigned_integer; };
+  return is_integer(value.dtype) && is_integer(wanted) && value.dtype.bits == wanted.bits &&
+         static_cast<const std::int8_t*>(value.value)[value.size - 1] >= 0;
 }
 
-void check_type(const Kernel& kernel, std::size_t index, const Parameter& parameter,
-                const Argument& argument) {
-  if (argument.form != parameter.form) {
-    refuse(kernel, [&] {
-      return text("argument {} is {}, but the parameter is {}", index, show(argument.form),
-                  show(parameter.form));
-    });
+/// True for the usual argument, which needs neither a conversion nor a closer look.
+bool plainly_suits(const Argument& argument, const Parameter& parameter) noexcept {
+  if (argument.form != parameter.form) return false;
+  const bool untyped = argument.dtype.bits == 0 && argument.sort == detail::Sort::unknown;
+  if (argument.form == Parameter::Form::value) {
+    return untyped || argument.dtype == parameter.dtype ||
+           differs_only_in_sign(argument, parameter.dtype);
   }
-  if (parameter.writes && argument.memory.read_only) {
-    refuse(kernel,
-           [&] { return text("argument {} is read-only, but the parameter is not const", index); });
-  }
-  // Memory has the more lenient rule of `mistake_in`, if its type is only inferred.
-  if (kernel.description().strict && argument.form != Parameter::Form::value) return;
-  if (argument.dtype.bits != 0 && parameter.dtype.bits != 0 && argument.dtype != parameter.dtype) {
-    refuse(kernel, [&] {
-      return text("argument {} is {}, but the parameter is {}{}", index, to_string(argument.dtype),
-                  to_string(parameter.dtype),
-                  argument.form == Parameter::Form::value ? ", which it does not fit" : "");
-    });
-  }
+  const auto address = reinterpret_cast<std::uintptr_t>(argument.address);
+  return (untyped || parameter.dtype.bits == 0 || argument.dtype == parameter.dtype) &&
+         !(parameter.writes && argument.memory.read_only) &&
+         (parameter.alignment == 0 || (address & (parameter.alignment - 1)) == 0);
 }
 
-void check_memory(const Kernel& kernel, std::size_t index, const Argument& argument) {
+void check_type(const Kernel& kernel, std::size_t index, const Argument& argument) {
+  const std::string mistake = detail::mistake_in(kernel, index, argument);
+  if (!mistake.empty()) refuse(kernel, [&] { return std::string(mistake); });
+}
+
+bool needs_closer_look(const Kernel& kernel, std::size_t index, const Argument& argument) noexcept {
+  const Kernel::Description& description = kernel.description();
+  return index < description.parameters.size() &&
+         (description.misstated || !plainly_suits(argument, description.parameters[index]));
+}
+
+void check_size_and_reach(const Kernel& kernel, std::size_t index, const Argument& argument) {
+  const std::vector<std::size_t>& sizes = kernel.description().parameter_sizes;
+  if (index >= sizes.size() || argument.size != sizes[index])
+    refuse_size(kernel, index, argument.size);
   if (argument.owner != nullptr && argument.address != nullptr) {
     check_reach(kernel, index, argument.memory.place);
   }
   for (const Use& use : argument.uses) {
     if (use.place) check_reach(kernel, index, *use.place);
   }
-}
-
-void check_for_mistake(const Kernel& kernel, std::size_t index, const Argument& argument) {
-  const std::string mistake = detail::mistake_in(kernel, index, argument);
-  if (mistake.empty()) return;
-  if (kernel.description().strict) refuse(kernel, [&] { return std::string(mistake); });
-  detail::report_once(text("launch {}: {}", *kernel.description().facts->title, mistake));
-}
-
-/// Whether a signature states another type for one of the values.
-bool may_convert(const Kernel& kernel, std::span<const Argument> arguments) noexcept {
-  const std::optional<Signature>& signature = kernel.description().signature;
-  for (std::size_t index = 0; signature && index < arguments.size(); ++index) {
-    const Argument& argument = arguments[index];
-    if (argument.form == Parameter::Form::value && argument.dtype != (*signature)[index].dtype)
-      return true;
-  }
-  return false;
 }
 
 constinit ServiceLookup cuda_copier("copier.cuda");
@@ -176,8 +164,9 @@ void launch_nothing(Sink& sink, std::span<Owner* const> owners) {
       {.to = nullptr, .from = nullptr, .value = {}, .unit_bits = 8, .axes = none, .uses = uses});
 }
 
-void launch_as_given(Sink& sink, Kernel& code, const LaunchOptions& options,
-                     std::span<const Argument> arguments) {
+/// The arguments' types have been checked.
+void submit_launch(Sink& sink, Kernel& code, const LaunchOptions& options,
+                   std::span<const Argument> arguments) {
   // Room for one use by each argument. Those with handles inside add more.
   boost::container::small_vector<void*, usual_arguments> values(arguments.size(), default_init);
   boost::container::small_vector<Owner*, usual_arguments + other_uses> uses(
@@ -188,7 +177,7 @@ void launch_as_given(Sink& sink, Kernel& code, const LaunchOptions& options,
     const Argument& argument = arguments[index];
     values[index] = const_cast<void*>(argument.bytes());
     if (argument.owner != nullptr) uses[used++] = argument.owner;
-    check_argument(code, index, argument);
+    check_size_and_reach(code, index, argument);
     if (!argument.uses.empty()) uses.resize(uses.size() + argument.uses.size());
     for (const Use& inner : argument.uses) uses[used++] = inner.handle.owner();
   }
@@ -198,31 +187,41 @@ void launch_as_given(Sink& sink, Kernel& code, const LaunchOptions& options,
                .uses = {uses.data(), used}});
 }
 
-}  // namespace
-
-void check_argument(const Kernel& kernel, std::size_t index, const Argument& argument) {
-  const Kernel::Description& description = kernel.description();
-  if (index >= description.parameter_sizes.size() ||
-      argument.size != description.parameter_sizes[index]) {
-    refuse_size(kernel, index, argument.size);
-  }
-  if (description.signature) check_type(kernel, index, (*description.signature)[index], argument);
-  check_memory(kernel, index, argument);
-  if (description.strict || detail::checking) check_for_mistake(kernel, index, argument);
-}
-
-void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
-            std::span<const Argument> arguments) {
-  Kernel& code = Access::get(kernel, "launch");
-  check_call(sink, code, options, arguments.size());
-  if (!may_convert(code, arguments)) return launch_as_given(sink, code, options, arguments);
+void convert_and_launch(Sink& sink, Kernel& code, const LaunchOptions& options,
+                        std::span<const Argument> arguments) {
   boost::container::small_vector<Argument, usual_arguments> changed;
   boost::container::small_vector<detail::Number, usual_arguments> numbers(arguments.size(),
                                                                           default_init);
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     changed.push_back(detail::converted(code, index, arguments[index], numbers[index]));
+    if (needs_closer_look(code, index, changed.back())) check_type(code, index, changed.back());
   }
-  launch_as_given(sink, code, options, {changed.data(), changed.size()});
+  submit_launch(sink, code, options, {changed.data(), changed.size()});
+}
+
+}  // namespace
+
+void check_argument(const Kernel& kernel, std::size_t index, const Argument& argument) {
+  if (needs_closer_look(kernel, index, argument)) check_type(kernel, index, argument);
+  check_size_and_reach(kernel, index, argument);
+}
+
+void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,
+            std::span<const Argument> arguments) {
+  Kernel& code = Access::get(kernel, "launch");
+  // Without a wait, a kernel that started early could read what its predecessor has yet to write.
+  if (options.programmatic && code.description().facts->never_waits) {
+    LaunchOptions ordinary = options;
+    ordinary.programmatic = false;
+    return launch(sink, kernel, ordinary, arguments);
+  }
+  check_call(sink, code, options, arguments.size());
+  const Kernel::Description& description = code.description();
+  const bool all_suit = description.parameters.empty() ||
+                        (!description.misstated &&
+                         std::ranges::equal(arguments, description.parameters, plainly_suits));
+  all_suit ? submit_launch(sink, code, options, arguments)
+           : convert_and_launch(sink, code, options, arguments);
 }
 
 void retain(Sink& sink, const Handle& handle) {

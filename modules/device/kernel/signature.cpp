@@ -2,6 +2,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
@@ -68,15 +69,37 @@ std::size_t number(string_view digits, std::size_t largest) {
   return value;
 }
 
+/// Zero for a dtype that does not tell.
+std::size_t alignment_of(DType dtype) noexcept {
+  const std::size_t bytes = dtype.bits / (dtype.code == DType::Code::complex ? 16U : 8U);
+  return std::has_single_bit(bytes) ? bytes : 0;
+}
+
+/// Removes "alignas(16)" from the front, and gives the number. Zero if it is not there.
+std::size_t take_alignment(string_view& words) {
+  constexpr std::size_t largest_alignment = 32768;
+  if (!strip(words, "alignas(")) return 0;
+  const string_view digits = words.substr(0, words.find(')'));
+  const std::size_t alignment = number(digits, largest_alignment);
+  if (!std::has_single_bit(alignment)) throw UsageError("an alignment must be a power of two");
+  strip(words, digits);
+  strip(words, ")");
+  return alignment;
+}
+
 Parameter of_type(string_view name, Parameter::Form form, std::size_t size) {
+  const bool is_memory = form != Parameter::Form::value;
+  const std::size_t alignment = is_memory ? take_alignment(name) : 0;
   const bool constant = strip(name, "const ") || strip(name, "", " const");
   strip(name, "std::");
   const auto* known = std::ranges::find(spellings, name, &std::pair<string_view, DType>::first);
   if (known == spellings.end()) strip(name, "", "_t");
+  const DType dtype = known != spellings.end() ? known->second : DType::parse(name);
   return {.form = form,
-          .dtype = known != spellings.end() ? known->second : DType::parse(name),
+          .dtype = dtype,
           .size = size,
-          .writes = !constant && form != Parameter::Form::value};
+          .writes = !constant && is_memory,
+          .alignment = is_memory ? std::max(alignment, alignment_of(dtype)) : 0};
 }
 
 Parameter parse_parameter(string_view words) {

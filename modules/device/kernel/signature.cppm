@@ -25,12 +25,9 @@ export struct Parameter {
   std::size_t size = 0;
   /// The elements are not const, so read-only memory is refused.
   bool writes = false;
-
-  // Only an inferred signature knows these.
-
-  /// Of the elements.
+  /// Of the elements: a power of two, or zero if it is unknown.
   std::size_t alignment = 0;
-  /// The value is a struct or the like.
+  /// The value is a struct or the like. Only an inferred signature knows that.
   bool is_record = false;
 };
 
@@ -39,10 +36,14 @@ namespace detail {
 template <class T>
 constexpr Parameter parameter_of() {
   const auto memory = []<class Element>(Parameter::Form form, std::type_identity<Element>) {
-    return Parameter{.form = form,
-                     .dtype = dtype_of<Element>,
-                     .size = sizeof(T),
-                     .writes = !std::is_const_v<Element>};
+    Parameter parameter{.form = form,
+                        .dtype = dtype_of<Element>,
+                        .size = sizeof(T),
+                        .writes = !std::is_const_v<Element>};
+    if constexpr (std::is_object_v<Element> && requires { sizeof(Element); }) {
+      parameter.alignment = alignof(Element);
+    }
+    return parameter;
   };
   if constexpr (std::is_pointer_v<T>) {
     return memory(Parameter::Form::pointer, std::type_identity<std::remove_pointer_t<T>>{});
@@ -73,7 +74,8 @@ export class Signature {
   }
 
   /// The same from text: "float, const float*, Strided<bfloat16, 2>, int64". A type is a dtype or
-  /// an arithmetic type of CUDA C++; `byte[24]` is any struct of that size. Throws `UsageError`.
+  /// an arithmetic type of CUDA C++; `byte[24]` is any struct of that size, and
+  /// `alignas(16) void*` points at any struct of that alignment. Throws `UsageError`.
   [[nodiscard]] static Signature parse(std::string_view parameters);
 
   [[nodiscard]] inline std::size_t size() const noexcept { return parameters_.size(); }

@@ -1,4 +1,5 @@
 module;
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -65,14 +66,21 @@ const Title& title_of(const backend::Command& command) {
 }
 
 Mode mode_of(const backend::Kernel& kernel, std::size_t index) {
-  const backend::Kernel::Description& description = kernel.description();
-  const Signature* signature = description.signature
-                                   ? &*description.signature
-                                   : description.facts->inferred(description.parameter_sizes);
-  const bool is_const = signature != nullptr &&
-                        (*signature)[index].form != Parameter::Form::value &&
-                        !(*signature)[index].writes;
+  const std::vector<Parameter>& parameters = kernel.description().parameters;
+  const bool is_const = !parameters.empty() && parameters[index].form != Parameter::Form::value &&
+                        !parameters[index].writes;
   return is_const ? Mode::reads : Mode::writes;
+}
+
+bool uses_variables(const backend::Kernel& kernel) noexcept {
+  const KernelFacts& facts = *kernel.description().facts;
+  return !facts.variables.empty() || (facts.library && facts.library->has_globals);
+}
+
+bool covers(MemoryRange whole, MemoryRange part) noexcept {
+  const auto begin = reinterpret_cast<order::Address>(whole.address);
+  const auto first = reinterpret_cast<order::Address>(part.address);
+  return begin <= first && first + part.bytes <= begin + whole.bytes;
 }
 
 /// Null if elements share bytes, which then stand for the whole span.
@@ -102,11 +110,12 @@ Footprint::Footprint(const backend::Command& given, bool exact)
   if (exact) title_ = title_of(given);
   const auto* launch = std::get_if<backend::Launch>(&given.operation);
   const backend::Kernel* kernel = launch != nullptr ? launch->kernel : nullptr;
+  if (kernel != nullptr) begin_launch(*kernel);
   for_each_extent(given,
                   [this, kernel](std::size_t index, const Extent& extent, const Layout* layout) {
                     add(*named_[index], extent, layout, kernel);
                   });
-  if (kernel != nullptr) add_globals(*kernel);
+  end_launch();
 }
 
 Footprint::Footprint(Owner& executable, std::span<const NodeUse> uses, bool exact)
@@ -116,15 +125,19 @@ Footprint::Footprint(Owner& executable, std::span<const NodeUse> uses, bool exac
   const backend::Kernel* last = nullptr;
   for (const NodeUse& use : uses) {
     const auto* kernel = static_cast<const backend::Kernel*>(use.kernel.owner());
+    // A launch's first use is its kernel.
+    const bool begins_launch = use.owner.owner() == kernel && use.extent.mode == Mode::nothing;
+    if (begins_launch || kernel != last) end_launch();
     if (exact && (kernel != last || !title_)) {
       title_ = std::make_shared<std::string>(
           kernel != nullptr ? *kernel->description().facts->title + " in " + replay : replay);
     }
-    if (kernel != nullptr && kernel != last) add_globals(*kernel);
+    if (begins_launch) begin_launch(*kernel);
     last = kernel;
     if (exact) reached_.push_back(use.owner);
     add(*use.owner.owner(), use.extent, nullptr, kernel);
   }
+  end_launch();
 }
 
 Footprint::Footprint(const Tensor& tensor, bool exact)
@@ -144,6 +157,8 @@ void Footprint::add(Owner& owner, Extent extent, const Layout* layout,
   if (extent.whole) return add_held(owner, extent, false);
   // What an argument keeps alive may be what its pointers lead to, whatever its own type is.
   if (keeps_others(owner)) add_held(owner, extent, true);
+  if (extent.mode == Mode::reads && launched_ != nullptr)
+    said_reads_.push_back({extent.begin, extent.bytes});
   if (extent.mode == Mode::unsaid && extent.typed) extent.mode = mode_of(*kernel, extent.argument);
   add_range(owner, extent, layout);
 }
@@ -223,27 +238,64 @@ void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
         reach(marked->memory());
         continue;
       }
+      if (mode == Mode::reads && launched_ != nullptr)
+        said_reads_.push_back({inner.begin, inner.bytes});
       reached_.push_back(Handle::share(marked->memory()));
       add_range(marked->memory(), inner, marked->layout ? &*marked->layout : nullptr);
       for_each_kept(marked->memory(), reach);
     } else if (const MemoryRange memory = next.memory_range(); memory.address != nullptr) {
+      if (mode == Mode::reads && launched_ != nullptr) said_reads_.push_back(memory);
       add_memory(next, memory);
       for_each_kept(next, reach);
     } else {
-      if (const auto* kernel = dynamic_cast<const backend::Kernel*>(&next)) add_globals(*kernel);
+      if (const auto* kernel = dynamic_cast<const backend::Kernel*>(&next))
+        add_held_kernel(*kernel, mode);
       for_each_adopted(next, [&](MemoryRange adopted) { add_memory(next, adopted); });
       for_each_edge(next, reach);
     }
   }
 }
 
-void Footprint::add_globals(const backend::Kernel& kernel) {
-  const std::shared_ptr<LibraryFacts>& library = kernel.description().facts->library;
-  if (!library || !library->has_globals) return;
-  const std::scoped_lock lock(library->mutex);
-  for (const MemoryRange global : library->globals) {
-    add_range(*library->library,
-              {.begin = global.address, .bytes = global.bytes, .mode = Mode::reads}, nullptr);
+void Footprint::begin_launch(const backend::Kernel& kernel) noexcept {
+  if (uses_variables(kernel)) launched_ = &kernel;
+}
+
+void Footprint::end_launch() {
+  if (launched_ == nullptr) return;
+  add_variables(*launched_, !writes_no_variable_, said_reads_);
+  launched_ = nullptr;
+  writes_no_variable_ = false;
+  said_reads_.clear();
+}
+
+void Footprint::add_held_kernel(const backend::Kernel& kernel, Mode mode) {
+  // A typed kernel and the plain one share their facts.
+  if (launched_ != nullptr && launched_->description().facts == kernel.description().facts) {
+    writes_no_variable_ |= mode == Mode::reads;
+  } else if (uses_variables(kernel)) {
+    add_variables(kernel, mode != Mode::reads, {});
+  }
+}
+
+void Footprint::add_variables(const backend::Kernel& kernel, bool may_write,
+                              std::span<const MemoryRange> only_read) {
+  const KernelFacts& facts = *kernel.description().facts;
+  LibraryFacts& library = *facts.library;
+  Owner& tenant =
+      library.library != nullptr ? *library.library : const_cast<backend::Kernel&>(kernel);
+  const auto add_variable = [&](MemoryRange variable, bool written) {
+    if (variable.bytes == 0) return;
+    // The write is only assumed, so the race check is told of a read.
+    add_range(tenant, extent_at(variable.address, variable.bytes, Mode::reads), nullptr);
+    spans_.back().writes = written && std::ranges::none_of(only_read, [&](MemoryRange said) {
+                             return covers(said, variable);
+                           });
+  };
+  for (const MemoryRange variable : facts.variables) add_variable(variable, may_write);
+  const std::scoped_lock lock(library.mutex);
+  for (const auto& [variable, tracked] : library.globals) {
+    // Any kernel may read a constant, and one whose code is unknown may write anything.
+    if (!tracked || !facts.surveyed) add_variable(variable, may_write && !facts.surveyed);
   }
 }
 

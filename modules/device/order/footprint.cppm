@@ -20,7 +20,7 @@ import :order;
 
 namespace tenure::detail {
 
-/// All the memory that one enqueue uses. Making one can infer a signature, so no lock is held.
+/// All the memory that one enqueue uses.
 class Footprint {
  public:
   /// With `exact`, it also gives what only the race check needs.
@@ -49,7 +49,11 @@ class Footprint {
   void add_range(Owner& owner, const Extent& extent, const Layout* layout);
   Owner& lasting_holder(Owner& owner, const void* address);
   void add_held(Owner& owner, Extent extent, bool only_kept);
-  void add_globals(const backend::Kernel& kernel);
+  void begin_launch(const backend::Kernel& kernel) noexcept;
+  void end_launch();
+  void add_held_kernel(const backend::Kernel& kernel, Mode mode);
+  void add_variables(const backend::Kernel& kernel, bool may_write,
+                     std::span<const MemoryRange> only_read);
 
   std::shared_ptr<const std::string> title_;
   Owner* only_named_ = nullptr;
@@ -63,6 +67,14 @@ class Footprint {
   std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
   std::pmr::vector<order::Access> spans_{&arena_};
   std::vector<order::Access> exact_;
+
+  // Of the launch that is being added, if its kernel uses variables.
+
+  const backend::Kernel* launched_ = nullptr;
+  /// `reads` has named the kernel itself.
+  bool writes_no_variable_ = false;
+  /// The memory that `reads` has named.
+  std::vector<MemoryRange> said_reads_;
 };
 
 }  // namespace tenure::detail

@@ -97,7 +97,7 @@ def test_no_scalar_is_misread(stream, code, saxpy, x, y):
         (sourceless, (2.0, x, y, np.int32(4)), "argument 0: .*signature"),
         (sourceless, (np.float32(2), x, y, 4), "argument 3: .*signature"),
         (plain, (2.0, x, y, 4.5), "no integer"),
-        (plain, (np.float64(2), x, y, np.int32(4)), "8 bytes.*4 bytes"),
+        (sourceless, (np.float64(2), x, y, np.int32(4)), "8 bytes.*4 bytes"),
         (plain, (np.float32(2), ctypes.c_void_p(x.address), y, np.int32(4)), "unmanaged"),
         (saxpy, (2.0, x, y, ctypes.c_float(4)), "float32.*int32"),
         (saxpy, (2.0, x, y, np.float32(4)), "no integer"),

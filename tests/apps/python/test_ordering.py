@@ -44,12 +44,8 @@ def test_plain_numbers_need_no_signature_even_after_pickling(gpu, saxpy):
         stream.launch(saxpy, 1, 1, 2, x, y, 2.0)
 
 
-def test_a_sized_scalar_is_passed_as_it_is_and_reported(gpu, saxpy, reports):
-    stream, x, y = gpu.create_stream(), ones(gpu), ones(gpu)
-    stream.launch(saxpy, 1, 1, np.float32(2).view("int32"), x, y, np.int32(2))
-    stream.synchronize()
-    assert download(y).tolist() == [3, 3]
-    assert reports == ["check: launch 'saxpy': argument 0 is int32, but the parameter is float32"]
+def test_a_strict_kernel_refuses_what_any_other_does(gpu, saxpy):
+    stream, x = gpu.create_stream(), ones(gpu)
     with pytest.raises(tenure.UsageError, match="argument 2 is memory of float64"):
         stream.launch(saxpy.strict(), 1, 1, 2, x, gpu.empty(2, "float64"), 2)
 

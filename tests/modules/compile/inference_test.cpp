@@ -72,36 +72,74 @@ TEST_F(Inference, AnswersForTheOthersIfOneCannotBeNamed) {
   EXPECT_EQ(of(code, "_Z4oncePKc"), std::is_signed_v<char> ? "const int8* " : "const uint8* ");
 }
 
-TEST_F(Inference, CostsNothingUntilItIsAskedForAndIsThenCached) {
+TEST_F(Inference, TakesNoSecondPassForKernelsThatTheTextOrTheNamesShow) {
   const CacheOptions usual = cache_options();
   set_cache_options({.enabled = true, .disk_bytes = 0});
-  const std::string source = R"(extern "C" __global__ void assign(int*, int, int) {}
-                                extern "C" __global__ void add(int*, const int*, int) {} // Only here.)";
-  const std::size_t before = cache_statistics().misses;
-  for (const std::size_t earlier : {1U, 2U}) {
-    const Code code = built(source);
-    const Kernel assign = code.kernel("assign");
-    stream.launch(assign, {}, ints({0}), 0, 0);
-    EXPECT_EQ(cache_statistics().misses - before, earlier);
-    EXPECT_EQ(spell(*assign.inferred_signature()), "int32* int32[4] int32[4] ");
-    EXPECT_EQ(spell(*code.kernel("add").inferred_signature()), "int32* const int32* int32[4] ");
-    EXPECT_EQ(assign.signature(), nullptr);
-    EXPECT_EQ(cache_statistics().misses - before, 2U);
+  const std::string source = R"(
+      #include "mine.h"
+      #define BOUNDS(n) __launch_bounds__(n)
+      #if 0
+      __global__ void absent(float);
+      #endif
+      extern "C" { __global__ void BOUNDS(32) assign(int*, int, int) {} }
+      namespace a::b { inline namespace c { static __global__ void deep(char) {} } }
+      template <class T> __global__ void made(T) {} // __global__ void {)";
+  const CacheStatistics before = cache_statistics();
+  for (int turn = 0; turn < 2; ++turn) {
+    const Code code = built(source, {.names = {"made< short >"},
+                                     .headers = {{"mine.h", "__global__ void mine(bool) {}"}}});
+    EXPECT_EQ(spell(*code.kernel("assign").inferred_signature()), "int32* int32[4] int32[4] ");
+    EXPECT_EQ(code.kernel("assign").signature(), nullptr);
+    EXPECT_EQ(code.kernel_names().size(), 4U);
+    for (const std::string& symbol : code.kernel_names()) EXPECT_NE(of(code, symbol), "unknown");
+    EXPECT_EQ(code.log().find("__tenure"), std::string::npos);
   }
+  EXPECT_EQ(cache_statistics().misses - before.misses, 1U);
+  EXPECT_EQ(cache_statistics().memory_hits - before.memory_hits, 1U);
   EXPECT_EQ(kernel("add").inferred_signature(), nullptr);
   set_cache_options(usual);
 }
 
-TEST_F(Inference, IsUnknownOnceAHeaderHasChanged) {
+TEST_F(Inference, FindsKernelsThatAMacroOrAnExplicitInstanceMakes) {
+  const Code code = built(R"(
+      #define KERNEL(T) extern "C" __global__ void for_##T(T*) {}
+      KERNEL(float) KERNEL(int)
+      template <class T> __global__ void made(T) {}
+      template __global__ void made<short>(short);)");
+  EXPECT_EQ(of(code, "for_float"), "float32* ");
+  EXPECT_EQ(of(code, "for_int"), "int32* ");
+  EXPECT_EQ(of(code, "_Z4madeIsEvT_"), "int16[2] ");
+}
+
+TEST_F(Inference, ChangesNeitherWhatCompilesNorItsErrors) {
+  const Code clashes = built(R"(typedef int __half; extern "C" __global__ void k(__half) {})");
+  EXPECT_EQ(clashes.kernel_names(), std::vector<std::string>{"k"});
+  try {
+    (void)built("__global__ void k() {");
+    ADD_FAILURE() << "it compiled";
+  } catch (const CompileError& error) {
+    EXPECT_EQ(std::string_view(error.what()).find("__tenure"), std::string_view::npos);
+  }
+}
+
+TEST_F(Inference, GivesNoKernelTheTypesOfAnOverloadThatIsLinkedWithIt) {
+  const Code linked = link({built("__global__ void k(int) {}", {.relocatable = true}),
+                            built("__global__ void k(float) {}", {.relocatable = true})},
+                           {.target = device});
+  EXPECT_EQ(of(linked, "_Z1kf"), "unknown");
+}
+
+TEST_F(Inference, NeverGivesTheTypesOfAHeaderThatHasChangedSince) {
   const CacheOptions usual = cache_options();
   set_cache_options({.enabled = true, .disk_bytes = 0});
   support::ScratchFolder folder;
-  std::ofstream(folder.path() / "type.h") << "typedef float Type;";
+  std::ofstream(folder.path() / "type.h") << "typedef float Type; __global__ void inner(Type) {}";
   const Code code = built(R"(#include "type.h"
                              extern "C" __global__ void k(Type) {})",
                           {.include_paths = {folder.path().string()}});
-  std::ofstream(folder.path() / "type.h") << "typedef int Type;";
-  EXPECT_EQ(of(code, "k"), "unknown");
+  std::ofstream(folder.path() / "type.h") << "typedef int Type; __global__ void inner(Type) {}";
+  EXPECT_EQ(of(code, "k"), "float32[4] ");
+  EXPECT_EQ(of(code, "_Z5innerf"), "unknown");
   set_cache_options(usual);
 }
 

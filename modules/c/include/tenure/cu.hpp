@@ -6,5 +6,8 @@
 ///     std::vector<float> output = stream.download<float>(x);
 #pragma once
 
+// These headers have no static variable in an inline function, and call no library function that
+// has one. GCC makes such a variable a unique symbol, and its shared object can then never unload.
+
 #include <tenure/cu/allocator.hpp>
 #include <tenure/cu/stream.hpp>

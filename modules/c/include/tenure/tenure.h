@@ -139,7 +139,7 @@ tenure_status tenure_allocate(tenure_handle stream, size_t bytes, tenure_handle*
 tenure_status tenure_allocate_pinned(tenure_handle device, size_t bytes, tenure_handle* buffer);
 tenure_status tenure_empty(tenure_handle stream, tenure_dtype dtype, size_t rank,
                            const int64_t* shape, tenure_handle* tensor);
-/* Over memory that `owner` keeps alive. */
+/* Over memory that `owner` keeps alive. An impossible size or place is refused. */
 tenure_status tenure_buffer_from_address(tenure_handle owner, void* data, size_t bytes,
                                          tenure_place place, tenure_handle* buffer);
 tenure_status tenure_subbuffer(tenure_handle buffer, size_t offset, size_t bytes,
@@ -181,21 +181,35 @@ tenure_status tenure_compile(tenure_handle device, const char* source,
 tenure_status tenure_code_from_bytes(tenure_handle device, const void* bytes, size_t size,
                                      tenure_handle* code);
 tenure_status tenure_global(tenure_handle code, const char* name, tenure_handle* buffer);
-/* `signature` is null, or like "float, const float*, float*, int". */
+/* `signature` is null, or like "float, const float*, float*, int". Code from `tenure_compile` needs
+   none: its launches are checked against its source. */
 tenure_status tenure_kernel(tenure_handle code, const char* name, const char* signature,
                             tenure_handle* kernel);
-/* `function` is a CUfunction whose code stays loaded. A signature must leave out no parameter. */
+/* `function` is a CUfunction whose code stays loaded. */
 tenure_status tenure_kernel_borrow(tenure_handle device, void* function, const char* signature,
                                    tenure_handle* kernel);
+
+/* For <tenure/cu.hpp> only: the kernels that nvcc has linked into the program, by host symbol and
+   device. A kernel is forgotten when its shared object may have been closed. The first call gives
+   null for one that is not known. The second trusts `signature`, which the compiler makes. */
+tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle* kernel);
+tenure_status tenure_linked_add(const void* symbol, int ordinal, void* function,
+                                const char* signature, tenure_handle* kernel);
 
 /* Work. Each keeps what it is given alive until it has finished. A `retain` may be null. */
 
 typedef enum tenure_form {
-  TENURE_FORM_VALUE = 0,      /* `bytes` bytes at `value`. */
+  TENURE_FORM_VALUE = 0,      /* `bytes` bytes at `value`, of no known type. */
   TENURE_FORM_MEMORY = 1,     /* The address of `memory`, a buffer or a contiguous tensor. */
   TENURE_FORM_STRIDED = 2,    /* The tensor `memory`, for a `tenure::Strided` parameter. */
   TENURE_FORM_ADDRESS_OF = 3, /* The first element of the tensor `memory`, whatever its layout. */
-  TENURE_FORM_UNMANAGED = 4   /* `value` itself, which may be null. It keeps nothing alive. */
+  TENURE_FORM_UNMANAGED = 4,  /* `value` itself, which may be null. It keeps nothing alive. */
+  /* A number of `bytes` bytes at `value`. It converts to its parameter's type if it fits. */
+  TENURE_FORM_SIGNED = 5,
+  TENURE_FORM_UNSIGNED = 6,
+  TENURE_FORM_FLOATING = 7,
+  /* Add it to any form, to pass the bits with no conversion and no check of their type. */
+  TENURE_FORM_AS_IS = 256
 } tenure_form;
 
 typedef struct tenure_argument {

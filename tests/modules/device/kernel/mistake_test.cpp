@@ -1,5 +1,6 @@
 /// Arguments that are wrong for the kernel's source, and numbers that convert.
 #include <bit>
+#include <complex>
 #include <cstring>
 
 #include "tests/support/cuda.hpp"
@@ -16,84 +17,126 @@ constexpr const char* odd_kernels = R"(
     extern "C" __global__ void set_condition(Pair, unsigned) {}
     extern "C" __global__ void read_late(float4*, const char*) {})";
 
-class Mistakes : public CheckedTest {
+class Mistakes : public CudaTest {
  protected:
-  /// That `launch` is reported under the check, refused if strict, and otherwise goes through.
-  void expect_found(const Kernel& wrong,
-                    const std::function<void(const Kernel&, const Graph&)>& launch,
-                    std::initializer_list<std::string_view> words) {
-    const Graph never_run(device);
-    launch(wrong, never_run);
-    EXPECT_TRUE(reported(words));
-    check_races(false);
-    launch(wrong, never_run);
-    EXPECT_EQ(never_run.nodes().size(), 2U);
-    EXPECT_TRUE(take_errors().empty());
-    check_races(true);
+  /// That the launch is refused with these words on a stream, in a batch and in a graph.
+  template <class... Values>
+  void expect_refused(std::initializer_list<std::string_view> words, const Kernel& chosen,
+                      const Values&... values) {
+    // With no blocks, one that is let through does no harm.
+    const auto launch = [&](const auto& on) { on.launch(chosen, {.grid = 0}, values...); };
+    EXPECT_TRUE(refuses([&] { launch(stream); }, words));
+    EXPECT_TRUE(refuses([&] { batch(stream, [&] { launch(stream); }); }, words));
+    EXPECT_TRUE(refuses([&] { launch(Graph(device)); }, words));
   }
+
+  [[nodiscard]] Tensor one() const { return stream.upload(std::vector{1.0F}); }
+  [[nodiscard]] float value_of(const Tensor& x) const { return stream.download<float>(x)[0]; }
 };
 
-TEST_F(Mistakes, OfValuesAndMemoryAreReportedAtTheCall) {
+TEST_F(Mistakes, OfValuesAndMemoryAreRefusedByDefault) {
   const Kernel saxpy = compile_kernels().kernel("saxpy");
-  const Tensor x = device.memory().empty({n}, dtype::float32);
-  const auto with = [&](auto a, const auto& y) {
-    return [=](const Kernel& chosen, const Graph& graph) { graph.launch(chosen, {}, a, x, y, n); };
-  };
-  expect_found(saxpy, with(2, x), {"launch 'saxpy'", "argument 0 is int32", "float32"});
-  expect_found(saxpy, with(2.0F, device.memory().empty({n}, dtype::float64)),
-               {"argument 2", "float64"});
-  expect_found(saxpy, with(2.0F, x.as_read_only()), {"argument 2 is read-only"});
-  expect_found(saxpy, with(2.0F, std::vector<float>().begin()),
-               {"argument 2", "iterator", "a pointer"});
-  const Kernel typed = saxpy.typed<void(float, const float*, float*, int)>();
-  expect_found(typed, with(Colour::red, x), {"argument 0 is an enum"});
-  expect_found(saxpy.typed<void(int, const float*, float*, int)>(), with(2, x),
-               {"its signature has int32 for parameter 0", "float32"});
-  expect_found(saxpy.typed<void(float, const float*, const float*, int)>(), with(2.0F, x),
-               {"parameter 2", "const"});
+  const Tensor x = one();
+  expect_refused({"launch 'saxpy'", "argument 2", "bfloat16", "float32"}, saxpy, 2.0F, x,
+                 stream.empty({n}, dtype::bfloat16), n);
+  expect_refused({"argument 2 is read-only"}, saxpy, 2.0F, x, x.as_read_only(), n);
+  expect_refused({"argument 2", "iterator", "a pointer"}, saxpy, 2.0F, x,
+                 std::vector<float>().begin(), n);
+  expect_refused({"argument 2 is a value", "a pointer"}, saxpy, 2.0F, x, x.size(), n);
+  expect_refused({"argument 0 is an enum"}, saxpy, Colour::red, x, x, n);
+  expect_refused({"argument 3 is float32", "int32"}, saxpy, 2.0F, x, x, 1.0F);
+  expect_refused({"argument 3", "does not fit"}, saxpy, 2.0F, x, x, 1LL << 31);
 }
 
 TEST_F(Mistakes, OfStructsAndAlignmentAreToo) {
   const Code code = compile(Source::cuda(odd_kernels), {.target = device});
   const Buffer memory = device.memory().allocate(64);
-  expect_found(code.kernel("set_condition").typed(Signature::parse("byte[8], unsigned")),
-               [](const Kernel& chosen, const Graph& graph) { graph.launch(chosen, {}, 1.0, 1U); },
-               {"argument 0 is float64", "a struct"});
-  expect_found(code.kernel("read_late"),
-               [&](const Kernel& chosen, const Graph& graph) {
-                 graph.launch(chosen, {}, memory.subbuffer(4, 16), memory);
-               },
-               {"argument 0 is not aligned to 16 bytes"});
+  expect_refused({"argument 0 is float64", "a struct"},
+                 code.kernel("set_condition").typed(Signature::parse("byte[8], unsigned")), 1.0,
+                 1U);
+  expect_refused({"argument 0 is not aligned to 16 bytes"}, code.kernel("read_late"),
+                 memory.subbuffer(4, 16), memory);
+  expect_refused({"argument 0 is not aligned to 4 bytes"},
+                 kernel("read_late").typed<void(int*, const int*)>(), memory.subbuffer(2, 4),
+                 memory);
 }
 
-TEST_F(Mistakes, AreNotWhatIsDoneOnPurpose) {
+TEST_F(Mistakes, IncludeASignatureThatTheSourceContradicts) {
+  const Kernel saxpy = compile_kernels().kernel("saxpy");
+  const Tensor x = one();
+  expect_refused({"its signature has int32 for parameter 0", "float32"},
+                 saxpy.typed<void(int, const float*, float*, int)>(), 2, x, x, n);
+  expect_refused({"parameter 2", "const"},
+                 saxpy.typed<void(float, const float*, const float*, int)>(), 2.0F, x, x, n);
+}
+
+TEST_F(Mistakes, AreRefusedInLinkedCodeAndInAChangeToANode) {
+  const Code part = compile(Source::cuda(odd_kernels), {.target = device, .format = Format::ltoir});
+  const Buffer memory = device.memory().allocate(64);
+  const Buffer odd = memory.subbuffer(4, 16);
+  const Kernel linked = link({part}, {.target = device}).kernel("read_late");
+  const Graph graph(device);
+  const Node node = graph.launch(linked, {}, memory, memory);
+  const Executable replay = graph.instantiate();
+  EXPECT_TRUE(refuses([&] { node.change().set_argument(0, odd); }, {"not aligned"}));
+  EXPECT_TRUE(refuses([&] { replay.change(node).set_argument(0, odd); }, {"not aligned"}));
+  EXPECT_TRUE(refuses([&] { replay.change(node).launch(linked, {}, odd, odd); }, {"not aligned"}));
+}
+
+TEST_F(Mistakes, AreNotANumberThatFitsItsParameter) {
+  const Kernel saxpy = compile_kernels().kernel("saxpy");
+  const Tensor x = one();
+  stream.launch(saxpy, {}, 2, x, x, 1);
+  EXPECT_EQ(value_of(x), 3);
+  stream.launch(saxpy, {}, 1.0, x, x, x.size());
+  const Graph graph(device);
+  const Node node = graph.launch(saxpy, {}, 0.0F, x, x, 1);
+  const Executable replay = graph.instantiate();
+  replay.change(node).set_argument(0, 1);
+  stream.launch(replay);
+  EXPECT_EQ(value_of(x), 12);
+}
+
+TEST_F(Mistakes, AreNotWhatHasTheRightBits) {
   const Code code = compile(Source::cuda(odd_kernels), {.target = device});
   const Graph graph(device);
   const Tensor floats = device.memory().empty({16}, dtype::float32);
   graph.launch(code.kernel("read_late"), {}, floats, floats);
-  graph.launch(code.kernel("read_late"), {}, floats.native<CUdeviceptr>(), nullptr);
-  graph.launch(code.kernel("set_condition"), {}, std::array{1, 2}, 4);
+  graph.launch(code.kernel("read_late"), {}, reads(floats.as_read_only()), nullptr);
   graph.launch(code.kernel("set_condition"), {}, std::array{1, 2}, Colour::red);
-  EXPECT_TRUE(take_errors().empty());
+  graph.launch(code.kernel("set_condition"), {}, std::complex(1.0F, 2.0F), 4);
+  EXPECT_EQ(graph.nodes().size(), 4U);
+
+  for (const Kernel& assign :
+       {compile_kernels().kernel("assign"), kernel("assign").typed<void(int*, int, int)>()}) {
+    const Tensor x = stream.upload(std::vector<unsigned>{1});
+    stream.launch(assign, {}, x, 7, 1);
+    EXPECT_EQ(stream.download<unsigned>(x)[0], 7U);
+    const Tensor colours = stream.upload(std::vector{Colour{}});
+    stream.launch(assign, {}, colours, Colour::red, 1);
+    EXPECT_EQ(stream.download<Colour>(colours)[0], Colour::red);
+  }
 }
 
-using Strictness = CudaTest;
+TEST_F(Mistakes, AreNotWhatIsPassedAsIs) {
+  const Kernel saxpy = compile_kernels().kernel("saxpy");
+  const Tensor x = one();
+  const Tensor bits = x.reinterpret(dtype::int32);
+  const auto two = as_is(std::bit_cast<int>(2.0F));
+  stream.launch(saxpy, {}, two, reads(as_is(bits)), as_is(bits), 1);
+  stream.launch(saxpy, {}, Arguments().add(two).add(as_is(x.native<CUdeviceptr>())).add(x).add(1));
+  const Graph graph(device);
+  graph.launch(saxpy, {}, 0, x, x, 1).change().set_argument(0, two);
+  stream.launch(graph.instantiate());
+  EXPECT_EQ(value_of(x), 27);
+  expect_refused({"argument 0 is 8 bytes", "4 bytes"}, saxpy, as_is(2.0), x, x, 1);
+}
 
-TEST_F(Strictness, RefusesWhatTheCheckReportsAndConvertsNumbers) {
-  const Kernel saxpy = compile_kernels().kernel("saxpy").strict();
-  const Tensor x = stream.empty({n}, dtype::float32);
-  stream.fill(x, 1);
-  EXPECT_TRUE(
-      refuses([&] { stream.launch(saxpy, {}, Colour::red, x, x, n); }, {"argument 0 is an enum"}));
-  stream.launch(saxpy, {}, 2, x, x, x.size());
-  EXPECT_EQ(read(Buffer(x, x.data(), 4, {.place = x.place()})), Ints{std::bit_cast<int>(3.0F)});
+TEST_F(Mistakes, AreTheSameForAStrictKernelWhichNeedsItsSource) {
+  const Tensor x = one();
+  expect_refused({"argument 0 is an enum"}, compile_kernels().kernel("saxpy").strict(), Colour::red,
+                 x, x, n);
   EXPECT_TRUE(refuses([&] { return kernel("saxpy").strict(); }, {"source is unknown"}));
-}
-
-TEST_F(Strictness, LetsIntegersOfOneWidthMix) {
-  const Tensor x = stream.upload(std::vector<unsigned>{1});
-  stream.launch(compile_kernels().kernel("assign").strict(), {}, x, 7, 1);
-  EXPECT_EQ(stream.download<unsigned>(x)[0], 7U);
 }
 
 using Numbers = CudaTest;

@@ -13,7 +13,6 @@ class Ordered : public CudaTest {
     second = device.create_stream({.ordered = true});
     code = compile_kernels();
     add = code.kernel("add");
-    (void)add.inferred_signature();
     x = ints({1, 1, 1, 1});
     y = ints({0, 0, 0, 0});
     z = ints({0, 0, 0, 0});
@@ -103,9 +102,9 @@ TEST_F(Ordered, OtherStreamsAreLeftAlone) {
   EXPECT_FALSE(waits([&] { first.fill(x, 1); }, [&] { stream.copy(y, x); }, stream));
 }
 
-TEST_F(Ordered, ALaunchReadsTheGlobalsThatHaveBeenHandedOut) {
+TEST_F(Ordered, ALaunchReadsTheConstantsThatHaveBeenHandedOut) {
   const Code with_global = compile(Source::cuda(R"(
-      __device__ int factor[4];
+      __constant__ int factor[4];
       extern "C" __global__ void assign(int* to, int value, int n) { *to = value * factor[n]; })"),
                                    {.target = device});
   const Kernel assign = with_global.kernel("assign");

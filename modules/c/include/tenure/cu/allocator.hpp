@@ -35,6 +35,11 @@ class Lent {
   std::unordered_map<void*, Buffer> buffers_;
 };
 
+inline std::shared_ptr<Lent> make_lent() {
+  // `std::make_shared` has a static variable. See <tenure/cu.hpp>.
+  return std::shared_ptr<Lent>(new Lent);  // NOLINT(modernize-make-shared)
+}
+
 }  // namespace detail
 
 /// Temporaries in one stream's order. Copies share what they have given out.
@@ -67,7 +72,7 @@ class ThrustAllocator {
 
  private:
   Stream stream_;
-  std::shared_ptr<detail::Lent> lent_ = std::make_shared<detail::Lent>();
+  std::shared_ptr<detail::Lent> lent_ = detail::make_lent();
 };
 
 }  // namespace tenure::cu

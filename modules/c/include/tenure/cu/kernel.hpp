@@ -1,8 +1,10 @@
 /// Kernels, and their arguments, which are checked against the parameters' types at compile time.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <string>
 #include <tenure/cu/memory.hpp>
 #include <type_traits>
@@ -65,10 +67,22 @@ namespace detail {
 struct AddressOf {
   Tensor tensor;
 };
+
+template <class T>
+struct AsIs {
+  T value;
+};
 }  // namespace detail
 
 /// Passes a tensor as the address of its first element, even if it is not contiguous.
 [[nodiscard]] inline detail::AddressOf address_of(Tensor tensor) { return {std::move(tensor)}; }
+
+/// Passes an argument's bits to a parameter of another type, on purpose. The argument is not
+/// converted or checked against that type, but must have the parameter's size.
+template <class T>
+[[nodiscard]] detail::AsIs<T> as_is(T argument) {
+  return {std::move(argument)};
+}
 
 /// A loaded kernel with these parameters: `Kernel<void(float*, int)>`.
 template <class Function>
@@ -90,15 +104,44 @@ template <class T>
 inline constexpr bool is_unmanaged<Unmanaged<T>> = true;
 
 template <class T>
-std::string spell_element() {
+inline constexpr bool is_memory =
+    std::is_base_of_v<Handle, T> || std::is_same_v<T, Marked> || std::is_same_v<T, AddressOf> ||
+    is_unmanaged<T> || std::is_pointer_v<T>;
+
+/// One for `void`, and for a type that is incomplete.
+template <class T, class = void>
+inline constexpr std::size_t alignment_of = 1;
+template <class T>
+inline constexpr std::size_t alignment_of<T, std::void_t<decltype(sizeof(T[1]))>> = alignof(T);
+
+/// `std::to_string` has a static variable. See <tenure/cu.hpp>.
+template <class Integer>
+std::string decimal(Integer number) {
+  std::array<char, 24> digits{};
+  number > 0
+      ? std::snprintf(digits.data(), digits.size(), "%llu", static_cast<unsigned long long>(number))
+      : std::snprintf(digits.data(), digits.size(), "%lld", static_cast<long long>(number));
+  return digits.data();
+}
+
+/// Empty for a type that has no dtype.
+template <class T>
+std::string spell_dtype() {
   constexpr Family family = family_of<T>();
-  std::string name = std::is_const_v<T> ? "const " : "";
-  // A pointer to bytes may point at anything.
-  if constexpr (family.name != nullptr && family.code != 6) {
-    return sizeof(T) == 1 ? name + "void" : name + family.name + std::to_string(8 * sizeof(T));
+  if constexpr (family.name == nullptr) {
+    return {};
+  } else if constexpr (std::is_same_v<std::remove_cv_t<T>, bool>) {
+    return family.name;
   } else {
-    return name + (family.name != nullptr ? family.name : "void");
+    return sizeof(T) <= 8 ? family.name + decimal(8 * sizeof(T)) : std::string();
   }
+}
+
+template <class T>
+std::string spell_element() {
+  const std::string dtype = spell_dtype<T>();
+  return "alignas(" + decimal(alignment_of<T>) + (std::is_const_v<T> ? ") const " : ") ") +
+         (dtype.empty() ? "void" : dtype);
 }
 
 template <class T>
@@ -107,13 +150,14 @@ std::string spell() {
     return spell_element<std::remove_pointer_t<T>>() + '*';
   } else if constexpr (is_strided<T>) {
     return "Strided<" + spell_element<typename T::strided_element>() + ", " +
-           std::to_string(sizeof(T) / 16) + '>';
+           decimal(sizeof(T) / 16) + '>';
   } else {
-    return "byte[" + std::to_string(sizeof(T)) + ']';
+    const std::string dtype = spell_dtype<T>();
+    return dtype.empty() ? "byte[" + decimal(sizeof(T)) + ']' : dtype;
   }
 }
 
-/// With it, a launch checks tensors' dtypes, and knows what is only read.
+/// With it, a launch checks memory's dtype and alignment, and knows what is only read.
 template <class... Parameters>
 std::string signature_of(void (* /*kernel*/)(Parameters...)) {
   std::string signature;
@@ -141,11 +185,9 @@ class Bound {
  private:
   template <class Given>
   static Parameter convert(const Given& given) {
-    constexpr bool is_memory = std::is_base_of_v<Handle, Given> || std::is_same_v<Given, Marked> ||
-                               std::is_pointer_v<Given>;
-    constexpr bool converts = !is_memory && std::is_convertible_v<const Given&, Parameter>;
-    static_assert(!is_memory, "tenure: memory is given for a parameter that is no pointer");
-    static_assert(is_memory || converts,
+    constexpr bool converts = !is_memory<Given> && std::is_convertible_v<const Given&, Parameter>;
+    static_assert(!is_memory<Given>, "tenure: memory is given for a parameter that is no pointer");
+    static_assert(is_memory<Given> || converts,
                   "tenure: an argument does not convert to its parameter's type");
     static_assert(!(std::is_floating_point_v<Given> && std::is_integral_v<Parameter>),
                   "tenure: a floating-point number is given for an integer parameter");
@@ -153,7 +195,7 @@ class Bound {
                   !std::is_same_v<Given, Parameter>) {
       if (!fits<Parameter>(given))
         throw Error(TENURE_USAGE_ERROR,
-                    "launch: " + std::to_string(given) + " does not fit in its parameter");
+                    "launch: " + decimal(given) + " does not fit in its parameter");
     }
     if constexpr (converts) {
       return static_cast<Parameter>(given);
@@ -201,6 +243,33 @@ class Bound<Parameter, true> {
   tenure_argument argument_{is_strided<Parameter> ? TENURE_FORM_STRIDED : TENURE_FORM_MEMORY,
                             TENURE_MODE_UNSAID, nullptr, nullptr, 0};
 };
+
+template <class Inner>
+struct BoundAsIs {
+  Inner inner;
+
+  [[nodiscard]] tenure_argument argument() const {
+    tenure_argument bound = inner.argument();
+    bound.form |= TENURE_FORM_AS_IS;
+    return bound;
+  }
+};
+
+template <class Parameter, class Given>
+Bound<Parameter> bind(const Given& given) {
+  return Bound<Parameter>(given);
+}
+
+/// It is bound as for a parameter of its own type.
+template <class Parameter, class Given>
+auto bind(const AsIs<Given>& given) {
+  using Address = std::conditional_t<is_strided<Parameter>, Parameter, const void*>;
+  using Own = std::conditional_t<is_memory<Given> || std::is_null_pointer_v<Given>, Address, Given>;
+  static_assert(sizeof(Own) == sizeof(Parameter) && std::is_trivially_copyable_v<Own>,
+                "tenure: as_is needs a plain value of its parameter's size");
+  constexpr bool for_memory = !std::is_same_v<Own, Given> || std::is_pointer_v<Given>;
+  return BoundAsIs<Bound<Own, for_memory>>{Bound<Own, for_memory>(given.value)};
+}
 
 template <class... Bounds>
 void launch(tenure_handle stream, tenure_handle kernel, const LaunchOptions& options,

@@ -4,17 +4,16 @@
 #ifdef __CUDACC__
 #include <cuda_runtime_api.h>
 
-#include <map>
-#include <memory>
-#include <mutex>
 #include <string>
 #include <tenure/cu/kernel.hpp>
-#include <utility>
+
+// Each shared object may have a CUDA runtime of its own, which knows only that object's kernels. So
+// what leads to the runtime is hidden, and no object gets another's copy.
 
 namespace tenure::cu::detail {
 
 /// The runtime answers for the current context, which during an enqueue is the stream's.
-inline void* function_of(const void* symbol, tenure_handle stream) {
+[[gnu::visibility("hidden")]] inline void* function_of(const void* symbol, tenure_handle stream) {
   struct Query {
     const void* symbol;
     cudaFunction_t function;
@@ -37,38 +36,16 @@ inline void* function_of(const void* symbol, tenure_handle stream) {
               query.result);
 }
 
-/// By address and device. It is never destroyed, since a global's destructor may launch.
-struct Linked {
-  std::mutex mutex;
-  std::map<std::pair<const void*, int>, Handle> kernels;
-
-  static Linked& instance() {
-    static auto* const linked = new Linked;
-    // So that the leak report does not list them.
-    static const std::unique_ptr<Linked, void (*)(Linked*)> at_exit(linked, [](Linked* all) {
-      const std::scoped_lock lock(all->mutex);
-      all->kernels.clear();
-    });
-    return *linked;
-  }
-};
-
 template <class... Parameters>
-Handle linked_kernel(void (*symbol)(Parameters...), tenure_handle stream, Place place) {
+[[gnu::visibility("hidden")]] Handle linked_kernel(void (*symbol)(Parameters...),
+                                                   tenure_handle stream, Place place) {
   if (stream == nullptr) throw Error(TENURE_USAGE_ERROR, "launch: the stream is an empty handle");
   if (place.space != TENURE_SPACE_CUDA)
     throw Error(TENURE_USAGE_ERROR, "launch: a host stream has no kernels; use call");
-  Linked& linked = Linked::instance();
-  const std::pair key(reinterpret_cast<const void*>(symbol), place.ordinal);
-  std::unique_lock lock(linked.mutex);
-  if (const auto found = linked.kernels.find(key); found != linked.kernels.end())
-    return found->second;
-  lock.unlock();  // Loading can wait for the whole device.
-  const auto device = make<Handle>(tenure_device_cuda, place.ordinal);
-  const auto kernel = make<Handle>(tenure_kernel_borrow, device.get(),
-                                   function_of(key.first, stream), signature_of(symbol).c_str());
-  lock.lock();
-  return linked.kernels.try_emplace(key, kernel).first->second;
+  const auto* address = reinterpret_cast<const void*>(symbol);
+  if (auto known = make<Handle>(tenure_linked_find, address, place.ordinal)) return known;
+  return make<Handle>(tenure_linked_add, address, place.ordinal, function_of(address, stream),
+                      signature_of(symbol).c_str());
 }
 
 }  // namespace tenure::cu::detail

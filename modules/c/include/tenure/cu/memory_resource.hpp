@@ -76,7 +76,7 @@ class CcclResource {
 
   Device device_;
   Stream own_;
-  std::shared_ptr<detail::Lent> lent_ = std::make_shared<detail::Lent>();
+  std::shared_ptr<detail::Lent> lent_ = detail::make_lent();
 };
 
 }  // namespace tenure::cu

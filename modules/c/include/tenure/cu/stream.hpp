@@ -143,8 +143,9 @@ class Stream : public Handle {
 #ifdef __CUDACC__
   /// The same for a `__global__` function, or an instance of such a template.
   template <class... Parameters, class... Values>
-  void launch(void (*kernel)(Parameters...), const LaunchOptions& options,
-              const Values&... values) const {
+  [[gnu::visibility("hidden")]] void launch(void (*kernel)(Parameters...),
+                                            const LaunchOptions& options,
+                                            const Values&... values) const {
     launch_as<Parameters...>(detail::linked_kernel(kernel, get(), place_).get(), options,
                              values...);
   }
@@ -218,7 +219,7 @@ class Stream : public Handle {
     static_assert(sizeof...(Parameters) == sizeof...(Values),
                   "tenure: the kernel takes another number of arguments");
     if constexpr (sizeof...(Parameters) == sizeof...(Values)) {
-      detail::launch(get(), kernel, options, detail::Bound<Parameters>(values)...);
+      detail::launch(get(), kernel, options, detail::bind<Parameters>(values)...);
     }
   }
 
