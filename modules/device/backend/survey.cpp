@@ -203,15 +203,16 @@ class Cubin {
 
   void read_code(std::size_t section) {
     Symbol& code = symbols_[elf_.name_of(section)];
+    // Unoptimised code leaves no sign of which constants it reads, and one may point at a variable.
+    code.refers_to.insert(constant_bank);
     if (!Instruction::is_known(elf_.architecture())) {
-      code.refers_to.insert({constant_bank, address_bank});
+      code.refers_to.insert(address_bank);
       return;
     }
     const Reader text = elf_.contents(section);
     for (std::size_t at = 0; at < text.size(); at += Instruction::bytes) {
       const auto instruction = text.at<Instruction>(at);
       code.waits |= instruction.waits();
-      if (instruction.reads_bank(3)) code.refers_to.insert(constant_bank);
       if (!instruction.reads_bank(4) || instruction.is_indexed()) continue;
       if (const auto slot = slots_.find(instruction.offset() / sizeof(void*)); slot != slots_.end())
         code.refers_to.insert(slot->second);

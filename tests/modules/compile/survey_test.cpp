@@ -7,9 +7,8 @@ namespace tenure::test {
 namespace {
 
 constexpr const char* source = R"(
-    __device__ int first, plain, called, pointee, far, unused;
+    __device__ int first, plain, called, pointee, unused;
     __device__ int* pointer = &pointee;
-    __constant__ int* constant = &far;
     __managed__ int managed;
     __device__ __noinline__ void helper(int value) {
       called = value;
@@ -19,7 +18,7 @@ constexpr const char* source = R"(
     }
     extern "C" __global__ void a(int* p) { first = plain + managed + *p; }
     extern "C" __global__ void b(int* p) { helper(*p); }
-    extern "C" __global__ void c(int* p) { *pointer = *constant; }
+    extern "C" __global__ void c(int* p) { *pointer = *p; }
     extern "C" __global__ void d(float* p) { printf("%f", sinf(*p)); })";
 
 std::string spell(const std::vector<backend::KernelSurvey>& kernels) {
@@ -33,7 +32,7 @@ std::string spell(const std::vector<backend::KernelSurvey>& kernels) {
 }
 
 std::string expected(bool waits) {
-  return text("a: first managed plain; b{}: called; c: far pointee pointer; d:; ",
+  return text("a: first managed plain; b{}: called; c: pointee pointer; d:; ",
               waits ? " waits" : "");
 }
 
@@ -56,6 +55,17 @@ TEST(Survey, ReadsPtxAndCodeThatIsBuiltInOtherWays) {
   EXPECT_EQ(surveyed({.target = "sm_90", .optimize = false}), expected(true));
   EXPECT_EQ(surveyed({.target = "sm_120", .optimize = false}), expected(true));
   EXPECT_EQ(surveyed({.target = "sm_90", .flags = {"--ptxas-options=-O0"}}), expected(true));
+}
+
+TEST(Survey, FollowsAConstantThatPointsAtAVariable) {
+  const Source indirect = Source::cuda(R"(
+      __device__ int far;
+      __constant__ int* constant = &far;
+      extern "C" __global__ void k() { *constant = 1; })");
+  for (CompileOptions options : {CompileOptions{}, {.format = Format::ptx}, {.debug = true}}) {
+    options.target = "sm_90";
+    EXPECT_EQ(spell(backend::survey(compile(indirect, options).bytes())), "k: far; ");
+  }
 }
 
 TEST(Survey, LeavesOutCodeThatIsCutShort) {
