@@ -150,7 +150,7 @@ void await_earlier_work(backend::Sink& sink, std::span<Owner* const> uses);
 /// Before a smaller copy from ordinary host memory: waits until the driver has room to stage it.
 void make_room_in_driver(backend::Sink& sink, std::size_t bytes);
 
-/// What is wrong with an argument that has passed `check_argument`, or nothing.
+/// What is wrong with an argument's type, once it has been converted. Empty if nothing is.
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,
                                      const backend::Argument& argument);
 
