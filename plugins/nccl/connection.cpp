@@ -109,9 +109,7 @@ Ref<Connection> Connection::own(Kind kind, Handle holds, CUcontext context, nccl
   Ref<Connection> connection =
       make_owner<Connection>(kind, std::move(holds), context, made, timeout, is_blocking,
                              parent != nullptr ? parent->family_ : Family::start());
-  ++detail::time_limits;
   cuda::Undo remove([&] {
-    --detail::time_limits;
     connection->close();
     Threads::remove(*connection);
   });
@@ -217,7 +215,6 @@ void Connection::run() noexcept {
   cuda::release_quietly([this] {
     if (timeout) watch(*timeout);
   });
-  --detail::time_limits;
   {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return destroy_requested_ || failed_; });
