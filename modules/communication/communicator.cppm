@@ -63,7 +63,8 @@ Communicator join_launched(const Device& device, const CommunicatorOptions& opti
 /// reach of the device; if not, `UsageError` is thrown before NCCL sees them.
 ///
 /// If a rank dies, the communicator fails: its work is ended, and the next wait on the host throws
-/// `DeviceError`, as does every later call on it.
+/// `DeviceError`, as does every later call on it. A dropped communicator is destroyed inside the
+/// next `synchronize` or start, or at exit.
 class Communicator : public Handle {
  public:
   using Id = std::array<std::byte, 128>;
@@ -119,7 +120,8 @@ class Communicator : public Handle {
   void receive(const Stream& stream, const Tensor& to, int peer) const;
 
   /// Queues all that this thread gives any communicator during `function` as one operation, when it
-  /// returns. If it throws, none of that is queued. Groups nest.
+  /// returns. If it throws, none of that is queued. Groups nest. The calls run at the same time, so
+  /// the group throws `UsageError` if one writes what another uses.
   template <std::invocable Function>
   static void group(Function&& function) {
     detail::CommunicationGroup scope;

@@ -10,7 +10,8 @@ import :owner;
 
 export namespace tenure {
 
-/// Waits for the work enqueued so far on every timeline, then releases all that waited for it.
+/// Waits for the work enqueued so far on every timeline, then releases all that waited for it,
+/// dropped communicators included.
 /// Then throws `DeviceError` if some timeline's work has been found to fail since the last call.
 /// This and the other waits throw `UsageError` in a host call, and inside an enqueue. Inside a
 /// release or a `DeferralScope` they wait, but release nothing.
