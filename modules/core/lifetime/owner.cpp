@@ -49,7 +49,7 @@ void detail::introduce(Owner& owner) noexcept {
   owner.for_each_owner([&owner](Owner& member) { owner.note_edge_to(member); });
   if (any_lent) {
     const MemoryRange memory = owner.memory_range();
-    link_to_lenders(owner, memory.address, memory.bytes);
+    if (memory.address != nullptr) link_to_lenders(owner, memory.address, memory.bytes);
   }
   if (Census::taking) Census::enter(owner);
 }

@@ -182,7 +182,7 @@ std::pair<std::uintptr_t, std::uintptr_t> lent_range(Owner& owner) noexcept {
 }
 
 void link_to_lenders(Owner& owner, const void* address, std::size_t bytes) noexcept {
-  if (address == nullptr || bytes == 0) return;
+  if (bytes == 0) return;
   const auto [begin, end] = bounds_of({address, bytes});
   const std::scoped_lock lock(table().mutex);
   table().lent.for_each(begin, end, [&owner](Junction* lender) {

@@ -20,7 +20,7 @@ bool has_releases_to_queue(Timeline& timeline) noexcept {
 void flush(Timeline& timeline) { Track::of(timeline).lock_and_flush(); }
 
 void flush_uses(Owner& owner) {
-  gather_stamps(owner);
+  if (edges_of(owner).has_dependents()) gather_stamps(owner);
   if (stamps_of(owner).known_unused()) return;
   for (const Point& use : stamps_of(owner).unfinished_uses()) {
     Track::of(*use.timeline).lock_and_flush();

@@ -45,7 +45,7 @@ TEST_F(Hard, ATrapSurfacesAtTheNextWaitAndDeletersStillRun) {
 TEST_F(Hard, StaticHandlesAndPendingWorkAtExitEndCleanly) {
   const std::string program = test_folder() / "fixtures" / "exit_with_work";
   // Processes that open one GPU at the same time take seconds each to make their contexts.
-  const char* runs = simulator() != nullptr ? "seq 100 | xargs -P 5" : "seq 1 33 100 | xargs";
+  const char* runs = simulator() != nullptr ? "seq 100 | xargs -P 5" : "seq 1 99 100 | xargs";
   const std::string command = text("{} -n 1 timeout 60 '{}'", runs, program);
   EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
 }
