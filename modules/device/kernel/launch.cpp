@@ -128,6 +128,9 @@ bool plainly_suits(const Argument& argument, const Parameter& parameter) noexcep
 }
 
 void check_type(const Kernel& kernel, std::size_t index, const Argument& argument) {
+  // For a value with no dtype, a wrong size is the plainer cause.
+  if (argument.dtype.bits == 0 && argument.size != kernel.description().parameter_sizes[index])
+    refuse_size(kernel, index, argument.size);
   const std::string mistake = detail::mistake_in(kernel, index, argument);
   if (!mistake.empty()) refuse(kernel, [&] { return std::string(mistake); });
 }
