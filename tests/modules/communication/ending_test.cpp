@@ -120,7 +120,9 @@ TEST_F(EndingTwoGpus, AbortingASplitThatSharesResourcesFailsItsRelativesAndTheir
   const auto [lender, silent] = start();
   const auto split = [&](const Communicator& parent) {
     auto other = std::async(std::launch::async, [&] { return silent.split(std::nullopt); });
-    return parent.split(0);
+    Communicator made = parent.split(0);
+    EXPECT_FALSE(other.get());
+    return made;
   };
   const Communicator world = Communicator::borrow(device, lender.native(), lender);
   const Communicator part = split(world);

@@ -81,6 +81,7 @@ class Loan {
   Loan(Loan&&) noexcept = default;
   ~Loan() {
     if (!holds_.empty()) hold_until_submitted();
+    end_all(holds_);
   }
 
   /// The result is only for work on the loan's stream, and only until the loan ends.
@@ -102,6 +103,10 @@ class Loan {
   /// Most kernels take no more.
   static constexpr std::size_t usual_tensors = 8;
 
+  static void end_all(Holds& holds) noexcept {
+    for (detail::torch::Hold& hold : holds) hold.end();
+  }
+
   /// If PyTorch will keep the memory itself, gives an owner that does not.
   Handle leave_to_torch(PyObject* object, const Tensor& tensor, detail::Object& storage) {
     if (name_.stream == 0 || tensor.place() != Place{Space::cuda, name_.ordinal}) return {};
@@ -122,7 +127,7 @@ class Loan {
     Owned<Holds> held;
     try {
       // Taking the GIL once is cheaper than once for each.
-      held = own(Holds(), [](Holds& all) { detail::with_gil([&] { all.clear(); }); });
+      held = own(Holds(), [](Holds& all) { detail::with_gil([&] { end_all(all); }); });
       held->swap(holds_);
       without_gil([&] { batcher_->hold(held, bytes_); });
     } catch (...) {

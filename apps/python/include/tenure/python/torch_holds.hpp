@@ -16,18 +16,11 @@ class Hold {
   Hold(Hold&& other) noexcept : Hold(std::move(other.storage_)) {}
   Hold& operator=(Hold&&) = delete;
   ~Hold() {
-    PyObject* storage = nullptr;
-    const auto leave_list = [&] {
-      *link_ = next_;
-      if (next_ != nullptr) next_->link_ = link_;
-      storage = storage_.release();
-    };
-    const bool had_gil = with_gil([&] {
-      leave_list();
-      call(Py_DecRef, storage);
-    });
-    if (!had_gil) leave_list();
+    if (link_ != nullptr && !with_gil([this] { end(); })) leave_list();
   }
+
+  /// Lets the memory go now. The caller has the GIL, which the destructor then need not take.
+  void end() noexcept { call(Py_DecRef, leave_list()); }
 
   [[nodiscard]] static bool any_of(PyObject* storage) noexcept {
     const Hold* hold = first;
@@ -43,11 +36,19 @@ class Hold {
   }
 
  private:
+  /// Gives up the reference to the storage.
+  PyObject* leave_list() noexcept {
+    *link_ = next_;
+    if (next_ != nullptr) next_->link_ = link_;
+    link_ = nullptr;
+    return storage_.release();
+  }
+
   static inline Hold* first = nullptr;
 
   Object storage_;
   Hold* next_;
-  /// What points at this hold.
+  /// What points at this hold, or null once it has ended.
   Hold** link_ = &first;
 };
 
