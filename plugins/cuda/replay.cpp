@@ -52,7 +52,12 @@ Replay::Replay(Run& run, CUcontext context, CUdeviceptr scratch_memory)
       fills.push_back({node, context_});
     }
   }
-  executable_ = instantiate(graph_, 0, fills, scratch_memory);
+  const Instantiated made = instantiate(graph_, 0, fills, scratch_memory);
+  executable_ = made.executable;
+  const auto has_16_bits = [](FillNode fill) { return fill_params(fill.node).elementSize == 2; };
+  if (!made.fills_can_grow && std::ranges::any_of(fills, has_16_bits)) {
+    throw Unavailable("build a batch's graph: the driver cannot safely patch a 16-bit fill");
+  }
   undo.dismiss();
 }
 

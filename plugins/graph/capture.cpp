@@ -96,6 +96,7 @@ class Capture final : public backend::Capture {
     if (work.diverted()) throw UsageError("begin a capture: the stream is already being captured");
     work.divert();
     const std::scoped_lock lock(state_of(stream_).capture_mutex);
+    state_of(stream_).reused_in_capture = false;  // Another library's capture may have left it set.
     // Relaxed, so that it hinders no other code, and can end on any thread.
     check(api->cuStreamBeginCapture(queue_, CU_STREAM_CAPTURE_MODE_RELAXED), "begin a capture");
     Undo end([this] { discard(); });

@@ -224,10 +224,11 @@ void Content::check_change(NodeType type, const backend::Command& command) const
   if (type != type_of(command)) refuse_type(type, type_of(command));
   const backend::Launch* launch = launch_of(command);
   if (launch == nullptr || kernel() == nullptr) return;
-  if ((block_->attributes.any || has_attributes(*launch->options)) &&
-      attributes_of(*launch->options) != block_->attributes) {
-    refuse_other_options();
-  }
+  if (!block_->attributes.any && !has_attributes(*launch->options)) return;
+  LaunchOptions options = *launch->options;
+  // The node may have been asked for as programmatic too. Its ordinary edges suit any kernel.
+  if (description().facts->never_waits) options.programmatic = false;
+  if (attributes_of(options) != block_->attributes) refuse_other_options();
 }
 
 void Content::check_change(std::size_t index, const backend::Argument& argument) const {

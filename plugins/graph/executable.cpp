@@ -101,11 +101,12 @@ class Executable final : public backend::Executable {
     extras_ = store.extras;
     visit_held([this](Owner& owner) { inherit_readiness(owner); });
     const std::vector<FillNode> fills = store.fills();
-    limits_ = PatchLimits(*site_.device, store.graphs(), fills);
+    limits_ = PatchLimits(*site_.device, store.graphs());
     instance_ = std::make_shared<Instance>(
         site_, store.scopes[0].graph,
         heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
     executable_ = instance_->get();
+    if (instance_->fills_can_grow()) limits_.let_grow(fills);
     store.instance = instance_;
   }
 

@@ -42,7 +42,9 @@ Instance::Instance(Site site, CUgraph graph, unsigned long long flags,
                    std::span<const FillNode> fills)
     : site_(std::move(site)) {
   const RelaxedScope current(site_.context);
-  executable_ = instantiate(graph, flags, fills, address(site_.device->scratch()));
+  const Instantiated made = instantiate(graph, flags, fills, address(site_.device->scratch()));
+  executable_ = made.executable;
+  fills_can_grow_ = made.fills_can_grow;
 }
 
 Instance::~Instance() { destroy(); }

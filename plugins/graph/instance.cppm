@@ -54,6 +54,8 @@ class Instance {
 
   /// Valid until `retire`.
   [[nodiscard]] inline CUgraphExec get() const noexcept { return executable_; }
+  /// See `Instantiated`.
+  [[nodiscard]] inline bool fills_can_grow() const noexcept { return fills_can_grow_; }
   [[nodiscard]] inline bool retired() const noexcept { return retired_; }
 
   /// Arranges for it to be destroyed. It makes no call to the driver.
@@ -70,6 +72,7 @@ class Instance {
   std::atomic<bool> retired_{false};
   std::mutex mutex_;
   CUgraphExec executable_ = nullptr;
+  bool fills_can_grow_ = false;
   std::vector<Handle> used_by_raw_launches_;
   /// Its share of what waits for an idle device.
   std::size_t weight_ = 0;

@@ -81,10 +81,10 @@ void check_cluster(const char* operation, Cluster before, Cluster after) {
 /// For a node that was instantiated as a small fill.
 void check_fill(const char* operation, std::size_t width, std::size_t count) {
   if (width != 2 || width * count <= small_fill_bytes) return;
-  throw UsageError(text(
-      "{}: a fill that another library added had at most {} bytes, and the driver writes wrong "
-      "values if it becomes a larger 16-bit fill; instantiate the new graph instead",
-      operation, small_fill_bytes));
+  throw UsageError(
+      text("{}: a fill node was instantiated with at most {} bytes, and the driver writes wrong "
+           "values if it becomes a larger 16-bit fill; instantiate the new graph instead",
+           operation, small_fill_bytes));
 }
 
 }  // namespace
@@ -108,8 +108,8 @@ void clear_cluster(CUgraphNode node) {
 
 void refuse_other_options() {
   refuse("change a node",
-         "its cluster, cooperative, programmatic and priority options must stay as they are; "
-         "remove it and add another");
+         "its cluster, cooperative, programmatic and priority options must stay as they are, and a "
+         "programmatic node needs a kernel that waits; remove it and add another");
 }
 
 void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& options) {
@@ -126,8 +126,7 @@ void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& opt
   }
 }
 
-PatchLimits::PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs,
-                         std::span<const FillNode> known_fills)
+PatchLimits::PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs)
     : device_has_clusters_(device.properties().has_clusters) {
   const std::vector<CUgraphNode> nodes = in_pairing_order(graphs);
   clusters_ = clusters_of(nodes);
@@ -135,7 +134,10 @@ PatchLimits::PatchLimits(const backend::Device& device, std::span<const CUgraph>
     positions_[node] = small_fills_.size();
     small_fills_.push_back(type_of(node) == NodeType::fill && is_small(fill_params(node)));
   }
-  for (const FillNode fill : known_fills) small_fills_[positions_.at(fill.node)] = false;
+}
+
+void PatchLimits::let_grow(std::span<const FillNode> fills) {
+  for (const FillNode fill : fills) small_fills_[positions_.at(fill.node)] = false;
 }
 
 std::vector<Cluster> PatchLimits::clusters_of(std::span<const CUgraphNode> nodes) const {

@@ -35,9 +35,10 @@ void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& opt
 class PatchLimits {
  public:
   PatchLimits() = default;
-  /// `graphs` are a whole graph and its bodies. `known_fills` are given to `instantiate`.
-  PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs,
-              std::span<const FillNode> known_fills);
+  /// `graphs` are a whole graph and its bodies.
+  PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs);
+  /// Lifts the limit from fills that `instantiate` has built large.
+  void let_grow(std::span<const FillNode> fills);
 
   // Each `node` is one of the graph that was instantiated.
 

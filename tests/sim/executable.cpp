@@ -172,6 +172,10 @@ void update(Steps& steps, const Steps& next, bool heeds_priorities,
   }
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const CUgraphExecUpdateResult reason = objection(steps[i], next[i].node, heeds_priorities);
+    if (std::getenv("SIMULATED_CUDA_UPDATE_KEEPS_FILL_SIZES") != nullptr &&
+        next[i].node.facts.fill.width != steps[i].node.facts.fill.width) {
+      refuse(CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED, next[i].handle);
+    }
     if (reason != CU_GRAPH_EXEC_UPDATE_SUCCESS) refuse(reason, next[i].handle);
     patch(steps[i], next[i].node);
     for (std::size_t body = 0; body < steps[i].inner.size(); ++body) {

@@ -70,6 +70,9 @@ using namespace tenure::copying;
 
 #include "tests/support/kernels.cu"
 
+// As in the Python tests.
+void take_half(unsigned short /*bits*/) {}
+
 // As in apps/examples/pipeline.
 void scramble(unsigned* to, const unsigned* from, int rounds, int size) {
   FOR_EACH(i, size) {
@@ -155,22 +158,39 @@ const std::vector<KernelCode>& known_kernels() {
 #define SIM_TRAINING(name) code_of(#name, training::name)
 #define SIM_KERNEL(name) code_of(#name, name)
   static const auto* const kernels = new std::vector{
-      SIM_KERNEL(saxpy),         SIM_KERNEL(assign),
-      SIM_KERNEL(add),           SIM_KERNEL(nothing),
-      SIM_KERNEL(scale),         SIM_KERNEL(gather),
-      SIM_KERNEL(set_condition), SIM_KERNEL(count_down),
-      SIM_KERNEL(crash),         SIM_KERNEL(read_late),
-      SIM_KERNEL(clustered),     SIM_KERNEL(measure_cluster),
-      SIM_KERNEL(measure_pair),  SIM_KERNEL(mix_bytes),
-      SIM_KERNEL(add_matrix),    SIM_KERNEL(bias_gelu),
-      SIM_KERNEL(copy_units),    code_of("copy_tiles", copy_tiles, 1),
-      SIM_KERNEL(mix),           SIM_KERNEL(scramble),
-      SIM_DECODE(embed),         SIM_DECODE(normalise),
-      SIM_DECODE(linear),        SIM_DECODE(gelu),
-      SIM_DECODE(remember),      SIM_DECODE(score),
-      SIM_DECODE(attend),        SIM_DECODE(pick),
-      SIM_KERNEL(locate),        SIM_TRAINING(multiply),
-      SIM_TRAINING(activate),    SIM_TRAINING(activate_backward),
+      SIM_KERNEL(saxpy),
+      SIM_KERNEL(assign),
+      SIM_KERNEL(add),
+      SIM_KERNEL(nothing),
+      SIM_KERNEL(scale),
+      SIM_KERNEL(gather),
+      SIM_KERNEL(set_condition),
+      SIM_KERNEL(count_down),
+      SIM_KERNEL(crash),
+      SIM_KERNEL(read_late),
+      SIM_KERNEL(clustered),
+      SIM_KERNEL(measure_cluster),
+      SIM_KERNEL(measure_pair),
+      SIM_KERNEL(mix_bytes),
+      SIM_KERNEL(take_half),
+      SIM_KERNEL(add_matrix),
+      SIM_KERNEL(bias_gelu),
+      SIM_KERNEL(copy_units),
+      code_of("copy_tiles", copy_tiles, 1),
+      SIM_KERNEL(mix),
+      SIM_KERNEL(scramble),
+      SIM_DECODE(embed),
+      SIM_DECODE(normalise),
+      SIM_DECODE(linear),
+      SIM_DECODE(gelu),
+      SIM_DECODE(remember),
+      SIM_DECODE(score),
+      SIM_DECODE(attend),
+      SIM_DECODE(pick),
+      SIM_KERNEL(locate),
+      SIM_TRAINING(multiply),
+      SIM_TRAINING(activate),
+      SIM_TRAINING(activate_backward),
       SIM_TRAINING(add_scaled),
   };
   return *kernels;

@@ -88,8 +88,11 @@ std::string spell(const Parameter& parameter) {
   if (parameter.form == Parameter::Form::value) {
     return known ? to_string(parameter.dtype) : text("byte[{}]", parameter.size);
   }
-  const std::string element =
-      (parameter.writes ? "" : "const ") + (known ? to_string(parameter.dtype) : "void");
+  const bool aligned_more =
+      8 * parameter.alignment > std::max<std::size_t>(parameter.dtype.bits, 8);
+  const std::string element = (aligned_more ? text("alignas({}) ", parameter.alignment) : "") +
+                              (parameter.writes ? "" : "const ") +
+                              (known ? to_string(parameter.dtype) : "void");
   if (parameter.form == Parameter::Form::pointer) return element + "*";
   return text("Strided<{}, {}>", element, parameter.size / (2 * sizeof(std::int64_t)));
 }

@@ -101,11 +101,13 @@ DType dtype_of_format(std::string_view format, std::size_t size) {
   return format == "Zf" || format == "Zd" ? sized(Code::complex) : DType{};
 }
 
-/// A NumPy scalar of another type than its parameter converts as the plain number would.
+/// A NumPy scalar of another type than its parameter converts as the plain number would. A 16-bit
+/// one is left to the launch, which refuses it where it could be a half's bits.
 void add_scalar(ValueSink& sink, nb::handle value, std::span<const std::byte> bytes, DType dtype,
                 const Parameter* parameter) {
   if (parameter != nullptr && parameter->form == Parameter::Form::value && dtype.bits != 0 &&
-      parameter->dtype.bits != 0 && parameter->dtype != dtype && nb::hasattr(value, "item")) {
+      parameter->dtype.bits != 0 && parameter->dtype != dtype && nb::hasattr(value, "item") &&
+      !(dtype.bits == 16 && parameter->size == 2)) {
     return add_number(sink, value.attr("item")(), parameter);
   }
   sink.take(bytes, dtype);

@@ -98,6 +98,11 @@ backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
   const Parameter& parameter = parameters[index];
   const DType given = dtype_for(argument.dtype, argument.sort, parameter.dtype);
   if (parameter.form != Parameter::Form::value || given == parameter.dtype) return argument;
+  // Host code with no half type keeps one's bits in such an integer, so the meaning is unclear.
+  if (is_integer(given) && given.bits == 16 && is_floating(parameter.dtype) &&
+      parameter.size == 2) {
+    return argument;
+  }
   const std::span bytes(static_cast<const std::byte*>(argument.value), argument.size);
   const std::optional<Number> number = convert(bytes, given, parameter.dtype);
   if (!number) return argument;

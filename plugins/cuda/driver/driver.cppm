@@ -201,10 +201,16 @@ struct FillNode {
   CUcontext context;
 };
 
+struct Instantiated {
+  CUgraphExec executable;
+  /// False if the driver would not resize a fill, so that small ones were instantiated as they are.
+  bool fills_can_grow;
+};
+
 /// Instantiates `graph` so that each of `fills` can later be patched into any other fill. The
 /// context must be current, with the capture mode relaxed.
-CUgraphExec instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
-                        CUdeviceptr scratch);
+Instantiated instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
+                         CUdeviceptr scratch);
 
 /// Grows the driver's table of executables now, so that later instantiations need not. Growing it
 /// waits for the whole device, and the table never shrinks. A failure is ignored.

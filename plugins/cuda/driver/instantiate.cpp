@@ -33,15 +33,15 @@ CUDA_MEMSET_NODE_PARAMS fill_params(CUgraphNode node) {
 }
 
 /// Each small fill is instantiated as a large one, and then patched to its real size.
-CUgraphExec instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
-                        CUdeviceptr scratch) {
+Instantiated instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
+                         CUdeviceptr scratch) {
   std::vector<std::pair<FillNode, CUDA_MEMSET_NODE_PARAMS>> small;
   for (const FillNode fill : fills) {
     if (const auto params = fill_params(fill.node); is_small(params)) {
       small.emplace_back(fill, params);
     }
   }
-  if (small.empty()) return instantiate_as_it_is(graph, flags);
+  if (small.empty()) return {instantiate_as_it_is(graph, flags), true};
 
   const auto restore = [&] {
     for (const auto& [fill, params] : small) set_fill(fill, params);
@@ -63,10 +63,9 @@ CUgraphExec instantiate(CUgraph graph, unsigned long long flags, std::span<const
   const CUresult result = cu().cuGraphExecUpdate(executable, graph, &info);
   if (result != CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) check(result, operation);
   destroy.dismiss();
-  if (result == CUDA_SUCCESS) return executable;
-  // The driver is free to refuse a fill another size. It will then refuse later patches too.
+  if (result == CUDA_SUCCESS) return {executable, true};
   check(cu().cuGraphExecDestroy(executable), operation);
-  return instantiate_as_it_is(graph, flags);
+  return {instantiate_as_it_is(graph, flags), false};
 }
 
 void reserve_executables(CUcontext context, CUdeviceptr scratch, std::size_t count) {

@@ -50,6 +50,24 @@ def test_wrong_types_are_refused_with_no_signature(gpu, kernel, x):
             stream.launch(kernel(name), 0, 1, *arguments)
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_16_bit_integer_is_taken_neither_for_a_halfs_value_nor_for_its_bits(gpu, half):
+    source = 'extern "C" __global__ void take_half(unsigned short) {}'
+    kernel = gpu.load(bytes(tenure.compile(source, gpu))).kernel("take_half", half)
+    stream = gpu.create_stream()
+    with pytest.raises(tenure.UsageError, match=rf"uint16.*{half}.*as_is"):
+        stream.launch(kernel, 1, 1, np.uint16(0x3F80))
+    stream.launch(kernel, 1, 1, tenure.as_is(np.uint16(0x3F80)))
+    stream.launch(kernel, 1, 1, np.int32(2))
+
+
+def test_a_stated_alignment_survives_pickling(gpu, x):
+    library = gpu.load(bytes(tenure.compile(SOURCE, gpu)))
+    kernel = repickled(library.kernel("read_late", "alignas(16) void*, const char*"))
+    with pytest.raises(tenure.UsageError, match="not aligned to 16"):
+        gpu.create_stream().launch(kernel, 0, 1, x[1:], x)
+
+
 def test_a_numpy_scalar_converts_with_no_signature(gpu, kernel, x):
     stream = gpu.create_stream()
     stream.launch(kernel("saxpy"), 1, 1, np.int32(2), x, x, np.prod((2, 2)))

@@ -137,3 +137,16 @@ def test_a_tensor_that_has_been_sent_is_held_on_pytorchs_streams(gpu, driver, as
     side.synchronize()
     assert [each.max().item() for each in following] == [7] * len(following)
     assert eventually(lambda: storage() is None)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_two_extension_modules_each_keep_the_old_memory(gpu, last):
+    extension = pytest.importorskip("fused_extension")
+    x = torch.ones(1, N)
+    views = [extension.transposed(x).numpy(), np.from_dlpack(tenure.from_dlpack(x))]
+    x.untyped_storage().resize_(0)
+    views = views[last]
+    tenure.synchronize()
+    following = sevens()
+    assert (views == 1).all()
+    assert all(each.eq(7).all() for each in following)

@@ -76,6 +76,35 @@ TEST_F(Patches, RefuseToGrowAnotherLibrarysSmallFillInto16BitsThatWouldGoWrong) 
   expect_fills(executable, large.subbuffer(0, 4096), one);
 }
 
+TEST_F(Patches, StayRightOnADriverWhoseUpdateResizesNoFill) {
+  if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver can be made to refuse";
+  setenv("SIMULATED_CUDA_UPDATE_KEEPS_FILL_SIZES", "1", 1);
+  const Buffer large = stream.allocate(4100);
+  const Buffer small = large.subbuffer(0, 128);
+  Graph graph(device);
+  const Node node = graph.fill(small, one);
+  const Executable executable = graph.instantiate();
+  expect_fills(executable, small, one);
+  EXPECT_TRUE(refuses([&] { executable.change(node).fill(large, one); }, {"16-bit"}));
+  for (const Buffer& part : {small, small, large, large}) {
+    const Batch scope(stream);
+    for (int i = 0; i < 4; ++i) stream.fill(part, one);
+  }
+  EXPECT_EQ(stream.download<std::uint16_t>(large), std::vector<std::uint16_t>(2050, one));
+  unsetenv("SIMULATED_CUDA_UPDATE_KEEPS_FILL_SIZES");
+}
+
+TEST_F(Patches, LetAProgrammaticNodeWithNoWaitTakeAKernelThatWaits) {
+  if (device.properties().architecture < 90) GTEST_SKIP() << "needs programmatic launches";
+  const Buffer word = ints({0});
+  Graph graph(device);
+  graph.launch(kernel("nothing"), {});
+  const Node node = graph.launch(kernel("locate"), {.programmatic = true}, word);
+  const Executable executable = graph.instantiate();
+  executable.change(node).launch(kernel("assign"), {.programmatic = true}, word, -7, 1);
+  EXPECT_EQ(after_replay(executable, word), Ints{-7});
+}
+
 TEST_F(Patches, MoveACopyAmongMappedMemoryOrAmongTheRestButNotBetweenThem) {
   const Buffer source = ints({7});
   const std::array mapped{device.memory(), device.create_virtual_memory(mebibyte),

@@ -121,7 +121,9 @@ PyObject* replace(PyObject* storage, PyObject* arguments, const Original& origin
   return bytes ? replace_held(storage, *bytes, original).release() : original();
 }
 
+/// Only the first extension module wraps them: a second wrapper would find the memory gone.
 inline void wrap_replacing_methods(PyObject* storage_type) {
+  if (!Hold::start_list(storage_type)) return;
   static constexpr char resize[] = "resize_";
   static constexpr char share_by_descriptor[] = "_share_fd_cpu_";
   static constexpr char share_by_name[] = "_share_filename_cpu_";
