@@ -58,10 +58,12 @@ class PinnedPool final : public Resource, detail::Expiring {
       lock.unlock();
       const std::uintptr_t chunk = new_chunk(size);
       if (chunk == 0) return nullptr;
-      schedule_expiry();
       lock.lock();
       range = {chunk, size, chunk};
       add_chunk(*range);
+      lock.unlock();
+      schedule_expiry();  // Only now, or an alarm could find nothing to wait for, and be the last.
+      lock.lock();
     }
     statistics_.used_bytes += size;
     Sort& sort = sort_of(size);

@@ -16,6 +16,21 @@ import :release;
 import :track;
 
 namespace tenure::detail {
+namespace {
+
+/// Work that failed has ended, but a wait for what `holder` held must still throw.
+void pass_failures_down(Owner& holder) noexcept try {
+  Points failed;
+  stamps_of(holder).for_each([&failed](const Stamps::Reading& stamp) {
+    if (stamp.timeline->failed(stamp.used)) failed.push_back({stamp.timeline, stamp.used});
+  });
+  if (failed.empty()) return;
+  for_each_edge(holder, [&failed](Owner& edge) { stamps_of(edge).add_uses(failed); });
+} catch (const std::bad_alloc&) {
+  report_current_exception();
+}
+
+}  // namespace
 
 struct Disposal::Use {
   /// Null if every use has finished.
@@ -86,6 +101,7 @@ Disposal::Use Disposal::find_unfinished_use() noexcept {
 /// False if the destructor may run: every use has finished, or is looked after in another way.
 bool Disposal::park_if_in_use() noexcept {
   const Release rule = owner_.kind().options().release;
+  if (rule == Release::at_drop) pass_failures_down(owner_);
   for (Use use = find_unfinished_use(); use.track; use = find_unfinished_use()) {
     if (rule == Release::at_drop && pass_stamps_down()) return false;
     if (rule == Release::in_order && use.alone) {

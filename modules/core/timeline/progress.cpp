@@ -2,6 +2,7 @@ module;
 #include <atomic>
 #include <cassert>
 #include <optional>
+#include <thread>
 module tenure.core;
 
 namespace tenure::detail {
@@ -23,7 +24,11 @@ void Progress::complete(Tick tick) noexcept {
 }
 
 bool Progress::fail(const DeviceError& error) noexcept {
-  if (failing_.exchange(true)) return false;
+  if (failing_.exchange(true)) {
+    // The caller goes on to complete the failed ticks, which the first must not count as successes.
+    while (!failed_) std::this_thread::yield();
+    return false;
+  }
   failure_ = error;
   last_success_ = completed_;
   failed_ = true;

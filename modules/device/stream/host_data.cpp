@@ -102,6 +102,7 @@ void download_staged(const Stream& stream, HostBytes<void> to, backend::Region f
     queue.synchronize();
   }
   wait_until_unused(stage);  // It tells the race check, and throws for an interrupted collective.
+  throw_batch_failure(queue);
   std::memcpy(to.data, stage.data(), to.bytes());
 }
 

@@ -92,6 +92,19 @@ TEST_F(Trap, HostWorkThatIsGivenAfterItIsKnownDoesNotRunEither) {
   });
 }
 
+TEST_F(Trap, AWaitForWhatAReplayUsedThrowsAlsoOnceTheExecutableHasGone) {
+  in_a_new_process([this] {
+    const Buffer result = pinned(1);
+    Graph graph(device);
+    graph.launch(kernel("crash"), {.retain = result});
+    Executable executable = graph.instantiate();
+    stream.launch(executable);
+    EXPECT_TRUE(fails([&] { stream.synchronize(); }));
+    executable = {};
+    EXPECT_TRUE(fails([&] { wait_until_unused(result); }));
+  });
+}
+
 TEST_F(Trap, AGpuBehindSkippedHostWorkIsNotLeftWaitingAndItsWaitThrows) {
   if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver can be made to fail";
   in_a_new_process([this] {
