@@ -271,8 +271,7 @@ void bind_dlpack(nb::module_& module) {
 
   module.def(
       "current_stream", [](nb::handle tensor) { return current_stream(tensor.ptr()); }, "tensor"_a,
-      "The current stream of the tensor's library: PyTorch, or one with DLPack's C exchange "
-      "table.");
+      "The current stream of the tensor's library: PyTorch, or one with DLPack's exchange table.");
   module.def(
       "empty_like",
       [](nb::handle like, nb::handle shape, nb::handle dtype) {

@@ -842,7 +842,7 @@ def from_dlpack(tensor: _Memory, /, *, consumer: Stream | None = None) -> Tensor
     """A view that any stream can use. Give `consumer` if that one is being captured."""
 
 def current_stream(tensor: _Producer) -> Stream:
-    """The current stream of the tensor's library: PyTorch, or one with DLPack's C exchange table."""
+    """The current stream of the tensor's library: PyTorch, or one with DLPack's exchange table."""
 
 def empty_like[T: _Producer](tensor: T, *, shape: _Dims | None = None, dtype: _DType = None) -> T:
     """A row-major tensor from the allocator of the tensor's own library."""

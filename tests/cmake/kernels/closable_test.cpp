@@ -1,5 +1,6 @@
 /// Kernels that nvcc has linked into a shared object.
 #include <dlfcn.h>
+#include <tenure/tenure.h>
 
 #include <filesystem>
 
@@ -35,7 +36,15 @@ TEST(ASharedObject, ThatUsesTheWrapperUnloadsWhenItIsClosed) {
   EXPECT_FALSE(is_loaded(built_object()));
 }
 
-using LinkedKernels = CudaTest;
+class LinkedKernels : public CudaTest {
+ protected:
+  /// The next look-up releases the kernels of the objects that have been closed.
+  void TearDown() override {
+    tenure_handle kernel = nullptr;
+    EXPECT_EQ(tenure_linked_find(this, 0, &kernel), TENURE_OK);
+    CudaTest::TearDown();
+  }
+};
 
 TEST_F(LinkedKernels, LaunchFromEachObjectThatIsOpenedWhereAnotherWas) {
   support::ScratchFolder folder;
