@@ -13,16 +13,6 @@ class Wrapper : public CudaTest {
   [[nodiscard]] cu::Kernel<Add> add() const {
     return cu::Code(to_c(compile_kernels())).kernel<Add>("add");
   }
-
-  static testing::AssertionResult throws(const std::function<void()>& action,
-                                         std::initializer_list<std::string_view> words) {
-    try {
-      action();
-    } catch (const cu::Error& error) {
-      return mentions(error.what(), words);
-    }
-    return testing::AssertionFailure() << "nothing was thrown";
-  }
 };
 
 TEST_F(Wrapper, LaunchesInBatchesAndGraphsOnTheModulesObjects) {
@@ -96,14 +86,14 @@ TEST_F(Wrapper, RefusesAtRunTimeWhatTypesCannotShow) {
   const cu::Stream queue(to_c(stream));
   const auto kernel = add();
   const cu::Tensor x = queue.empty<int>({n});
-  EXPECT_TRUE(throws([&] { queue.launch(kernel, {}, x, queue.empty<float>({n}), n); },
-                     {"float32", "int32"}));
-  EXPECT_TRUE(
-      throws([&] { queue.launch(kernel, {}, x, x, std::size_t{1} << 31U); }, {"does not fit"}));
-  EXPECT_TRUE(
-      throws([&] { queue.launch(kernel, {}, x.slice(0, 0, 4, 2), nullptr, 0); }, {"contiguous"}));
-  EXPECT_TRUE(throws([&] { (void)queue.download<float>(x); }, {"float32"}));
-  EXPECT_TRUE(throws([&] { cu::Stream().zero(x); }, {"null"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.launch(kernel, {}, x, queue.empty<float>({n}), n); },
+                                 {"float32", "int32"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.launch(kernel, {}, x, x, std::size_t{1} << 31U); },
+                                 {"does not fit"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.launch(kernel, {}, x.slice(0, 0, 4, 2), nullptr, 0); },
+                                 {"contiguous"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { (void)queue.download<float>(x); }, {"float32"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { cu::Stream().zero(x); }, {"null"}));
 }
 
 TEST_F(Wrapper, ParametersGiveOrderedStreamsTheirModes) {

@@ -17,16 +17,6 @@ testing::AssertionResult refused(tenure_status status,
   return mentions(tenure_error_message(), words);
 }
 
-testing::AssertionResult throws(const std::function<void()>& action,
-                                std::initializer_list<std::string_view> words) {
-  try {
-    action();
-  } catch (const cu::Error& error) {
-    return mentions(error.what(), words);
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
-
 class Refusals : public CudaTest {
  protected:
   /// The tests' kernels, without their source.
@@ -82,7 +72,7 @@ TEST_F(Refusals, TheWrapperPassesBitsAsIs) {
   const cu::Stream queue(to_c(stream));
   const auto saxpy = loaded<void(float, const float*, float*, int)>("saxpy");
   const cu::Tensor x = queue.upload(Ints{std::bit_cast<int>(1.0F)});
-  EXPECT_TRUE(throws([&] { queue.launch(saxpy, {}, 2, x, x, 1); }, {"int32", "as_is"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.launch(saxpy, {}, 2, x, x, 1); }, {"int32", "as_is"}));
   queue.launch(saxpy, {}, cu::as_is(std::bit_cast<int>(2.0F)), cu::as_is(cu::reads(x)),
                cu::as_is(x), 1);
   EXPECT_EQ(queue.download<int>(x), Ints{std::bit_cast<int>(3.0F)});
@@ -92,10 +82,12 @@ TEST_F(Refusals, TheWrapperChecksAlignmentWithoutTheSource) {
   const cu::Stream queue(to_c(stream));
   const cu::Buffer memory = queue.allocate(64);
   const auto vectors = loaded<void(Four*, const int*)>("read_late");
-  EXPECT_TRUE(throws([&] { queue.launch(vectors, {0}, memory.subbuffer(4, 16), memory); },
-                     {"argument 0", "aligned to 16"}));
-  EXPECT_TRUE(throws([&] { queue.launch(vectors, {0}, memory, memory.subbuffer(2, 4)); },
-                     {"argument 1", "aligned to 4"}));
+  EXPECT_TRUE(
+      refuses<cu::Error>([&] { queue.launch(vectors, {0}, memory.subbuffer(4, 16), memory); },
+                         {"argument 0", "aligned to 16"}));
+  EXPECT_TRUE(
+      refuses<cu::Error>([&] { queue.launch(vectors, {0}, memory, memory.subbuffer(2, 4)); },
+                         {"argument 1", "aligned to 4"}));
 }
 
 TEST_F(Refusals, TheWrapperLetsIntegersOfOneWidthMix) {
@@ -109,8 +101,8 @@ TEST_F(Refusals, TheWrapperRefusesATypeThatTheSourceContradicts) {
   const cu::Stream queue(to_c(stream));
   const auto wrong =
       cu::Code(to_c(compile_kernels())).kernel<void(int, const float*, float*, int)>("saxpy");
-  EXPECT_TRUE(throws([&] { queue.launch(wrong, {}, 2, nullptr, nullptr, 0); },
-                     {"signature has int32", "source has float32"}));
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.launch(wrong, {}, 2, nullptr, nullptr, 0); },
+                                 {"signature has int32", "source has float32"}));
 }
 
 TEST_F(Refusals, ABorrowedKernelsSignatureMustHaveEveryParameter) {
