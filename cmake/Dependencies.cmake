@@ -16,7 +16,7 @@ function(tenure_find_headers target header package)
 endfunction()
 
 # Only headers are taken from these: NVIDIA's libraries are opened at run time.
-tenure_find_headers(tenure_boost_headers boost/intrusive/list.hpp "Boost's headers")
+tenure_find_headers(tenure_boost_headers boost/asio/cancel_after.hpp "the headers of Boost 1.86")
 tenure_find_headers(tenure_dlpack_headers dlpack/dlpack.h "DLPack 1.3")
 tenure_find_headers(tenure_cuda_headers cuda.h "the CUDA 13 toolkit")
 tenure_find_headers(tenure_nvrtc_headers nvrtc.h "NVRTC from the CUDA 13 toolkit")

@@ -4,15 +4,14 @@ add_library(tenure::tenure ALIAS tenure)
 # Adds the current folder's module: what users import, what only its own units do, and those units.
 function(tenure_module)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "INTERFACE;INTERNAL;SOURCES")
-  # Interfaces are installed by module, whichever of its folders they are in, but for `backend`.
+  # Interfaces are installed in the folders that they have here.
   foreach(file IN LISTS arg_INTERFACE)
     cmake_path(ABSOLUTE_PATH file)
     cmake_path(GET file PARENT_PATH folder)
     cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE relative)
     string(MAKE_C_IDENTIFIER ${relative} set)
-    string(REGEX MATCH "^modules(/[a-z]+)?(/backend)?" installed ${relative})
     target_sources(tenure PUBLIC FILE_SET ${set} TYPE CXX_MODULES BASE_DIRS ${folder} FILES ${file})
-    set_property(TARGET tenure PROPERTY TENURE_FOLDER_OF_${set} ${installed})
+    set_property(TARGET tenure PROPERTY TENURE_FOLDER_OF_${set} ${relative})
   endforeach()
   target_sources(tenure
     PRIVATE FILE_SET internal TYPE CXX_MODULES BASE_DIRS ${PROJECT_SOURCE_DIR}/modules
@@ -20,7 +19,7 @@ function(tenure_module)
     PRIVATE ${arg_SOURCES})
 endfunction()
 
-foreach(module support core plugin tensor device dlpack graph compile communication c)
+foreach(module support locks core plugin inspection tensor device dlpack graph compile communication c)
   add_subdirectory(${module})
 endforeach()
 tenure_module(INTERFACE tenure.cppm)

@@ -1,4 +1,4 @@
-tenure_module(INTERFACE c.cppm INTERNAL object.cppm SOURCES code.cpp handles.cpp linked.cpp memory.cpp work.cpp)
+tenure_module(INTERFACE c.cppm INTERNAL object.cppm SOURCES handles.cpp kernels.cpp memory.cpp work.cpp)
 target_include_directories(tenure PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 install(DIRECTORY include/tenure TYPE INCLUDE COMPONENT development)
 

@@ -5,8 +5,6 @@ module;
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <chrono>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -19,7 +17,6 @@ module;
 #include <variant>
 #include <vector>
 
-#include "modules/support/empty.hpp"
 #include "modules/support/text.hpp"
 module tenure.c;
 
@@ -36,8 +33,8 @@ struct Failure {
   int code = 0;
 };
 
-/// It empties a thread's failure as the thread ends. A destructor would do so at `exit` too, before
-/// the handlers that may ask for it.
+/// The key empties a thread's failure when the thread ends. A destructor would do so at `exit` too,
+/// before the handlers that may ask for it.
 pthread_key_t failure_key() {
   static const pthread_key_t key = [] {
     pthread_key_t made{};
@@ -188,7 +185,7 @@ tenure_status tenure_own(void* value, void (*release)(void*), tenure_handle when
                          tenure_handle* owner) {
   if (owner != nullptr) *owner = nullptr;
   return guarded([&] {
-    // First, so that any failure releases it, and before that failure is noted.
+    // Taken first, so that any failure releases the value before the failure is recorded.
     std::shared_ptr<void> held(value, [release](void* owned) {
       if (release != nullptr) release(owned);
     });
@@ -247,8 +244,7 @@ tenure_status tenure_place_of(tenure_handle handle, tenure_place* place) {
   const auto find = [handle] {
     if (const auto* device = get_if<Device>(handle)) return device->place();
     if (const auto* stream = get_if<Stream>(handle)) return stream->device().place();
-    const backend::Region memory = region(handle, "handle");
-    return memory.buffer != nullptr ? memory.buffer->place() : memory.tensor->place();
+    return region(handle, "handle").span("get a place").place();
   };
   return guarded([&] {
     const Place found = find();

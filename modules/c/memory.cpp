@@ -7,7 +7,6 @@ module;
 #include <optional>
 #include <span>
 #include <utility>
-#include <variant>
 
 #include "modules/support/text.hpp"
 module tenure.c;

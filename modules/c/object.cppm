@@ -2,11 +2,9 @@
 module;
 #include <tenure/tenure.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <utility>
 #include <variant>
 module tenure.c:object;
@@ -46,7 +44,7 @@ tenure_status guarded(const Action& action) noexcept {
 [[noreturn]] void refuse_null(const char* parameter);
 [[noreturn]] void refuse_kind(const tenure_object* handle, const char* parameter,
                               const char* wanted);
-/// Of an alternative of `Value`.
+/// The name of an alternative of `Value`.
 const char* kind_name(std::size_t index) noexcept;
 
 template <class T>
@@ -82,7 +80,7 @@ T get_or_none(const tenure_object* handle, const char* parameter) {
   return handle != nullptr ? get<T>(handle, parameter) : T();
 }
 
-/// Of any kind but a scope.
+/// Takes any C handle except a batch or a capture.
 const Handle& any(const tenure_object* handle, const char* parameter);
 Handle any_or_none(const tenure_object* handle, const char* parameter);
 backend::Region region(const tenure_object* handle, const char* parameter);

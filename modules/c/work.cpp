@@ -7,10 +7,8 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <forward_list>
-#include <functional>
 #include <optional>
 #include <span>
-#include <variant>
 
 #include "modules/support/text.hpp"
 module tenure.c;
@@ -112,7 +110,7 @@ tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
       added.mode = mode_of(argument.mode);
       added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
     }
-    backend::launch(backend::Access::get(get<Stream>(stream, "stream"), "enqueue"),
+    backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"),
                     get<Kernel>(kernel, "kernel"), options_of(options),
                     {bound.data(), bound.size()});
   });
@@ -177,7 +175,7 @@ tenure_status tenure_lend(tenure_handle stream, void (*work)(void*, void*), void
     const auto call = given(work, "work");
     const Group uses{any_or_none(retain, "retain")};
     void* native = queue.native();
-    const detail::Loan loan(state_of(backend::Access::get(queue, "lend a stream")).batcher);
+    const backend::Batcher::Pause pause(backend::Handles::get(queue, "lend a stream").batcher());
     queue.enqueue({uses}, [](void*) {});  // The stream waits until they are ready.
     call(context, native);
     queue.enqueue({uses}, [](void*) {});

@@ -1,2 +1,5 @@
-tenure_module(INTERFACE backend.cppm communication.cppm communicator.cppm
-              SOURCES collectives.cpp communicator.cpp group.cpp launcher.cpp rendezvous.cpp)
+tenure_module(INTERFACE communication.cppm
+              SOURCES communicator.cpp group.cpp launcher.cpp rendezvous.cpp)
+# A program may have its own Asio, of another version, so this copy exports no symbol.
+set_source_files_properties(rendezvous.cpp TARGET_DIRECTORY tenure PROPERTIES COMPILE_OPTIONS
+                            "-fvisibility=hidden;-DBOOST_ASIO_DISABLE_VISIBILITY;-Os")

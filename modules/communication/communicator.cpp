@@ -1,15 +1,16 @@
-/// The ways to start a communicator.
+/// The ways to start a communicator, and what each collective needs of its arguments.
 module;
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <stop_token>
 #include <string>
 #include <utility>
 
 #include "modules/communication/launcher.hpp"
-#include "modules/communication/rendezvous.hpp"
 #include "modules/support/text.hpp"
 module tenure.communication;
 
@@ -26,7 +27,7 @@ auto service() {
 
 void require_gpu(const Device& device, const char* operation) {
   require_outside_callback(operation);
-  if (backend::Access::get(device, operation).place().space == Space::cuda) return;
+  if (backend::Handles::get(device, operation).place().space == Space::cuda) return;
   throw UsageError(text("{}: the host cannot take part; name a GPU", operation));
 }
 
@@ -95,7 +96,7 @@ int Communicator::rank() const { return static_cast<Rank&>(checked("get a rank")
 int Communicator::size() const { return static_cast<Rank&>(checked("count the ranks")).size; }
 
 Device Communicator::device() const {
-  return backend::Access::handle(static_cast<Rank&>(checked("get a device")).device);
+  return backend::Handles::wrap(static_cast<Rank&>(checked("get a device")).device);
 }
 
 Communicator Communicator::split(std::optional<int> color, int key) const {
@@ -114,5 +115,258 @@ Communicator Communicator::split(std::optional<int> color, int key) const {
 }
 
 void Communicator::abort() const { static_cast<Rank&>(checked("abort a communicator")).abort(); }
+
+namespace {
+
+using detail::Transfer;
+using Type = Transfer::Type;
+
+std::size_t bytes_of(const Tensor& tensor) { return tensor.layout().span_bytes(); }
+
+/// One call, while it is checked.
+class Call {
+ public:
+  Call(const char* operation, Type type, Owner& rank, const Stream& stream)
+      : operation_(operation), rank_(static_cast<detail::Rank&>(rank)), stream_(stream) {
+    transfer_.type = type;
+    transfer_.rank = &rank_;
+    const Place place = backend::Handles::get(stream, operation).device().place();
+    if (place != rank_.device.place()) {
+      refuse(text("the stream is on {}, but the communicator on {}", to_string(place),
+                  to_string(rank_.device.place())));
+    }
+    rank_.require_working();
+  }
+
+  [[noreturn]] void refuse(const std::string& cause) const {
+    throw UsageError(text("{}: {}", operation_, cause));
+  }
+
+  [[nodiscard]] bool is_self(int other) const noexcept { return other == rank_.index; }
+
+  void other(const char* role, int rank) {
+    if (rank < 0 || rank >= rank_.size) {
+      refuse(text("the {} is {}, but the ranks are 0 to {}", role, rank, rank_.size - 1));
+    }
+    transfer_.other = rank;
+  }
+
+  void peer(int rank) {
+    other("peer", rank);
+    if (is_self(rank) && !detail::CommunicationGroup::is_open()) {
+      refuse("the peer is this rank, which would wait for ever; send and receive in one group");
+    }
+  }
+
+  void reads(const Tensor& from) {
+    check("the source", from);
+    from_ = &from;
+    transfer_.from = from.data();
+  }
+
+  /// After `reads`.
+  void writes(const Tensor& to) {
+    check("the destination", to);
+    if (to.is_read_only()) refuse("the destination is read-only");
+    if (from_ != nullptr && to.dtype() != from_->dtype()) {
+      refuse(text("the source is {}, but the destination {}", to_string(from_->dtype()),
+                  to_string(to.dtype())));
+    }
+    to_ = &to;
+    transfer_.to = to.data();
+  }
+
+  void require_same_shape() const {
+    if (to_->shape() == from_->shape()) return;
+    refuse(text("the source has shape {}, but the destination {}", to_string(from_->shape()),
+                to_string(to_->shape())));
+  }
+
+  void require_parts(const Tensor& whole, const Tensor& part) const {
+    const Dims& all = whole.shape();
+    const Dims& one = part.shape();
+    const bool stacked = all.size() == one.size() + 1 && all[0] == rank_.size &&
+                         std::equal(one.begin(), one.end(), all.begin() + 1);
+    const bool joined = all.size() == one.size() && !all.empty() && all[0] % rank_.size == 0 &&
+                        all[0] / rank_.size == one[0] &&
+                        std::equal(one.begin() + 1, one.end(), all.begin() + 1);
+    if (!stacked && !joined) {
+      refuse(text("shape {} is not {} parts of shape {}, on a new first axis or along the first",
+                  to_string(all), rank_.size, to_string(one)));
+    }
+    require_whole_bytes(part.size());
+    const auto* own_place = static_cast<std::byte*>(whole.data()) + rank_.index * bytes_of(part);
+    if (part.data() != own_place) require_apart("the part must be this rank's place in the whole");
+  }
+
+  /// Gives the bytes of each.
+  [[nodiscard]] std::size_t cut_into_parts(const Tensor& tensor) const {
+    if (tensor.rank() == 0 || tensor.shape()[0] % rank_.size != 0) {
+      refuse(text("the first axis of shape {} cannot be cut into {} equal parts",
+                  to_string(tensor.shape()), rank_.size));
+    }
+    require_whole_bytes(tensor.size() / rank_.size);
+    return bytes_of(tensor) / rank_.size;
+  }
+
+  void require_apart(const char* unless) const {
+    const auto to = reinterpret_cast<std::uintptr_t>(to_->data());
+    const auto from = reinterpret_cast<std::uintptr_t>(from_->data());
+    if (to >= from + bytes_of(*from_) || from >= to + bytes_of(*to_)) return;
+    refuse(text("the source and the destination overlap; {}", unless));
+  }
+
+  void require_same_or_apart() const {
+    require_same_shape();
+    if (to_->data() != from_->data()) require_apart("they must be the same elements, or apart");
+  }
+
+  /// `count` is as in `Transfer`.
+  void submit(std::size_t count) {
+    transfer_.count = count;
+    if (count != 0) detail::submit(stream_, transfer_, to_, from_);
+  }
+
+  void submit_reduction(std::int64_t elements, Reduction reduction) {
+    if (reduction > Reduction::average) refuse("the reduction is not one of tenure::Reduction");
+    transfer_.reduction = reduction;
+    transfer_.dtype = reduced_as(from_->dtype(), reduction);
+    const int each = from_->dtype().bits / transfer_.dtype.bits;
+    for (const Tensor* tensor : {to_, from_}) {
+      if (tensor != nullptr &&
+          reinterpret_cast<std::uintptr_t>(tensor->data()) % (transfer_.dtype.bits / 8) != 0) {
+        refuse("a tensor's address is not a multiple of its elements' size");
+      }
+    }
+    submit(static_cast<std::size_t>(elements * each));
+  }
+
+ private:
+  void check(const char* role, const Tensor& tensor) const {
+    if (!tensor) refuse(text("{} is an empty handle", role));
+    if (!tensor.is_contiguous()) {
+      refuse(text("{} is {}, which is not contiguous; use stream.contiguous", role,
+                  to_string(tensor)));
+    }
+    const Place place = tensor.place();
+    if (place.space == Space::host ||
+        (place.space == Space::cuda && place != rank_.device.place())) {
+      refuse(text("{} is on {}, but the communicator on {}; copy it there", role, to_string(place),
+                  to_string(rank_.device.place())));
+    }
+  }
+
+  void require_whole_bytes(std::int64_t elements) const {
+    if (elements % 8 * from_->dtype().storage_bits() % 8 == 0) return;
+    refuse(text("a part of {} {} elements is no whole number of bytes", elements,
+                to_string(from_->dtype())));
+  }
+
+  [[nodiscard]] DType reduced_as(DType given, Reduction reduction) const {
+    using namespace dtype;
+    constexpr std::array native{float32,
+                                bfloat16,
+                                float16,
+                                float64,
+                                int8,
+                                uint8,
+                                int32,
+                                uint32,
+                                int64,
+                                uint64,
+                                DType{.code = DType::Code::float8_e4m3fn, .bits = 8},
+                                DType{.code = DType::Code::float8_e5m2, .bits = 8}};
+    if (std::ranges::find(native, given) != native.end()) return given;
+    if (given == boolean) {
+      if (reduction == Reduction::min || reduction == Reduction::max) return uint8;
+      refuse("bool can be reduced only by min, which is 'all', and max, which is 'any'");
+    }
+    if (given == complex64 || given == complex128) {
+      if (reduction == Reduction::sum || reduction == Reduction::average) {
+        return given == complex64 ? float32 : float64;
+      }
+      refuse(text("{} can be reduced only by sum and average", to_string(given)));
+    }
+    refuse(text("NCCL cannot reduce {}; convert it to a float, or an integer of 8, 32 or 64 bits",
+                to_string(given)));
+  }
+
+  const char* operation_;
+  detail::Rank& rank_;
+  const Stream& stream_;
+  Transfer transfer_;
+  const Tensor* to_ = nullptr;
+  const Tensor* from_ = nullptr;
+};
+
+}  // namespace
+
+void Communicator::all_reduce(const Stream& stream, const Tensor& to, const Tensor& from,
+                              Reduction reduction) const {
+  Call call("all_reduce", Type::all_reduce, checked("all_reduce"), stream);
+  call.reads(from);
+  call.writes(to);
+  call.require_same_or_apart();
+  call.submit_reduction(from.size(), reduction);
+}
+
+void Communicator::reduce(const Stream& stream, const Tensor& to, const Tensor& from, int root,
+                          Reduction reduction) const {
+  Call call("reduce", Type::reduce, checked("reduce"), stream);
+  call.other("root", root);
+  call.reads(from);
+  if (call.is_self(root)) {
+    call.writes(to);
+    call.require_same_or_apart();
+  }
+  call.submit_reduction(from.size(), reduction);
+}
+
+void Communicator::broadcast(const Stream& stream, const Tensor& tensor, int root) const {
+  Call call("broadcast", Type::broadcast, checked("broadcast"), stream);
+  call.other("root", root);
+  call.is_self(root) ? call.reads(tensor) : call.writes(tensor);
+  call.submit(bytes_of(tensor));
+}
+
+void Communicator::all_gather(const Stream& stream, const Tensor& whole, const Tensor& part) const {
+  Call call("all_gather", Type::all_gather, checked("all_gather"), stream);
+  call.reads(part);
+  call.writes(whole);
+  call.require_parts(whole, part);
+  call.submit(bytes_of(part));
+}
+
+void Communicator::reduce_scatter(const Stream& stream, const Tensor& part, const Tensor& whole,
+                                  Reduction reduction) const {
+  Call call("reduce_scatter", Type::reduce_scatter, checked("reduce_scatter"), stream);
+  call.reads(whole);
+  call.writes(part);
+  call.require_parts(whole, part);
+  call.submit_reduction(part.size(), reduction);
+}
+
+void Communicator::all_to_all(const Stream& stream, const Tensor& to, const Tensor& from) const {
+  Call call("all_to_all", Type::all_to_all, checked("all_to_all"), stream);
+  call.reads(from);
+  call.writes(to);
+  call.require_same_shape();
+  call.require_apart("give it a destination of its own");
+  call.submit(call.cut_into_parts(from));
+}
+
+void Communicator::send(const Stream& stream, const Tensor& from, int peer) const {
+  Call call("send", Type::send, checked("send"), stream);
+  call.peer(peer);
+  call.reads(from);
+  call.submit(bytes_of(from));
+}
+
+void Communicator::receive(const Stream& stream, const Tensor& to, int peer) const {
+  Call call("receive", Type::receive, checked("receive"), stream);
+  call.peer(peer);
+  call.writes(to);
+  call.submit(bytes_of(to));
+}
 
 }  // namespace tenure

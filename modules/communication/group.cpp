@@ -5,15 +5,13 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <iterator>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "modules/communication/conflicts.hpp"
 #include "modules/support/per_process.hpp"
 #include "modules/support/text.hpp"
 module tenure.communication;
@@ -21,32 +19,63 @@ module tenure.communication;
 namespace tenure::detail {
 namespace {
 
-using Uses = std::array<Handle, 3>;
+/// Finds two calls of a group that touch the same bytes, where at least one writes them.
+class GroupAccesses {
+ public:
+  struct Range {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    std::size_t call;
+  };
+
+  struct Conflict {
+    std::size_t writer;
+    std::size_t other;
+    bool other_writes;
+  };
+
+  void read(Range range) { reads_.push_back(range); }
+  /// One call's writes must not overlap each other.
+  void write(Range range) {
+    if (range.begin != range.end) writes_.push_back(range);
+  }
+
+  [[nodiscard]] std::optional<Conflict> find_conflict() {
+    std::ranges::sort(writes_, {}, &Range::begin);
+    const auto overlap = std::ranges::adjacent_find(
+        writes_, [](const Range& first, const Range& next) { return next.begin < first.end; });
+    if (overlap != writes_.end()) return Conflict{overlap[0].call, overlap[1].call, true};
+    // The writes are disjoint, so their ends are sorted too.
+    for (const Range& read : reads_) {
+      for (auto write = std::ranges::upper_bound(writes_, read.begin, {}, &Range::end);
+           write != writes_.end() && write->begin < read.end; ++write) {
+        if (write->call != read.call) return Conflict{write->call, read.call, false};
+      }
+    }
+    return {};
+  }
+
+ private:
+  std::vector<Range> reads_;
+  std::vector<Range> writes_;
+};
 
 /// A transfer in a group.
 struct Pending {
   Ref<backend::Stream> stream;
   Transfer transfer;
-  Uses uses;
+  std::vector<backend::Access> accesses;
+  /// Keeps the accesses' owners alive.
+  std::vector<Handle> owners;
   bool captured;
 };
 
-/// Modes cost an owner each, so they are given only where something follows them.
-Uses uses_of(Rank& rank, const Tensor* to, const Tensor* from, bool with_modes) {
-  Uses uses{Handle::share(rank)};
-  if (with_modes) uses[0] = mark(uses[0], {.mode = Mode::nothing});
-  if (to != nullptr) uses[1] = with_modes ? Handle(writes(*to)) : Handle(*to);
-  if (from != nullptr) uses[2] = with_modes ? Handle(reads(*from)) : Handle(*from);
-  return uses;
-}
-
 template <class Function>
-void enqueue(backend::Stream& stream, std::span<Owner* const> uses, Function work) {
-  const backend::Foreign foreign{
-      .enqueue = [](void* function, void*) { (*static_cast<Function*>(function))(); },
-      .context = &work};
-  stream.submit({.operation = foreign, .uses = uses});
-  expect_waiters(stream);  // So that the time limit does not count the work behind it.
+void enqueue(backend::Stream& stream, std::span<const backend::Access> accesses, Function work) {
+  const auto on_stream = [&work](void* /*native*/) { work(); };
+  stream.submit({backend::Foreign::of(on_stream), accesses});
+  // So that the time limit does not count the work behind the transfer.
+  detail::Track::of(stream).request(detail::Track::fence_first);
 }
 
 /// Whether a rank receives from itself the very bytes that it sends itself, which NCCL leaves
@@ -104,7 +133,7 @@ void require_independent(std::span<const Transfer> transfers) {
 void submit_together(std::span<const Pending> pending) {
   struct Share {
     backend::Stream* stream;
-    std::vector<Owner*> uses{};
+    std::vector<backend::Access> accesses{};
   };
   std::vector<Share> shares;
   std::vector<Transfer> transfers;
@@ -117,19 +146,17 @@ void submit_together(std::span<const Pending> pending) {
     transfers.push_back(each.transfer);
     auto share = std::ranges::find(shares, each.stream.get(), &Share::stream);
     if (share == shares.end()) share = shares.insert(share, {.stream = each.stream.get()});
-    for (const Handle& use : each.uses) {
-      if (use) share->uses.push_back(use.owner());
-    }
+    share->accesses.insert(share->accesses.end(), each.accesses.begin(), each.accesses.end());
   }
   require_independent(transfers);
   // Only one stream can be locked. Each other waits for its tensors first, and is stamped after.
   const auto touch_others = [&] {
     for (const Share& share : std::span(shares).subspan(1))
-      enqueue(*share.stream, share.uses, [] {});
+      enqueue(*share.stream, share.accesses, [] {});
   };
   touch_others();
   try {
-    enqueue(*shares[0].stream, shares[0].uses, [&] { transfers[0].rank->issue(transfers); });
+    enqueue(*shares[0].stream, shares[0].accesses, [&] { transfers[0].rank->issue(transfers); });
   } catch (...) {
     touch_others();  // Some of it may have been queued.
     throw;
@@ -138,7 +165,7 @@ void submit_together(std::span<const Pending> pending) {
   for (const Transfer& transfer : transfers) transfer.rank->require_working();
 }
 
-/// One thread's.
+/// One thread's open groups.
 struct OpenGroups {
   int depth = 0;
   std::vector<Pending> pending;
@@ -147,13 +174,13 @@ struct OpenGroups {
 /// Not a `thread_local`: Python may end a group on another thread, as it closes a generator, and a
 /// destructor may communicate after the thread's variables have gone.
 struct AllGroups {
-  std::mutex mutex;
+  Mutex<Lock::leaf> mutex;
   std::map<std::uint64_t, OpenGroups> by_thread;
 };
 
 AllGroups& all_groups() { return support::per_process<AllGroups>(); }
 
-/// Unlike a thread's id, it is never used again.
+/// Unlike a thread's id, this number is never used again.
 std::uint64_t thread_number() {
   static std::atomic<std::uint64_t> last{0};
   thread_local const std::uint64_t mine = ++last;
@@ -162,12 +189,13 @@ std::uint64_t thread_number() {
 
 /// Ends a group of `thread`, with no more than `kept` transfers left. The outermost gives those.
 std::vector<Pending> leave_group(std::uint64_t thread, std::size_t kept) {
-  const DeferralScope deferral;
+  std::vector<Pending> dropped;  // Outlives the lock.
   const std::scoped_lock lock(all_groups().mutex);
   const auto found = all_groups().by_thread.find(thread);
   if (found == all_groups().by_thread.end()) return {};  // It began before a fork.
   OpenGroups& open = found->second;
-  open.pending.resize(std::min(kept, open.pending.size()));
+  for (; open.pending.size() > kept; open.pending.pop_back())
+    dropped.push_back(std::move(open.pending.back()));
   if (--open.depth > 0) return {};
   return std::move(all_groups().by_thread.extract(found).mapped().pending);
 }
@@ -175,26 +203,28 @@ std::vector<Pending> leave_group(std::uint64_t thread, std::size_t kept) {
 }  // namespace
 
 void submit(const Stream& stream, const Transfer& given, const Tensor* to, const Tensor* from) {
-  backend::Stream& queue = backend::Access::get(stream, "communicate");
+  backend::Stream& queue = backend::Handles::get(stream, "communicate");
   Transfer transfer = given;
   transfer.queue = queue.queue();
-  const OrderState& order = state_of(queue).order;
-  Uses uses = uses_of(*transfer.rank, to, from, order.ordered || order.has_capture || checking);
+  std::array<backend::Access, 3> room{backend::untouched(*transfer.rank)};
+  std::size_t count = 1;
+  if (to != nullptr) room[count++] = {to->owner(), extent_of(*to, Mode::writes)};
+  if (from != nullptr) room[count++] = {from->owner(), extent_of(*from, Mode::reads)};
+  const std::span accesses = std::span(room).first(count);
   if (CommunicationGroup::is_open()) {
-    const bool captured = queue.is_capturing();
+    Pending call{Ref<backend::Stream>::share(queue),
+                 transfer,
+                 {accesses.begin(), accesses.end()},
+                 {},
+                 queue.is_capturing()};
+    for (const backend::Access& each : accesses) call.owners.push_back(Handle::share(*each.owner));
     const std::scoped_lock lock(all_groups().mutex);
     if (const auto open = all_groups().by_thread.find(thread_number());
         open != all_groups().by_thread.end()) {
-      return open->second.pending.push_back(
-          {Ref<backend::Stream>::share(queue), transfer, std::move(uses), captured});
+      return open->second.pending.push_back(std::move(call));
     }
   }
-  std::array<Owner*, 3> owners{};
-  std::size_t count = 0;
-  for (const Handle& use : uses) {
-    if (use) owners[count++] = use.owner();
-  }
-  enqueue(queue, {owners.data(), count}, [&] { transfer.rank->issue({&transfer, 1}); });
+  enqueue(queue, accesses, [&] { transfer.rank->issue({&transfer, 1}); });
   // A failure that came before the stamps has not seen this work, and so tells no wait of it.
   transfer.rank->require_working();
 }

@@ -1,7 +1,11 @@
-/// What torchrun, mpirun and srun tell the processes that they start.
+/// What torchrun, mpirun and srun tell the processes that they start, and how those processes meet.
 #pragma once
 
+#include <chrono>
+#include <cstddef>
 #include <cstdint>
+#include <span>
+#include <stop_token>
 #include <string>
 
 namespace tenure::launch {
@@ -23,5 +27,10 @@ struct Job {
 
 Job this_job();
 int local_rank();
+
+/// Rank 0 hands `id` to every other rank, whose `id` is filled. Throws `Unavailable`, saying who or
+/// what is missing, if that is not over by the deadline, or when `stop` asks.
+void share_id(const Job& job, std::span<std::byte> id,
+              std::chrono::steady_clock::time_point deadline, const std::stop_token& stop);
 
 }  // namespace tenure::launch

@@ -2,26 +2,23 @@
 /// first, so a stranger on one of those is sent nothing. Every message has a fixed size:
 ///
 ///     rank 0: the greeting    the other: the greeting and its rank    rank 0: the id
-#include "modules/communication/rendezvous.hpp"
-
-#include <netdb.h>
-#include <netinet/in.h>
-#include <poll.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <fcntl.h>
 
 #include <algorithm>
-#include <cerrno>
+#include <boost/asio/cancel_after.hpp>
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/v6_only.hpp>
+#include <boost/asio/read.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
 #include <cstdint>
-#include <list>
-#include <memory>
 #include <set>
 #include <string>
-#include <system_error>
-#include <thread>
-#include <utility>
 #include <vector>
 
+#include "modules/communication/launcher.hpp"
 #include "modules/support/text.hpp"
 
 import tenure.core;
@@ -29,9 +26,13 @@ import tenure.core;
 namespace tenure::launch {
 namespace {
 
+namespace asio = boost::asio;
 using namespace std::chrono_literals;
+using asio::ip::tcp;
 using Clock = std::chrono::steady_clock;
+using NetworkError = boost::system::system_error;
 
+constexpr const char* loopback = "127.0.0.1";
 constexpr int ports = 8;
 /// For one exchange, so that a silent stranger holds nobody up for long.
 constexpr auto patience = 2s;
@@ -51,11 +52,6 @@ struct Answer {
   std::int64_t rank = 0;
 };
 
-template <class T>
-std::span<std::byte> bytes_of(T& message) {
-  return std::as_writable_bytes(std::span(&message, 1));
-}
-
 int port_of(const Job& job, int attempt) {
   return job.port + ports <= 65535 ? job.port + 1 + attempt : job.port - 1 - attempt;
 }
@@ -67,90 +63,48 @@ std::string where(const Job& job) {
               job.host.empty() ? "this machine's loopback address" : "'" + job.host + "'");
 }
 
-int milliseconds_until(Clock::time_point deadline) {
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-  return static_cast<int>(std::clamp<std::int64_t>(left.count(), 0, 1000));
+/// Asio's own sockets would pass to a program that this process starts, which would keep the port.
+int open_socket(tcp protocol) {
+  const int made = socket(protocol.family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
+  return made >= 0 ? made : throw NetworkError(errno, boost::system::system_category());
 }
 
-/// It never blocks.
-class Socket {
- public:
-  explicit Socket(int descriptor) noexcept : descriptor_(descriptor) {}
-  static Socket open(int family) noexcept {
-    return Socket(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  }
-  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  ~Socket() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
-  [[nodiscard]] int get() const noexcept { return descriptor_; }
-
-  /// Messages are far smaller than a new socket's buffer, so they go whole or not at all.
-  [[nodiscard]] bool send(std::span<const std::byte> message) const {
-    return ::send(descriptor_, message.data(), message.size(), MSG_NOSIGNAL) == std::ssize(message);
-  }
-
-  /// Takes what has come, and leaves `rest` as what has not. False if no more will.
-  [[nodiscard]] bool receive_some(std::span<std::byte>& rest) const {
-    const ssize_t got = recv(descriptor_, rest.data(), rest.size(), 0);
-    if (got > 0) rest = rest.subspan(got);
-    return got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
-  }
-
-  [[nodiscard]] bool receive(std::span<std::byte> message, Clock::time_point deadline) const {
-    while (!message.empty() && Clock::now() < deadline) {
-      pollfd wanted{.fd = descriptor_, .events = POLLIN, .revents = 0};
-      if (poll(&wanted, 1, milliseconds_until(deadline)) > 0 && !receive_some(message)) break;
-    }
-    return message.empty();
-  }
-
- private:
-  int descriptor_;
-};
-
-using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-/// Null if the name is not known. With no host it gives the addresses to listen on.
-Addresses resolve(const char* host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = AI_PASSIVE;
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(host, std::to_string(port).c_str(), &hints, &found);
-  return {error == 0 ? found : nullptr, freeaddrinfo};
+void rethrow(const std::exception_ptr& error) {
+  if (error) std::rethrow_exception(error);
 }
 
-constexpr const char* loopback = "127.0.0.1";
+void run(asio::io_context& io, Clock::time_point deadline, const std::stop_token& stop) {
+  const std::stop_callback on_stop(stop, [&io] { io.stop(); });
+  io.run_until(deadline);
+}
 
 /// One for each family of addresses that the machine has, all on one port.
-std::vector<Socket> listen_for(const Job& job) {
-  int error = 0;
+std::vector<tcp::acceptor> listen_for(asio::io_context& io, const Job& job) {
+  std::vector<asio::ip::address> addresses{asio::ip::address_v4::any(),
+                                           asio::ip::address_v6::any()};
+  if (job.host.empty()) addresses = {asio::ip::make_address(loopback)};
+  boost::system::error_code error;
   for (int attempt = 0; attempt < ports; ++attempt) {
-    const Addresses all = resolve(job.host.empty() ? loopback : nullptr, port_of(job, attempt));
-    std::vector<Socket> listeners;
-    error = 0;
-    for (const addrinfo* each = all.get(); each != nullptr && error != EADDRINUSE;
-         each = each->ai_next) {
-      Socket listener = Socket::open(each->ai_family);
-      const int on = 1;
-      setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-      if (each->ai_family == AF_INET6) {
-        setsockopt(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, &on, sizeof on);
-      }
-      if (bind(listener.get(), each->ai_addr, each->ai_addrlen) == 0 &&
-          listen(listener.get(), SOMAXCONN) == 0) {
+    std::vector<tcp::acceptor> listeners;
+    error = {};
+    for (const asio::ip::address& address : addresses) {
+      try {
+        const tcp::endpoint endpoint(address, static_cast<std::uint16_t>(port_of(job, attempt)));
+        tcp::acceptor listener(io, endpoint.protocol(), open_socket(endpoint.protocol()));
+        listener.set_option(tcp::acceptor::reuse_address(true));
+        if (address.is_v6()) listener.set_option(asio::ip::v6_only(true));
+        listener.bind(endpoint);
+        listener.listen();
         listeners.push_back(std::move(listener));
-      } else {
-        error = errno;
+      } catch (const NetworkError& failure) {
+        if (error != asio::error::address_in_use) error = failure.code();
       }
     }
-    if (!listeners.empty() && error != EADDRINUSE) return listeners;
+    if (!listeners.empty() && error != asio::error::address_in_use) return listeners;
   }
   throw Unavailable(
       text("start a communicator: rank 0 can listen on none of {}: {}; choose another MASTER_PORT",
-           where(job), std::generic_category().message(error)));
+           where(job), error.message()));
 }
 
 [[noreturn]] void report_missing(const Job& job, const std::set<std::int64_t>& missing) {
@@ -167,80 +121,81 @@ std::vector<Socket> listen_for(const Job& job) {
       missing.size(), job.size, where(job), names, std::ssize(missing) > named ? " and more" : ""));
 }
 
-/// Someone who has been greeted.
-struct Caller {
-  Socket socket;
-  Clock::time_point deadline = Clock::now() + patience;
-  Answer answer{};
-  std::span<std::byte> rest = bytes_of(answer);
-};
-
 void serve(const Job& job, std::span<const std::byte> id, Clock::time_point deadline,
            const std::stop_token& stop) {
-  constexpr std::size_t most_callers = 128;
-  const std::vector<Socket> listeners = listen_for(job);
-  Greeting greeting{.protocol = magic, .token = job.token};
+  constexpr int most_callers = 128;
+  const Greeting greeting{.protocol = magic, .token = job.token};
   std::set<std::int64_t> missing;
   for (int rank = 1; rank < job.size; ++rank) missing.insert(missing.end(), rank);
-  std::list<Caller> callers;
-  while (!missing.empty()) {
-    if (Clock::now() >= deadline) report_missing(job, missing);
-    std::vector<pollfd> wanted;
-    const auto watch = [&](const Socket& socket) { wanted.push_back({socket.get(), POLLIN, 0}); };
-    for (const Caller& caller : callers) watch(caller.socket);
-    if (callers.size() < most_callers) std::ranges::for_each(listeners, watch);
-    poll(wanted.data(), wanted.size(), milliseconds_until(deadline));
-    if (stop.stop_requested()) report_missing(job, missing);
-
-    for (auto caller = callers.begin(); caller != callers.end();) {
-      const bool open = caller->socket.receive_some(caller->rest);
-      const auto [echo, rank] = caller->answer;
-      // One whose id was lost on the way may come again.
-      if (caller->rest.empty() && echo == greeting && rank > 0 && rank < job.size &&
-          caller->socket.send(id)) {
-        missing.erase(rank);
-      }
-      const bool stays = open && !caller->rest.empty() && Clock::now() < caller->deadline;
-      caller = stays ? std::next(caller) : callers.erase(caller);
-    }
-    for (const Socket& listener : listeners) {
-      while (callers.size() < most_callers) {
-        Socket accepted(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-        if (accepted.get() < 0) break;
-        if (accepted.send(bytes_of(greeting))) callers.emplace_back(std::move(accepted));
+  asio::io_context io;
+  std::vector<tcp::acceptor> listeners = listen_for(io, job);
+  const auto greet_callers = [&](tcp::acceptor& listener) -> asio::awaitable<void> {
+    while (!missing.empty()) {
+      try {
+        tcp::socket caller = co_await listener.async_accept();
+        fcntl(caller.native_handle(), F_SETFD, FD_CLOEXEC);
+        asio::write(caller, asio::buffer(&greeting, sizeof greeting));
+        Answer answer;
+        co_await asio::async_read(caller, asio::buffer(&answer, sizeof answer),
+                                  asio::cancel_after(patience));
+        // A rank whose id was lost on the way may come again.
+        if (answer.greeting != greeting || answer.rank <= 0 || answer.rank >= job.size) continue;
+        asio::write(caller, asio::buffer(id.data(), id.size()));
+        missing.erase(answer.rank);
+      } catch (const NetworkError&) {  // NOLINT(bugprone-empty-catch): a real rank tries again.
       }
     }
+    io.stop();
+  };
+  for (tcp::acceptor& listener : listeners) {
+    for (int i = 0; i < most_callers; ++i) asio::co_spawn(io, greet_callers(listener), rethrow);
   }
+  run(io, deadline, stop);
+  if (!missing.empty()) report_missing(job, missing);
 }
 
-bool ask(const Job& job, const addrinfo& address, std::span<std::byte> id,
-         Clock::time_point deadline) {
-  const Socket socket = Socket::open(address.ai_family);
-  if (connect(socket.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
-    return false;
-  }
+/// Returns false unless rank 0 is at `endpoint`.
+asio::awaitable<bool> ask(const Job& job, tcp::endpoint endpoint, std::span<std::byte> id) try {
+  tcp::socket socket(co_await asio::this_coro::executor, endpoint.protocol(),
+                     open_socket(endpoint.protocol()));
+  co_await socket.async_connect(endpoint, asio::cancel_after(patience));
   Answer answer{.greeting = {}, .rank = job.rank};
-  return socket.receive(bytes_of(answer.greeting), std::min(deadline, Clock::now() + patience)) &&
-         answer.greeting == Greeting{.protocol = magic, .token = job.token} &&
-         socket.send(bytes_of(answer)) && socket.receive(id, deadline);
+  co_await asio::async_read(socket, asio::buffer(&answer.greeting, sizeof answer.greeting),
+                            asio::cancel_after(patience));
+  if (answer.greeting != Greeting{.protocol = magic, .token = job.token}) co_return false;
+  asio::write(socket, asio::buffer(&answer, sizeof answer));
+  co_await asio::async_read(socket, asio::buffer(id.data(), id.size()));
+  co_return true;
+} catch (const NetworkError&) {
+  co_return false;
 }
 
 void fetch(const Job& job, std::span<std::byte> id, Clock::time_point deadline,
            const std::stop_token& stop) {
   bool resolved = false;
-  for (auto pause = 5ms; Clock::now() < deadline && !stop.stop_requested();
-       pause = std::min(2 * pause, 250ms)) {
-    for (int attempt = 0; attempt < ports; ++attempt) {
-      const Addresses all =
-          resolve(job.host.empty() ? loopback : job.host.c_str(), port_of(job, attempt));
-      if (!all) break;  // A machine that is still starting may get its name later.
-      resolved = true;
-      for (const addrinfo* each = all.get(); each != nullptr; each = each->ai_next) {
-        if (ask(job, *each, id, deadline)) return;
+  bool found = false;
+  asio::io_context io;
+  const auto search = [&]() -> asio::awaitable<void> {
+    for (auto pause = 5ms;; pause = std::min(2 * pause, 250ms)) {
+      // A machine that is still starting may get its name later.
+      boost::system::error_code unknown;
+      const auto hosts = tcp::resolver(io).resolve(job.host.empty() ? loopback : job.host, "0",
+                                                   tcp::resolver::numeric_service, unknown);
+      resolved |= !unknown;
+      for (int attempt = 0; attempt < ports; ++attempt) {
+        for (tcp::endpoint endpoint : hosts) {
+          endpoint.port(static_cast<std::uint16_t>(port_of(job, attempt)));
+          found = co_await ask(job, endpoint, id);
+          if (found) co_return;
+        }
       }
+      asio::steady_timer timer(io, pause);
+      co_await timer.async_wait();
     }
-    std::this_thread::sleep_for(pause);
-  }
+  };
+  asio::co_spawn(io, search(), rethrow);
+  run(io, deadline, stop);
+  if (found) return;
   throw Unavailable(text(
       "start a communicator: rank {} did not find rank 0 on {} within start_timeout{}. Check that "
       "it has started, and that all ranks have the same MASTER_ADDR, MASTER_PORT and number of "
@@ -251,8 +206,10 @@ void fetch(const Job& job, std::span<std::byte> id, Clock::time_point deadline,
 }  // namespace
 
 void share_id(const Job& job, std::span<std::byte> id, Clock::time_point deadline,
-              const std::stop_token& stop) {
+              const std::stop_token& stop) try {
   job.rank == 0 ? serve(job, id, deadline, stop) : fetch(job, id, deadline, stop);
+} catch (const NetworkError& error) {
+  throw Unavailable(text("start a communicator: {}", error.code().message()));
 }
 
 }  // namespace tenure::launch

@@ -11,7 +11,6 @@ export module tenure.compile:backend;
 
 import tenure.plugin;
 import :code;
-import :options;
 
 export namespace tenure::backend {
 
@@ -46,7 +45,7 @@ inline constexpr std::string_view syntax_only = "-fdevice-syntax-only";
 /// same contents, or is still missing.
 class Dependencies {
  public:
-  /// Call it, before compiling, for every path that the compiler might try. Empty if no file is
+  /// Call this, before compiling, for every path that the compiler might try. Empty if no file is
   /// there.
   virtual std::optional<std::string> read(const std::string& path) = 0;
   /// The result depends on something that cannot be watched, and must not be reused.

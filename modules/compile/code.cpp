@@ -7,7 +7,7 @@ module;
 #include <cstddef>
 #include <filesystem>
 #include <functional>
-#include <map>
+#include <initializer_list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -63,6 +63,24 @@ bool write_file(const std::string& given, std::string_view bytes) {
 
 }  // namespace
 
+Strings::Strings() noexcept = default;
+Strings::Strings(std::initializer_list<detail::AnyString> items) {
+  for (const detail::AnyString& item : items) push_back(item.value);
+}
+
+Strings::Strings(std::vector<std::string> items) noexcept
+    : std::vector<std::string>(std::move(items)) {}
+
+Target::Target(const Device& gpu)
+    : device(gpu), architecture(text("sm_{}", gpu.properties().architecture)) {
+  if (gpu.place().space == Space::host) {
+    throw UsageError(
+        "compile for the host: it has no kernels; give a GPU, or a name such as sm_90");
+  }
+}
+
+Target::Target(Device gpu, std::string_view name) : device(std::move(gpu)), architecture(name) {}
+
 CompileError::~CompileError() = default;
 
 CodeOwner::CodeOwner(std::string code_name, Format code_format, backend::CompilerOutput code,
@@ -100,9 +118,7 @@ Library CodeOwner::library(const Device& chosen) {
       lacks_runtime ? on.load(link({handle(Ref<CodeOwner>::share(*this))}, {.target = on}).bytes())
                     : on.load(bytes_of(output.bytes));
   loaded.set_label(name);
-  detail::LibraryFacts& facts = *facts_of(backend::Access::get(loaded, "load code"));
-  facts.infer = [all = types()](const std::string& kernel) { return all->of_kernel(kernel); };
-  facts.is_const = [all = types()](const std::string& variable) { return all->is_const(variable); };
+  backend::Handles::get(loaded, "load code").info()->set_source(types());
   if (sources) loaded.keep_alive(sources);
   // If another thread was first, its library is the one that everybody gets.
   const std::scoped_lock lock(mutex_);

@@ -5,5 +5,3 @@ export import tenure.device;
 export import :backend;
 export import :cache;
 export import :code;
-export import :options;
-export import :source;

@@ -4,7 +4,6 @@ module;
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
@@ -12,7 +11,6 @@ module;
 #include <cstdint>
 #include <cstdio>
 #include <ctime>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>

@@ -4,8 +4,10 @@
 module;
 #include <algorithm>
 #include <array>
+#include <cctype>
+#include <charconv>
 #include <cstddef>
-#include <map>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,27 +18,302 @@ module;
 #include <utility>
 #include <vector>
 
-#include "modules/compile/declarations.hpp"
-#include "modules/support/source_name.hpp"
+#include "modules/support/names.hpp"
+#include "modules/support/text.hpp"
 module tenure.compile;
 
 import :internal;
 
 namespace tenure {
+
+/// Questions about types, which ride along with a compile of CUDA C++.
+///
+/// Asks the compiler for types. Templates are appended to the source, which turn each parameter
+/// into a number, and the numbers are read from the mangled name of a kernel that is only declared.
+/// The compiled code is the same as without them.
+class Probe {
+ public:
+  /// A variable is answered for as if it were a kernel that takes its address.
+  enum class Subject : std::uint8_t { kernel, variable };
+
+  Probe();
+
+  /// For an expression that must compile. The answer is filed under `name`.
+  void ask(const std::string& expression, const std::string& name, Subject subject);
+  /// For a qualified name that the source need not declare.
+  void ask_of_name(const std::string& name, Subject subject);
+
+  /// Returns the source with the questions, and adds their names to `options`.
+  [[nodiscard]] std::string add_to(std::string_view source, CompileOptions& options) const;
+  /// Moves the answers from the output's symbols to its types.
+  void take_answers(backend::CompilerOutput& output) const;
+
+  [[nodiscard]] static bool appears_in(std::string_view log);
+  /// Looks an answer up. The types of several outputs may be joined end to end.
+  [[nodiscard]] static std::optional<Signature> find(std::string_view types,
+                                                     const std::string& name);
+
+ private:
+  std::string text_;
+  /// Each name expression, and the name that it asks about.
+  std::vector<std::pair<std::string, std::string>> questions_;
+};
+
 namespace {
 
+/// A number has a byte each for the dtype's code and bits, the form, and flags. Then come 16 bits
+/// each for the alignment and the size. It follows the user's macros, so all its names are
+/// reserved.
+constexpr std::string_view templates = R"(
+
+#line 1 "__tenure_probe"
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+namespace __tenure {
+typedef unsigned long long __word;
+template <__word __n> struct __is { static const __word __value = __n; };
+template <class __T, bool = __is_enum(__T)> struct __dtype : __is<3> {};
+template <class __T> struct __dtype<__T, true> : __dtype<__underlying_type(__T)> {};
+#define __TENURE_DTYPE(__type, __code, __bytes) \
+  template <> struct __dtype<__type, false> : __is<__code | 8 * __bytes << 8> {};
+#define __TENURE_INTEGERS(__type)                    \
+  __TENURE_DTYPE(signed __type, 0, sizeof(__type))   \
+  __TENURE_DTYPE(unsigned __type, 1, sizeof(__type))
+__TENURE_INTEGERS(char) __TENURE_INTEGERS(short) __TENURE_INTEGERS(int) __TENURE_INTEGERS(long)
+__TENURE_INTEGERS(long long)
+__TENURE_DTYPE(char, (char(-1) > 0), 1) __TENURE_DTYPE(bool, 6, 1)
+__TENURE_DTYPE(float, 2, 4) __TENURE_DTYPE(double, 2, 8) __TENURE_DTYPE(::__half, 2, 2)
+__TENURE_DTYPE(::__nv_bfloat16, 4, 2)
+__TENURE_DTYPE(::__nv_fp8_e4m3, 10, 1) __TENURE_DTYPE(::__nv_fp8_e5m2, 12, 1)
+
+template <class __T, class = void> struct __aligned : __is<0> {};
+template <class __T> struct __aligned<__T, decltype(void(sizeof(__T)))> : __is<alignof(__T)> {};
+template <> struct __aligned<void, void> : __is<0> {};
+template <class __T> struct __element : __is<__dtype<__T>::__value | 1 << 24 | __aligned<__T>::__value << 32> {};
+template <class __T> struct __element<const __T> : __is<__element<__T>::__value & ~(1ULL << 24)> {};
+template <class __T> struct __element<volatile __T> : __element<__T> {};
+template <class __T> struct __element<const volatile __T> : __element<const __T> {};
+
+template <class __T, class = void> struct __parameter
+    : __is<__dtype<__T>::__value | (__dtype<__T>::__value == 3 && (__is_class(__T) || __is_union(__T))) << 25> {};
+template <class __T> struct __parameter<__T*, void> : __is<__element<__T>::__value | 1 << 16> {};
+template <class __T> struct __parameter<__T, decltype(void((typename __T::strided_element*)0))>
+    : __is<__element<typename __T::strided_element>::__value | 2 << 16> {};
+
+template <__word...> struct __list {};
+struct __unknown {};
+struct __reader {
+  template <class... __T> static __device__
+  __list<(__parameter<__T>::__value | __word(sizeof(__T)) << 48)...> __kernel(void (*)(__T...));
+  template <class __T> static __device__ __list<__parameter<__T*>::__value> __variable(__T&);
+};
+template <class> __global__ void __probe();
+}
+)";
+
+/// Makes "::a::b::name" mean something even if the source does not declare it. A qualified look-up
+/// follows a using-directive only if it finds nothing else.
+std::string stand_in_for(std::string_view name) {
+  const std::size_t end = name.find("::");
+  if (end == std::string_view::npos)
+    return text("namespace __absent {{ enum {{ {} }}; }} using namespace __absent;", name);
+  return text("namespace {} {{ {} }}", name.substr(0, end), stand_in_for(name.substr(end + 2)));
+}
+
+Signature read_signature(std::string_view mangled) {
+  std::vector<Parameter> parameters;
+  for (std::size_t at = mangled.find("Ly"); at != std::string_view::npos;
+       at = mangled.find("Ly", at + 1)) {
+    std::uint64_t word = 0;
+    std::from_chars(mangled.data() + at + 2, mangled.data() + mangled.size(), word);
+    const auto byte = [word](unsigned index) {
+      return static_cast<std::uint8_t>(word >> 8 * index);
+    };
+    parameters.push_back({.form = static_cast<Parameter::Form>(byte(2)),
+                          .dtype = {.code = static_cast<DType::Code>(byte(0)), .bits = byte(1)},
+                          .size = word >> 48U,
+                          .writes = (byte(3) & 1U) != 0,
+                          .alignment = word >> 32U & 0xffffU,
+                          .is_record = (byte(3) & 2U) != 0});
+  }
+  return Signature(std::move(parameters));
+}
+
+}  // namespace
+
+Probe::Probe() : text_(templates) {}
+
+void Probe::ask_of_name(const std::string& name, Subject subject) {
+  text_ += stand_in_for(name) + '\n';
+  ask("::" + name, name, subject);
+}
+
+void Probe::ask(const std::string& expression, const std::string& name, Subject subject) {
+  // For an overloaded name, or anything of another sort, the second of these is chosen.
+  text_ += text(
+      "namespace __tenure {{\n"
+      "template <class __R> __device__ auto __ask{0}(int) -> decltype(__R::{1}({2}));\n"
+      "template <class> __device__ __unknown __ask{0}(...);\n"
+      "}}\n",
+      questions_.size(), subject == Subject::kernel ? "__kernel" : "__variable", expression);
+  questions_.emplace_back(
+      text("__tenure::__probe<decltype(__tenure::__ask{}<__tenure::__reader>(0))>",
+           questions_.size()),
+      name);
+}
+
+std::string Probe::add_to(std::string_view source, CompileOptions& options) const {
+  for (const auto& [question, name] : questions_) options.names.push_back(question);
+  return std::string(source) + text_;
+}
+
+void Probe::take_answers(backend::CompilerOutput& output) const {
+  for (const auto& [question, name] : questions_) {
+    const std::string answer = output.symbols.at(question);
+    output.symbols.erase(question);
+    if (answer.find("__unknown") != std::string::npos) continue;
+    // One of the option `names` may be spelt in any way, so its symbol gives the name.
+    const auto symbol = output.symbols.find(name);
+    const bool is_listed = symbol != output.symbols.end();
+    output.types += text("\n{}\t{}", is_listed ? name_in_source(symbol->second) : name, answer);
+  }
+}
+
+bool Probe::appears_in(std::string_view log) {
+  return log.find("__tenure_probe") != std::string_view::npos ||
+         log.find("__tenure::") != std::string_view::npos;
+}
+
+std::optional<Signature> Probe::find(std::string_view types, const std::string& name) {
+  const std::string key = text("\n{}\t", name);
+  const std::size_t at = types.find(key);
+  if (at == std::string_view::npos) return {};
+  types.remove_prefix(at + key.size());
+  return read_signature(types.substr(0, types.find('\n')));
+}
+
+namespace {
+
+/// Qualified names, such as "ns::scale".
+struct Declarations {
+  std::set<std::string> kernels;
+  /// Variables that are both `__device__` and const.
+  std::set<std::string> constants;
+};
+
+using std::string_view;
+using Tokens = std::vector<string_view>;
+
+bool in_word(unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }
+
+/// The length of a literal or directive, up to an `end` that has no backslash before it. Neither
+/// goes past the end of its line.
+std::size_t length_up_to(string_view rest, char end) {
+  std::size_t at = 1;
+  while (at < rest.size() && rest[at] != end && rest[at] != '\n') at += rest[at] == '\\' ? 2 : 1;
+  return at + 1;
+}
+
+/// Whether a kernel or variable could have this name.
+bool is_name(string_view word) {
+  constexpr auto keywords =
+      std::to_array<string_view>({"alignas", "asm", "auto", "const", "decltype", "noexcept",
+                                  "operator", "requires", "sizeof", "throw", "void"});
+  return in_word(word[0]) && (word[0] < '0' || word[0] > '9') && !word.starts_with("__") &&
+         std::ranges::count(keywords, word) == 0;
+}
+
+bool has(const Tokens& statement, string_view word) {
+  return std::ranges::count(statement, word) != 0;
+}
+
+/// The last name before parentheses. An earlier one is a macro for an attribute.
+string_view kernel_in(const Tokens& statement) {
+  string_view name;
+  for (auto at = std::ranges::find(statement, "__global__"); at != statement.end(); ++at) {
+    if (*at == "(" && is_name(at[-1])) name = at[-1];
+  }
+  return name;
+}
+
+string_view constant_in(const Tokens& statement) {
+  if (!has(statement, "const") && !has(statement, "constexpr")) return {};
+  for (auto at = std::ranges::find(statement, "__device__"); at != statement.end(); ++at) {
+    if (*at == "(" && !at[-1].starts_with("__") && at[-1] != "alignas") return {};  // A function.
+    if (*at == "[" || *at == "=") return is_name(at[-1]) ? at[-1] : string_view();
+  }
+  return {};
+}
+
+/// What a brace after this statement adds to qualified names: "a::b::", or "::" in an unnamed
+/// namespace, or nothing.
+std::string scope_of(const Tokens& statement) {
+  const auto keyword = std::ranges::find(statement, "namespace");
+  if (keyword == statement.end()) return {};
+  std::string scope;
+  for (auto at = keyword + 1; at != statement.end(); ++at) scope += *at;
+  return scope + "::";
+}
+
+std::vector<string_view> tokens_of(string_view source) {
+  Tokens tokens;
+  for (string_view rest = source; !rest.empty();) {
+    std::size_t length = 1;
+    if (rest.starts_with("/*")) {
+      length = std::min(rest.find("*/", 2), rest.size()) + 2;
+    } else if (rest.starts_with("//") || rest[0] == '#') {
+      length = length_up_to(rest, '\n');
+    } else if (rest[0] == '"' || rest[0] == '\'') {
+      length = length_up_to(rest, rest[0]);
+    } else if (static_cast<unsigned char>(rest[0]) > ' ') {
+      length = std::max<std::size_t>(std::ranges::find_if_not(rest, in_word) - rest.begin(), 1);
+      tokens.push_back(rest.substr(0, length));
+    }
+    rest.remove_prefix(std::min(length, rest.size()));
+  }
+  return tokens;
+}
+
+/// Adds what CUDA C++ seems to declare. The text is not preprocessed, so some names may be wrong,
+/// and some missing.
+void guess_declarations(string_view source, Declarations& found) {
+  std::vector<std::string> scopes;
+  const auto add = [&](std::set<std::string>& names, string_view name) {
+    if (name.empty() || std::ranges::count(scopes, "::") != 0) return;
+    std::string qualified;
+    for (const std::string& scope : scopes) qualified += scope;
+    names.insert(qualified.append(name));
+  };
+  // The statement's tokens, without those in parentheses.
+  Tokens statement;
+  int depth = 0;
+  for (const string_view token : tokens_of(source)) {
+    if (depth == 0) statement.push_back(token);
+    depth = std::max(depth + (token == "(" ? 1 : token == ")" ? -1 : 0), 0);
+    if (depth != 0 || (token != "{" && token != "}" && token != ";")) continue;
+    statement.pop_back();
+    add(found.kernels, kernel_in(statement));
+    add(found.constants, constant_in(statement));
+    if (token == "{") scopes.push_back(scope_of(statement));
+    if (token == "}" && !scopes.empty()) scopes.pop_back();
+    statement.clear();
+  }
+}
+
 Probe probe_for(std::string_view source, const CompileOptions& options) {
-  support::Declarations guessed;
-  support::guess_declarations(source, guessed);
-  for (const Header& header : options.headers) support::guess_declarations(header.text, guessed);
+  Declarations guessed;
+  guess_declarations(source, guessed);
+  for (const Header& header : options.headers) guess_declarations(header.text, guessed);
   Probe probe;
   std::set<std::string_view> listed;
   for (const std::string& expression : options.names) {
     probe.ask(expression, expression, Probe::Subject::kernel);
-    for (const std::string_view word : support::tokens_of(expression)) listed.insert(word);
+    for (const std::string_view word : tokens_of(expression)) listed.insert(word);
   }
   const auto ask = [&](std::string_view name, Probe::Subject subject) {
-    // Its stand-in would make an expression that has the same word ambiguous.
+    // A stand-in for this name would make any expression with the same word ambiguous.
     if (!listed.contains(name.substr(name.rfind(':') + 1)))
       probe.ask_of_name(std::string(name), subject);
   };
@@ -114,9 +391,10 @@ Types::Types(std::string known, CudaSources sources, const std::vector<std::stri
   for (const std::string& name : ambiguous) nameable_.erase(name);
 }
 
-std::optional<Signature> Types::of_kernel(const std::string& symbol) {
+std::optional<Signature> Types::signature_of(const std::string& symbol) {
   const std::string name = name_in_source(symbol);
   if (!nameable_.contains(name)) return {};
+  const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);
   if (!Probe::find(known_, name)) complete(name);
   return Probe::find(known_, name);
@@ -129,6 +407,7 @@ bool Types::is_const(const std::string& variable) {
 }
 
 std::string Types::all() {
+  const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);
   for (const std::string& name : nameable_) {
     if (!asked_for_all_ && !Probe::find(known_, name)) complete(name);

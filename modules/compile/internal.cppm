@@ -1,8 +1,6 @@
 module;
 #include <unistd.h>
 
-#include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -20,8 +18,6 @@ import tenure.device;
 import :backend;
 import :cache;
 import :code;
-import :options;
-import :source;
 
 namespace tenure {
 
@@ -64,9 +60,9 @@ std::string read_file(const std::string& path);
 struct WatchedFile {
   /// A missing folder ends in a slash, and stands for everything below it.
   std::string path{};
-  /// Of its contents. Empty if it is missing.
+  /// The hash of the contents. Empty if the file is missing.
   std::string hash{};
-  /// Its inode, size and times, if they are old enough that any write would change them.
+  /// The file's inode, size and times, if they are old enough that any write would change them.
   std::string stamp{};
 
   [[nodiscard]] bool unchanged() const;
@@ -90,32 +86,6 @@ class Watch final : public backend::Dependencies {
   bool trusted_ = true;
 };
 
-// store.cpp
-
-/// The entries on disk. Any number of processes share them, with no lock.
-class Store {
- public:
-  /// Without `create`, a folder that does not exist yet is empty.
-  Store(const CacheOptions& options, bool create);
-
-  [[nodiscard]] std::optional<std::string> get(const std::string& key) const;
-  void put(const std::string& key, std::string_view contents) const;
-  void measure(CacheStatistics& statistics) const;
-  void clear() const;
-
- private:
-  struct Item;
-
-  [[nodiscard]] int open_folder(const CacheOptions& options, bool create);
-  [[nodiscard]] std::vector<Item> list() const;
-  void make_room(std::size_t bytes) const;
-
-  std::string path_;
-  std::size_t limit_;
-  std::string problem_;
-  Descriptor folder_;
-};
-
 // cache.cpp
 
 /// What is done on a miss, in place of `compiler.run`.
@@ -126,20 +96,6 @@ using Job = backend::CompilerOutput (*)(backend::Compiler& compiler,
 backend::CompilerOutput run_cached(backend::Compiler& compiler,
                                    std::span<const backend::CompilerInput> inputs,
                                    const CompileOptions& options, Job job);
-
-// options.cpp
-
-/// The work that one `compile` or `link` does, which decides the options that it can honour.
-struct Stages {
-  bool preprocesses = false;
-  /// Optimises intermediate code, and writes PTX from it.
-  bool optimizes = false;
-  /// Turns PTX into machine code.
-  bool assembles = false;
-  bool links = false;
-};
-
-void check_options(const CompileOptions& options, Stages stages, std::string_view operation);
 
 // source.cpp
 
@@ -167,37 +123,6 @@ class DebugFiles {
 backend::CompilerOutput run_cuda_compiler(const std::string& name, const std::string& source,
                                           const CompileOptions& options);
 
-// probe.cpp
-
-/// Questions about types, which ride along with a compile of CUDA C++.
-class Probe {
- public:
-  /// A variable is answered for as if it were a kernel that takes its address.
-  enum class Subject : std::uint8_t { kernel, variable };
-
-  Probe();
-
-  /// For an expression that must compile. The answer is filed under `name`.
-  void ask(const std::string& expression, const std::string& name, Subject subject);
-  /// For a qualified name that the source need not declare.
-  void ask_of_name(const std::string& name, Subject subject);
-
-  /// Returns the source with the questions, and adds their names to `options`.
-  [[nodiscard]] std::string add_to(std::string_view source, CompileOptions& options) const;
-  /// Moves the answers from the output's symbols to its types.
-  void take_answers(backend::CompilerOutput& output) const;
-
-  [[nodiscard]] static bool appears_in(std::string_view log);
-  /// Looks an answer up. The types of several outputs may be joined end to end.
-  [[nodiscard]] static std::optional<Signature> find(std::string_view types,
-                                                     const std::string& name);
-
- private:
-  std::string text_;
-  /// Each name expression, and the name that it asks about.
-  std::vector<std::pair<std::string, std::string>> questions_;
-};
-
 // inference.cpp
 
 /// The qualified name of a kernel's or variable's symbol.
@@ -208,7 +133,8 @@ backend::CompilerOutput compile_with_types(backend::Compiler& compiler,
                                            std::span<const backend::CompilerInput> inputs,
                                            const CompileOptions& options, Watch& watch);
 
-/// What a second pass needs. It holds no device, since that device's libraries hold it.
+/// What a second pass needs. The source holds no device, since the device's libraries hold the
+/// source.
 struct CudaSource {
   std::string name;
   std::string text;
@@ -220,12 +146,12 @@ struct CudaSource {
 using CudaSources = std::vector<std::shared_ptr<const CudaSource>>;
 
 /// The types in one piece of code. For a kernel that is not `known`, it runs the compiler again.
-class Types {
+class Types final : public backend::SourceInfo {
  public:
   Types(std::string known, CudaSources sources, const std::vector<std::string>& kernels);
 
-  [[nodiscard]] std::optional<Signature> of_kernel(const std::string& symbol);
-  [[nodiscard]] bool is_const(const std::string& variable);
+  [[nodiscard]] std::optional<Signature> signature_of(const std::string& symbol) override;
+  [[nodiscard]] bool is_const(const std::string& variable) override;
   /// See `backend::types_of`.
   [[nodiscard]] std::string all();
 
@@ -236,7 +162,7 @@ class Types {
   /// The names that mean exactly one of the kernels.
   std::set<std::string> nameable_;
 
-  std::mutex mutex_;
+  detail::Mutex<detail::Lock::kernel_types> mutex_;
   std::string known_;
   std::set<std::string> asked_;
   bool asked_for_all_ = false;
@@ -266,7 +192,7 @@ class CodeOwner final : public Owner {
  private:
   void for_each_owner(const Visitor& visit) const override;
 
-  mutable std::mutex mutex_;  // For snapshots, so no owner is made or released under it.
+  mutable detail::Mutex<detail::Lock::members> mutex_;
   std::map<const Owner*, Library> libraries_;
   std::shared_ptr<Types> types_;
 };

@@ -1,33 +1,23 @@
 /// Devices, streams, events, memory and kernels, and the interfaces that back ends implement.
+///
+/// The folders are layers, and each uses only those before it: command, code, order, backend,
+/// memory, api.
 export module tenure.device;
 
-export import tenure.plugin;
+export import tenure.inspection;
 export import tenure.tensor;
 export import :arguments;
-export import :backend.access;
-export import :backend.batcher;
-export import :backend.code;
-export import :backend.copier;
 export import :backend.device;
 export import :backend.stream;
-export import :batch;
 export import :buffer;
+export import :code;
 export import :command;
-export import :conversion;
-export import :core_dump;
-export import :event;
-export import :exit;
-export import :expiry;
-export import :handle;
-export import :host_data;
+export import :device;
 export import :kernel;
-export import :managed;
 export import :memory;
-export import :extent;
+export import :memory_kinds;
+export import :options;
 export import :order;
-export import :reuse;
-export import :sharing;
 export import :signature;
 export import :stream;
-export import :tensor_map;
 export import :vocabulary;

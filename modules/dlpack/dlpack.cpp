@@ -54,9 +54,7 @@ void lend(const Tensor& tensor) {
   if (!tensor || tensor.size() == 0) return;
   const Layout& layout = tensor.layout();
   const std::byte* lowest = static_cast<const std::byte*>(tensor.data()) + layout.lowest_byte();
-  if (detail::note_lent_memory(*tensor.owner(), lowest, layout.span_bytes())) {
-    detail::note_lent(tensor);
-  }
+  detail::note_lent_memory(*tensor.owner(), {lowest, layout.span_bytes()});
 }
 
 template <class Managed>
@@ -69,13 +67,13 @@ Managed* with_deleter(Managed& managed) noexcept {
 
 void detail::fence_export(backend::Exported& exported) {
   require_outside_callback("delete an exported tensor");
-  backend::Stream& consumer = backend::Access::get(exported.consumer, "delete an exported tensor");
+  backend::Stream& consumer = backend::Handles::get(exported.consumer, "delete an exported tensor");
   // In a capture, `retain` serves only the graph. The consumer may also have queued work before the
   // capture began, unless it has had the tensor only within it.
   if (exported.capture == 0 || exported.capture != consumer.capture_id()) {
-    hold_for_earlier_work(consumer, exported.tensor);
+    Track::of(consumer).hold_for_earlier_work(exported.tensor);
   }
-  order_export(consumer, exported.tensor, false);
+  consumer.order_export(exported.tensor, false);
   exported.consumer.retain(exported.tensor);
   exported.fenced = true;
 }

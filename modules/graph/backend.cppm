@@ -46,7 +46,7 @@ struct DTypeOf<Condition> {
 
 namespace backend {
 
-/// The same in a graph's clones.
+/// Names a node, and its copies in the graph's clones.
 struct NodeId {
   std::uint32_t index = 0;
   std::uint32_t serial = 0;
@@ -128,16 +128,13 @@ class Graph : public Owner, public Changeable {
   Device& device_;
 };
 
-class Capture : public Recorder {
+class GraphCapture : public Capture {
  public:
-  /// Ends the capture, whether it returns or throws.
-  virtual Ref<Graph> end() = 0;
-  virtual void abandon() noexcept = 0;
-  /// See `CaptureOptions`. It is called just after the capture has begun, and may do nothing.
-  inline virtual void reuse_memory() {}
+  /// The captured graph. Call this once, after `end`.
+  virtual Ref<Graph> graph() = 0;
 
  protected:
-  using Recorder::Recorder;
+  using Capture::Capture;
 };
 
 /// The service "graph.cuda".
@@ -145,7 +142,8 @@ class Graphs : public Service {
  public:
   /// Adopts `native`, unless it is null.
   virtual Ref<Graph> create(Device& device, void* native) = 0;
-  virtual Ref<Capture> begin_capture(Stream& stream) = 0;
+  /// The capture has not begun yet. See `CaptureOptions` for `reuse_memory`.
+  virtual Ref<GraphCapture> create_capture(Stream& stream, bool reuse_memory) = 0;
 
  protected:
   using Service::Service;

@@ -21,4 +21,20 @@ class Backoff {
   int rounds_ = 0;
 };
 
+/// Calls `done` until it returns true, with a `Backoff` between the calls.
+template <class Done>
+void wait_until(const Done& done) {
+  for (Backoff backoff; !done();) backoff.pause();
+}
+
+/// Like `wait_until`, but gives up after `limit`, and then returns false.
+template <class Done>
+bool wait_within(std::chrono::duration<double> limit, const Done& done) {
+  const auto start = std::chrono::steady_clock::now();
+  for (Backoff backoff; !done(); backoff.pause()) {
+    if (std::chrono::steady_clock::now() - start >= limit) return false;
+  }
+  return true;
+}
+
 }  // namespace tenure::support

@@ -14,6 +14,11 @@ std::string text(fmt::format_string<T...> format, T&&... arguments) {
   return vtext(format.str, fmt::make_format_args(arguments...));
 }
 
+/// The message for an operation on an empty handle.
+inline std::string empty_handle(const char* operation) {
+  return std::string(operation) + ": the handle is empty; it was default-constructed or moved from";
+}
+
 }  // namespace tenure::support
 
 using tenure::support::text;

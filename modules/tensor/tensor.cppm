@@ -2,8 +2,6 @@
 export module tenure.tensor;
 
 export import tenure.core;
-export import :dims;
 export import :dtype;
 export import :layout;
-export import :place;
 export import :view;

@@ -10,13 +10,12 @@ module;
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 export module tenure.tensor:view;
 
 import tenure.core;
-import :dims;
 import :dtype;
 import :layout;
-import :place;
 
 export namespace tenure {
 
@@ -26,11 +25,13 @@ void note_exclusive_managed_access(const void* domain);
 /// Waits for those, if the memory is managed.
 void prepare_host_access(Place place);
 
-/// For the race check.
+/// Set while the race check is on, which must know when the host is given the address of memory.
+extern std::atomic<void (*)(Owner& owner, MemoryRange memory, bool writes)> host_access_check;
+
 inline void note_host_access(const Handle& memory, const volatile void* data, std::size_t bytes,
                              bool writes) {
-  if (!checking) return;
-  watcher.load()->accessed(*memory.owner(), {const_cast<const void*>(data), bytes}, writes);
+  const auto check = host_access_check.load();
+  if (check != nullptr) check(*memory.owner(), {const_cast<const void*>(data), bytes}, writes);
 }
 
 /// The values of a temporary, which must last through `for (float v : make().values<float>())`.
@@ -56,6 +57,19 @@ class HeldValues : public std::span<T> {
  private:
   Handle memory_;
 };
+
+// Memory that crosses to and from other libraries: see foreign_memory.cpp.
+
+/// Says that another library has been given this memory of `owner`. From now on, work on an owner
+/// that is made over the memory, such as the import of the library's view, counts as work on
+/// `owner` in waits.
+void note_lent_memory(Owner& owner, MemoryRange memory);
+/// The beginning and the end of all that `owner` has lent. The end is zero if that is nothing.
+[[nodiscard]] std::pair<std::uintptr_t, std::uintptr_t> lent_range(Owner& owner) noexcept;
+/// Says that `owner`, which states no `memory_range`, keeps this memory alive.
+void note_adopted(Owner& owner, MemoryRange memory);
+[[nodiscard]] std::vector<MemoryRange> adopted_memory(Owner& owner);
+
 }  // namespace detail
 
 struct MemoryOptions {
@@ -106,7 +120,7 @@ class Tensor : public Handle {
   [[nodiscard]] inline bool is_read_only() const noexcept { return options_.read_only; }
   /// The address of the first element. It keeps nothing alive.
   [[nodiscard]] inline void* data() const noexcept { return *this ? data_ : nullptr; }
-  /// The same as `data`: `tensor.native<CUdeviceptr>()`.
+  /// Returns `data()` as a `T`: `tensor.native<CUdeviceptr>()`.
   template <class T = void*>
   [[nodiscard]] T native() const {
     (void)checked("get a native handle");
@@ -152,7 +166,7 @@ class Tensor : public Handle {
     detail::note_host_access(*this, data_, layout_.span_bytes(), !std::is_const_v<T>);
     return {static_cast<T*>(data_), static_cast<std::size_t>(size())};
   }
-  /// Of a temporary, a span that keeps the memory alive.
+  /// For a temporary tensor, returns a span that keeps the memory alive.
   template <class T>
   [[nodiscard]] detail::HeldValues<T> values() const&& {
     return {values<T>(), *this};
@@ -179,7 +193,7 @@ class Tensor : public Handle {
   MemoryOptions options_;
 };
 
-/// Its dtype, shape and place: "float32 [2, 3] on cuda:0". Strides follow if it has gaps.
+/// The dtype, shape and place: "float32 [2, 3] on cuda:0". Strides follow if there are gaps.
 std::string to_string(const Tensor& tensor);
 
 }  // namespace tenure

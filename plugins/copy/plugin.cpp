@@ -1,11 +1,7 @@
 /// Strided copies and fills on a GPU, as launches of built-in kernels.
 #include <algorithm>
-#include <array>
-#include <cstddef>
-#include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
 #include <mutex>
 #include <span>
 #include <string>
@@ -105,8 +101,10 @@ class Copier final : public backend::Copier {
     const long long tiles = arrange_in_tiles(plan);
     const long long blocks =
         std::clamp((plan.units + per_block - 1) / per_block, 1LL, largest_grid);
-    const backend::Argument argument{
-        .value = &plan, .size = sizeof plan, .form = Parameter::Form::value, .uses = copy.uses};
+    const backend::Argument argument{.value = &plan,
+                                     .size = sizeof plan,
+                                     .form = Parameter::Form::value,
+                                     .retained = copy.retained};
     backend::launch(sink, tiles != 0 ? kernels.tiles : kernels.units,
                     {.grid = tiles != 0 ? tiles : blocks, .block = block_threads}, {&argument, 1});
   }
@@ -123,13 +121,13 @@ class Copier final : public backend::Copier {
     const std::scoped_lock loading(loading_);
     const auto found = std::ranges::find(loaded_, &device, &Kernels::device);
     if (found != loaded_.end()) return *found;
-    const Library library = load_kernels(backend::Access::handle(device));
+    const Library library = load_kernels(backend::Handles::wrap(device));
     const Kernels kernels{&device, library.kernel("copy_units"), library.kernel("copy_tiles")};
     const std::scoped_lock lock(mutex_);
     return loaded_.emplace_back(kernels);
   }
 
-  /// It is called from a release, so the kernels go after the locks have.
+  /// Called from a release, so the kernels are released only after the unlock.
   void unload(const backend::Device* device) {
     const std::scoped_lock lock(loading_, mutex_);
     std::erase_if(loaded_, [&](const Kernels& kernels) { return kernels.device == device; });
@@ -144,8 +142,8 @@ class Copier final : public backend::Copier {
   }
 
   Kind lease_kind_;
-  std::mutex loading_;
-  mutable std::mutex mutex_;  // For snapshots, so no owner is made or released under it.
+  detail::Mutex<detail::Lock::kernel_loading> loading_;
+  mutable detail::Mutex<detail::Lock::members> mutex_;
   std::vector<Kernels> loaded_;
 };
 

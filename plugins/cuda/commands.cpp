@@ -1,12 +1,14 @@
-/// Launches, copies and fills, as calls to the driver.
+/// Commands, as calls to the driver.
 module;
 #include <cuda.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <variant>
 
-#include "modules/support/source_name.hpp"
+#include "modules/support/names.hpp"
+#include "modules/support/overloaded.hpp"
 module tenure_cuda.backend;
 
 namespace tenure::cuda {
@@ -16,12 +18,10 @@ namespace {
   fail(result, ("launch '" + support::source_name(kernel.description().name) + "'").c_str());
 }
 
-}  // namespace
-
 void enqueue(const ContextScope& api, CUstream stream, const backend::Launch& launch,
-             bool as_barrier) {
+             bool barrier) {
   LaunchConfig config(*launch.options, stream);
-  if (as_barrier) config.forbid_early_start();
+  if (barrier) config.forbid_early_start();
   auto* function = static_cast<CUfunction>(launch.kernel->description().function);
   const CUresult result = api->cuLaunchKernelEx(&config, function, launch.values, nullptr);
   if (result != CUDA_SUCCESS) refuse(result, *launch.kernel);
@@ -60,6 +60,48 @@ void enqueue(const ContextScope& api, CUstream stream, backend::Fill fill) {
         : fill.width == 2 ? api->cuMemsetD16Async(to, half, fill.count, stream)
                           : api->cuMemsetD8Async(to, byte, fill.count, stream),
         "fill");
+}
+
+void issue_other(Device& gpu, CUstream stream, const backend::Command& command, bool barrier) {
+  const ContextScope api(gpu.context.get());
+  const auto event = [](backend::Event* which) { return static_cast<CUevent>(which->handle()); };
+  const support::Overloaded visitor{
+      [&](backend::Copy copy) { enqueue(api, stream, copy); },
+      [&](backend::Fill fill) { enqueue(api, stream, fill); },
+      [&](backend::Call call) {
+        check(api->cuLaunchHostFunc(stream, backend::HostCall::run, call.call), "host call");
+      },
+      [&](backend::Record mark) {
+        check(api->cuEventRecord(event(mark.event), stream), "record an event");
+      },
+      [&](backend::Wait wait) {
+        check(api->cuStreamWaitEvent(stream, event(wait.event), 0), "wait for an event");
+      },
+      [&](backend::Foreign work) {
+        constexpr int first_with_early_start = 90;
+        // Another library's launches cannot be changed, but none starts early across a fill.
+        if (barrier && gpu.properties().architecture >= first_with_early_start) {
+          check(api->cuMemsetD8Async(gpu.context.scratch(), 0, 1, stream), "enqueue");
+        }
+        work.enqueue(work.context, stream);
+      },
+      [](const auto& /*nothing*/) {}};
+  std::visit(visitor, command.operation);
+}
+
+}  // namespace
+
+void issue_on(Device& gpu, CUstream stream, const backend::Command& command,
+              backend::IssueOptions options) {
+  const auto* launch = command.as<backend::Launch>();
+  const auto* replay = command.as<backend::Replay>();
+  if (launch == nullptr && replay == nullptr)
+    return issue_other(gpu, stream, command, options.barrier);
+  // A node may take the current context, where work that runs takes its stream's.
+  const ContextScope api(options.captured ? gpu.context.get()
+                                          : context_for(stream, gpu.context.get()));
+  if (launch != nullptr) return enqueue(api, stream, *launch, options.barrier);
+  replay->launch.enqueue(replay->launch.context, stream);
 }
 
 }  // namespace tenure::cuda

@@ -1,15 +1,15 @@
+/// A GPU: its primary context, its properties, its peers and its partitions.
 module;
 #include <cuda.h>
 
 #include <array>
-#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <functional>
-#include <initializer_list>
 #include <mutex>
+#include <new>
+#include <span>
 #include <string>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -17,6 +17,93 @@ module;
 module tenure_cuda.backend;
 
 namespace tenure::cuda {
+
+Context::Context(Kind kind, Handle plugin, int index)
+    : Owner(kind, std::move(plugin)), ordinal(index) {
+  check(cu().cuDeviceGet(&device, ordinal), "open a device");
+  check(cu().cuDevicePrimaryCtxRetain(&context_, device), "open a device's primary context");
+  Undo undo([this] { release(); });
+  const RelaxedScope api(context_);
+  check(api->cuStreamCreateWithPriority(&idle_stream_, CU_STREAM_NON_BLOCKING, 0), "open a device");
+  check(api->cuMemAlloc(&scratch_, scratch_bytes), "open a device");
+  undo.dismiss();
+}
+
+Context::~Context() { release(); }
+
+void Context::release() noexcept {
+  release_quietly([this] {
+    const RelaxedScope api(context_);
+    for (const std::vector<CUevent>& spares : events_) {
+      for (CUevent event : spares) api->cuEventDestroy(event);
+    }
+    for (CUevent event : retired_events_) api->cuEventDestroy(event);
+    if (idle_stream_ != nullptr) api->cuStreamDestroy(idle_stream_);
+    if (scratch_ != 0) api->cuMemFree(scratch_);
+  });
+  release_quietly([this] { check(cu().cuDevicePrimaryCtxRelease(device), "release a context"); });
+}
+
+int Context::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  check(cu().cuDeviceGetAttribute(&value, which, device), "get a device attribute");
+  return value;
+}
+
+std::size_t Context::free_bytes() const {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(RelaxedScope(context_)->cuMemGetInfo(&free, &total), "get free memory");
+  return free;
+}
+
+Context::Wait Context::chosen_wait() const {
+  unsigned flags = 0;
+  check(ContextScope(context_)->cuCtxGetFlags(&flags), "get a context's flags");
+  return (flags & CU_CTX_SCHED_BLOCKING_SYNC) != 0 ? Wait::sleeps : Wait::spins;
+}
+
+CUevent Context::take_event(Wait wait) {
+  std::vector<CUevent>& spares = events_[static_cast<std::size_t>(wait)];
+  CUevent event = nullptr;
+  if (const std::scoped_lock lock(mutex_); !spares.empty()) {
+    event = spares.back();
+    spares.pop_back();
+    return event;
+  }
+  unsigned flags = CU_EVENT_DISABLE_TIMING;
+  if (wait == Wait::sleeps) flags |= CU_EVENT_BLOCKING_SYNC;
+  check(RelaxedScope(context_)->cuEventCreate(&event, flags), "create a fence");
+  return event;
+}
+
+void Context::return_event(CUevent event, Wait wait) noexcept {
+  try {
+    const std::scoped_lock lock(mutex_);
+    events_[static_cast<std::size_t>(wait)].push_back(event);
+  } catch (const std::bad_alloc&) {
+    release_quietly([&] { RelaxedScope(context_)->cuEventDestroy(event); });
+  }
+}
+
+bool Context::retire_event(CUevent event) noexcept try {
+  const std::scoped_lock lock(mutex_);
+  retired_events_.push_back(event);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+void Context::destroy_retired_events() {
+  constexpr std::size_t kept = 1024;
+  for (std::unique_lock lock(mutex_); retired_events_.size() > kept; lock.lock()) {
+    CUevent oldest = retired_events_.front();
+    retired_events_.pop_front();
+    lock.unlock();
+    check(RelaxedScope(context_)->cuEventDestroy(oldest), "destroy an event");
+  }
+}
+
 namespace {
 
 std::size_t device_count() {
@@ -71,12 +158,10 @@ Kinds::Kinds(backend::Registrar& registrar)
       kernel(registrar.kind("cuda.kernel")),
       partition(registrar.kind("cuda.partition", {.release = Release::when_idle})),
       cleanup(registrar.kind("cuda.cleanup", {.may_wait = true})),
-      retired(registrar.kind("cuda.retired", {.release = Release::when_idle})),
-      mapped(Kind("buffer", {.may_wait = true})) {}
+      retired(registrar.kind("cuda.retired", {.release = Release::when_idle})) {}
 
 Device::Device(const Kinds& all_kinds, const Ref<Context>& primary)
-    : backend::Device(all_kinds.device, Handle(primary),
-                      {.space = Space::cuda, .ordinal = primary->ordinal}),
+    : Gpu(all_kinds.device, Handle(primary), {.space = Space::cuda, .ordinal = primary->ordinal}),
       kinds(all_kinds),
       context(*primary),
       properties_(properties_of(context)),
@@ -97,12 +182,10 @@ Device::Device(const Kinds& all_kinds, const Ref<Context>& primary)
   shareable_.set_label("shareable memory");
 }
 
-void Device::clean_up_later(std::function<void(const ContextScope&)> call) noexcept {
-  const auto run = [current = context.get()](const auto& action) {
-    release_quietly([&] { action(RelaxedScope(current)); });
-  };
+void Device::clean_up_later(const std::function<void(const ContextScope&)>& call) noexcept {
   release_quietly([&] {
-    (void)own(std::move(call), run, {.kind = kinds.cleanup, .keeps_alive = Handle::share(context)});
+    (void)run_at_release(kinds.cleanup, Handle::share(context),
+                         [call, current = context.get()] { call(RelaxedScope(current)); });
   });
 }
 
@@ -135,7 +218,7 @@ bool Device::can_access_peer(Place peer) const {
   return possible != 0;
 }
 
-void Device::enable_peer_access(backend::Device& peer) {
+void Device::enable_peer_access(backend::Gpu& peer) {
   Context& other = static_cast<Device&>(peer).context;
   const std::scoped_lock lock(other.sharing.mutex);
   if (reachable_[other.ordinal]) return;
@@ -148,9 +231,95 @@ void Device::enable_peer_access(backend::Device& peer) {
 }
 
 void Device::for_each_owner(const Visitor& visit) const {
-  for (const MemoryResource* resource : {&memory_, &pinned_, &plain_, &managed_, &shareable_}) {
+  for (const Ref<Allocator>* resource : {&memory_, &pinned_, &plain_, &managed_, &shareable_}) {
     visit(*resource->owner());
   }
+}
+
+namespace {
+
+// The driver calls the parts of a GPU green contexts.
+
+constexpr const char* operation = "partition a device";
+
+class Partition final : public backend::Partition {
+ public:
+  Partition(Device& device, CUdevResource share)
+      : backend::Partition(device.kinds.partition, Handle::share(device)),
+        device_(device),
+        multiprocessors_(static_cast<int>(share.sm.smCount)) {
+    const RelaxedScope api(device.context.get());
+    CUdevResourceDesc description = nullptr;
+    check(api->cuDevResourceGenerateDesc(&description, &share, 1), operation);
+    check(api->cuGreenCtxCreate(&green_, description, device.context.device,
+                                CU_GREEN_CTX_DEFAULT_STREAM),
+          operation);
+  }
+
+  ~Partition() override {
+    release_quietly([this] {
+      check(RelaxedScope(device_.context.get())->cuGreenCtxDestroy(green_), "release a partition");
+    });
+  }
+
+  void* native() override { return green_; }
+  [[nodiscard]] int multiprocessors() const noexcept override { return multiprocessors_; }
+  Ref<backend::Stream> create_stream(const StreamOptions& options) override {
+    return device_.create_stream_in(Handle::share(*this), options);
+  }
+
+ private:
+  [[nodiscard]] const void* domain() const noexcept override {
+    return static_cast<backend::Device*>(&device_);
+  }
+
+  Device& device_;
+  int multiprocessors_;
+  CUgreenCtx green_ = nullptr;
+};
+
+}  // namespace
+
+std::vector<Ref<backend::Partition>> Device::create_partitions(
+    std::span<const int> multiprocessors) {
+  require_driver(12050, "a partition of a device");
+  std::vector<Ref<backend::Partition>> parts;
+  // The driver divides only what a device or a green context has, so each rest becomes one.
+  std::vector<Ref<Partition>> rests;
+  const RelaxedScope api(context.get());
+  CUdevResource rest{};
+  check(api->cuDeviceGetDevResource(context.device, &rest, CU_DEV_RESOURCE_TYPE_SM), operation);
+  for (const int count : multiprocessors) {
+    const int left = rest.type == CU_DEV_RESOURCE_TYPE_SM ? static_cast<int>(rest.sm.smCount) : 0;
+    const auto refusal = [&] {
+      return UsageError(
+          text("{}: part {} asks for {} multiprocessors, and cannot be made of the {} of {} that "
+               "are left; the driver rounds each count up",
+               operation, parts.size(), count != 0 ? std::to_string(count) : "the rest of the",
+               left, properties_.multiprocessors));
+    };
+    if (left == 0 || count > left) throw refusal();
+    if (count == 0 || count == left) {
+      parts.emplace_back(make_owner<Partition>(*this, rest));
+      rest = {};
+      continue;
+    }
+    CUdevResource whole = rest;
+    if (!parts.empty()) {
+      auto* green =
+          static_cast<CUgreenCtx>(rests.emplace_back(make_owner<Partition>(*this, rest))->native());
+      check(api->cuGreenCtxGetDevResource(green, &whole, CU_DEV_RESOURCE_TYPE_SM), operation);
+    }
+    CUdevResource share{};
+    unsigned made = 1;
+    rest = {};
+    const CUresult result =
+        api->cuDevSmResourceSplitByCount(&share, &made, &whole, &rest, 0, count);
+    if (result == CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION || made == 0) throw refusal();
+    check(result, operation);
+    parts.emplace_back(make_owner<Partition>(*this, share));
+  }
+  return parts;
 }
 
 }  // namespace tenure::cuda

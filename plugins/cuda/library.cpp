@@ -84,20 +84,14 @@ std::uint64_t new_code_number() noexcept {
 class Kernel final : public backend::Kernel {
  public:
   Kernel(Device& device, Handle origin, CUfunction function, std::uint64_t number,
-         std::optional<std::size_t> parameters = {})
+         std::optional<std::size_t> parameters)
       : backend::Kernel(device.kinds.kernel, std::move(origin), device,
                         describe(device.context, function, number, parameters)),
         context_(device.context),
         function_(function) {
-    context_.make_room_for_replays();
-    // A kernel that states its own cluster needs leave for a large one, just as a launch does.
+    // A kernel that states its own cluster needs permission for a large one, just as a launch does.
     const RelaxedScope api(context_.get());
-    const auto required = [&](CUfunction_attribute which) {
-      return attribute(api, function, which);
-    };
-    permit_cluster({required(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH),
-                    required(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
-                    required(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)});
+    permit_cluster(required_cluster(function));
   }
 
   void permit(const LaunchOptions& options) override {
@@ -140,7 +134,6 @@ class Kernel final : public backend::Kernel {
     return {.grid = grid, .block = block, .shared_bytes = shared_bytes};
   }
 
- private:
   MemoryRange find_variable(const std::string& symbol) override {
     const RelaxedScope api(context_.get());
     CUmodule code = nullptr;
@@ -153,6 +146,7 @@ class Kernel final : public backend::Kernel {
     return {pointer(variable), bytes};
   }
 
+ private:
   [[nodiscard]] std::size_t most_shared_bytes(const ContextScope& api) const {
     return device().properties().shared_bytes_per_block -
            attribute(api, function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
@@ -194,15 +188,16 @@ class Kernel final : public backend::Kernel {
 
 class Library final : public backend::Library {
  public:
-  Library(Device& device, CUlibrary library, bool owned, std::vector<backend::Image::Entry> entries)
-      : backend::Library(device.kinds.library, Handle::share(device)),
+  Library(Device& device, CUlibrary library, bool owned, std::vector<backend::Image::Entry> entries,
+          std::vector<backend::KernelSurvey> surveys)
+      : backend::Library(device.kinds.library, Handle::share(device), std::move(surveys)),
         device_(device),
         library_(library),
         owned_(owned),
         entries_(std::move(entries)) {}
 
   ~Library() override {
-    release_quietly([this] { device_.forget_replays(code_); });
+    backend::BatchRecorder::forget_everywhere(code_);
     if (!owned_) return;
     release_quietly([this] {
       check(RelaxedScope(device_.context.get())->cuLibraryUnload(library_), "unload a library");
@@ -296,11 +291,13 @@ class Library final : public backend::Library {
 };
 
 Ref<backend::Library> wrap(Device& device, CUlibrary library, bool owned,
-                           std::vector<backend::Image::Entry> entries) {
+                           std::vector<backend::Image::Entry> entries = {},
+                           std::span<const std::byte> image = {}) {
   Undo unload([&] {
     if (owned) RelaxedScope(device.context.get())->cuLibraryUnload(library);
   });
-  Ref<Library> wrapped = make_owner<Library>(device, library, owned, std::move(entries));
+  Ref<Library> wrapped =
+      make_owner<Library>(device, library, owned, std::move(entries), backend::survey(image));
   unload.dismiss();
   return wrapped;
 }
@@ -320,23 +317,18 @@ Ref<backend::Library> Device::load(std::span<const std::byte> image) {
             ->cuLibraryLoadData(&library, terminated.data(), nullptr, nullptr, 0, nullptr, nullptr,
                                 0),
         "load code");
-  Ref<backend::Library> loaded = wrap(*this, library, true, std::move(contents.kernels));
-  facts_of(*loaded)->surveys = backend::survey(image);
-  return loaded;
+  return wrap(*this, library, true, std::move(contents.kernels), image);
 }
 
 Ref<backend::Library> Device::wrap_library(void* native, backend::Ownership ownership) {
-  return wrap(*this, static_cast<CUlibrary>(native), ownership == backend::Ownership::adopted, {});
+  return wrap(*this, static_cast<CUlibrary>(native), ownership == backend::Ownership::adopted);
 }
 
-Ref<backend::Kernel> Device::wrap_known_kernel(void* native, std::size_t parameters) {
-  return make_owner<Kernel>(*this, Handle::share(*this), static_cast<CUfunction>(native),
+Ref<backend::Kernel> Device::wrap_kernel(void* native, Handle owner,
+                                         std::optional<std::size_t> parameters) {
+  Handle origin = owner ? Group{Handle::share(*this), std::move(owner)} : Handle::share(*this);
+  return make_owner<Kernel>(*this, std::move(origin), static_cast<CUfunction>(native),
                             new_code_number(), parameters);
-}
-
-Ref<backend::Kernel> Device::wrap_kernel(void* native, Handle owner) {
-  return make_owner<Kernel>(*this, Group{Handle::share(*this), std::move(owner)},
-                            static_cast<CUfunction>(native), new_code_number());
 }
 
 }  // namespace tenure::cuda

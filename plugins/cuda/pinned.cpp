@@ -7,7 +7,6 @@ module;
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <iterator>
 #include <map>
 #include <mutex>
@@ -53,7 +52,7 @@ class PinnedPool final : public Resource, detail::Expiring {
     if (bytes > installed_bytes_) return nullptr;
     const std::size_t size = round_up(bytes, grain);
     std::unique_lock lock(mutex_);
-    std::optional<support::FreeRanges::Range> range = sort_of(size).unused.take(size);
+    std::optional<support::FreeRanges::Range> range = class_of(size).unused.take(size);
     if (!range) {
       lock.unlock();
       const std::uintptr_t chunk = new_chunk(size);
@@ -66,8 +65,8 @@ class PinnedPool final : public Resource, detail::Expiring {
       lock.lock();
     }
     statistics_.used_bytes += size;
-    Sort& sort = sort_of(size);
-    sort.peak = std::max(sort.peak, sort.used += size);
+    SizeClass& size_class = class_of(size);
+    size_class.peak = std::max(size_class.peak, size_class.used += size);
     shrink_if_too_large(lock);
     return pointer(range->address);
   }
@@ -76,17 +75,18 @@ class PinnedPool final : public Resource, detail::Expiring {
     const std::size_t size = round_up(bytes, grain);
     std::unique_lock lock(mutex_);
     auto& [base, chunk] = *std::prev(chunks_.upper_bound(address(data)));
-    sort_of(size).unused.add({address(data), size, base});
+    class_of(size).unused.add({address(data), size, base});
     chunk.last_used = interval_;
     statistics_.used_bytes -= size;
-    sort_of(size).used -= size;
+    class_of(size).used -= size;
     shrink_if_too_large(lock);
   }
 
   void trim(std::size_t keep) override {
     free_chunks(keep);
     const std::scoped_lock lock(mutex_);
-    for (Sort& sort : sorts_) sort.peak = std::min(sort.peak, statistics_.reserved_bytes);
+    for (SizeClass& size_class : classes_)
+      size_class.peak = std::min(size_class.peak, statistics_.reserved_bytes);
   }
 
   MemoryStatistics statistics() override {
@@ -96,7 +96,7 @@ class PinnedPool final : public Resource, detail::Expiring {
 
  private:
   /// The small buffers, or the large ones.
-  struct Sort {
+  struct SizeClass {
     support::FreeRanges unused;
     std::size_t used = 0;
     std::size_t peak = 0;
@@ -119,10 +119,10 @@ class PinnedPool final : public Resource, detail::Expiring {
     const std::uint64_t ended = interval_++;
     std::size_t expired = 0;
     for (const auto& [base, chunk] : chunks_) {
-      const auto has_all = [&](const Sort& sort) {
-        return sort.unused.has_chunk(base, chunk.size);
+      const auto has_all = [&](const SizeClass& size_class) {
+        return size_class.unused.has_chunk(base, chunk.size);
       };
-      if (chunk.last_used < ended && std::ranges::any_of(sorts_, has_all)) expired += chunk.size;
+      if (chunk.last_used < ended && std::ranges::any_of(classes_, has_all)) expired += chunk.size;
     }
     const bool holds_more = statistics_.reserved_bytes > least_to_expire;
     if (expired <= least_to_expire || std::exchange(expiring_, true)) return holds_more;
@@ -137,8 +137,10 @@ class PinnedPool final : public Resource, detail::Expiring {
     return true;
   }
 
-  Sort& sort_of(std::size_t size) { return sorts_[size < large ? 0 : 1]; }
-  [[nodiscard]] std::size_t most_to_keep() const { return 2 * (sorts_[0].peak + sorts_[1].peak); }
+  SizeClass& class_of(std::size_t size) { return classes_[size < large ? 0 : 1]; }
+  [[nodiscard]] std::size_t most_to_keep() const {
+    return 2 * (classes_[0].peak + classes_[1].peak);
+  }
 
   /// Zero if there is not enough memory.
   [[nodiscard]] std::uintptr_t new_chunk(std::size_t size) const {
@@ -150,12 +152,12 @@ class PinnedPool final : public Resource, detail::Expiring {
     return address(data);
   }
 
-  /// `first` is the part of it that is in use.
+  /// `first` is the part of the chunk that is in use.
   void add_chunk(support::FreeRanges::Range first) {
     const std::size_t size = chunk_size(first.size);
     chunks_.emplace(first.chunk, Chunk{.size = size});
     if (size > first.size) {
-      sort_of(first.size).unused.add({first.chunk + first.size, size - first.size, first.chunk});
+      class_of(first.size).unused.add({first.chunk + first.size, size - first.size, first.chunk});
     }
     statistics_.reserved_bytes += size;
     statistics_.peak_reserved_bytes =
@@ -163,7 +165,7 @@ class PinnedPool final : public Resource, detail::Expiring {
   }
 
   /// Sizes that keep growing leave chunks behind that are too small for anything.
-  void shrink_if_too_large(std::unique_lock<std::mutex>& lock) noexcept {
+  void shrink_if_too_large(std::unique_lock<detail::Mutex<detail::Lock::leaf>>& lock) noexcept {
     if (statistics_.reserved_bytes <= most_to_keep() || std::exchange(shrinking_, true)) return;
     lock.unlock();
     release_quietly([this] {
@@ -189,7 +191,8 @@ class PinnedPool final : public Resource, detail::Expiring {
       const auto still = chunks_.find(chunk);
       if (still == chunks_.end() || still->second.size != size) continue;
       if (still->second.last_used >= spare_from) continue;
-      if (!sorts_[0].unused.take_chunk(chunk, size) && !sorts_[1].unused.take_chunk(chunk, size))
+      if (!classes_[0].unused.take_chunk(chunk, size) &&
+          !classes_[1].unused.take_chunk(chunk, size))
         continue;
       chunks_.erase(still);
       statistics_.reserved_bytes -= size;
@@ -200,10 +203,10 @@ class PinnedPool final : public Resource, detail::Expiring {
   }
 
   const std::size_t installed_bytes_ = support::installed_memory();
-  std::mutex mutex_;
+  detail::Mutex<detail::Lock::leaf> mutex_;
   /// By address.
   std::map<std::uintptr_t, Chunk> chunks_;
-  std::array<Sort, 2> sorts_;
+  std::array<SizeClass, 2> classes_;
   MemoryStatistics statistics_;
   std::uint64_t interval_ = 0;
   // Whether each job already waits for the device to be idle.
@@ -213,8 +216,6 @@ class PinnedPool final : public Resource, detail::Expiring {
 
 }  // namespace
 
-MemoryResource make_pinned_pool(Device& device) {
-  return MemoryResource(make_owner<PinnedPool>(device));
-}
+Ref<Allocator> make_pinned_pool(Device& device) { return make_owner<PinnedPool>(device); }
 
 }  // namespace tenure::cuda

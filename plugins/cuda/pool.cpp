@@ -5,7 +5,6 @@ module;
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -50,7 +49,7 @@ class Demand {
   }
 
  private:
-  std::mutex mutex_;
+  detail::Mutex<detail::Lock::leaf> mutex_;
   std::size_t now_ = 0;
   Span span_;
 };
@@ -60,17 +59,16 @@ class Pool final : public Resource, detail::Expiring {
   /// The default pool lasts as long as its device, so it may as well wait until that is idle, which
   /// saves each free a stamp. Any other must give its memory back after its last use.
   Pool(Device& device, const PoolOptions& options, bool is_default)
-      : Resource(device, Space::cuda, Release::in_order, is_default),
+      : Resource(device, Space::cuda, Release::in_order, is_default,
+                 {.is_pool = true,
+                  .reuses = options.reuse && options.release_threshold_bytes == unlimited &&
+                            support::environment("TENURE_REUSE") != "0",
+                  .max_bytes = options.max_bytes}),
         Expiring(static_cast<Owner&>(*this)),
         is_default_(is_default),
         always_kept_(
             options.release_threshold_bytes == unlimited ? 0 : options.release_threshold_bytes) {
     allow_weak_access();
-    detail::AllocatorState& state = state_of(*this);
-    state.is_pool = true;
-    state.max_bytes = options.max_bytes;
-    state.reuses = options.reuse && options.release_threshold_bytes == unlimited &&
-                   support::environment("TENURE_REUSE") != "0";
     const RelaxedScope api(context.get());
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -91,7 +89,7 @@ class Pool final : public Resource, detail::Expiring {
   }
 
   ~Pool() override {
-    detail::forget_kept(*this);
+    detail::forget_cached(*this);
     unlist();
     release_quietly([this] {
       clean_up_later(holdings(), [current = context.get(), pool = pool_, stream = housekeeping_] {
@@ -130,7 +128,7 @@ class Pool final : public Resource, detail::Expiring {
   }
 
   void trim(std::size_t keep) override {
-    if (keep != unlimited) detail::free_kept(*this);
+    if (keep != unlimited) detail::free_cached(*this);
     trim_pool(context.get(), pool_, housekeeping_, keep);
   }
 
@@ -204,18 +202,18 @@ class Pool final : public Resource, detail::Expiring {
 
 }  // namespace
 
-MemoryResource make_default_pool(Device& device) {
+Ref<Allocator> make_default_pool(Device& device) {
   if (!has_pools(device)) return make_direct(device, Space::cuda);
-  return MemoryResource(make_owner<Pool>(device, PoolOptions{}, true));
+  return make_owner<Pool>(device, PoolOptions{}, true);
 }
 
-MemoryResource Device::create_pool(const PoolOptions& options) {
+Ref<Allocator> Device::create_pool(const PoolOptions& options) {
   if (!has_pools(*this)) {
     throw Unavailable("create a memory pool: " + properties().name +
                       " has none, as some virtual GPUs do not; use device.memory()");
   }
   detail::wait_for_scarce();
-  const auto create = [&] { return MemoryResource(make_owner<Pool>(*this, options, false)); };
+  const auto create = [&]() -> Ref<Allocator> { return make_owner<Pool>(*this, options, false); };
   try {
     return create();
   } catch (const OutOfMemory&) {

@@ -3,21 +3,18 @@ module;
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <string>
 #include <thread>
 #include <unordered_map>
 #include <utility>
-#include <variant>
 #include <vector>
 
-#include "modules/support/overloaded.hpp"
+#include "modules/support/paths.hpp"
 module tenure_cuda.backend;
 
 namespace tenure::cuda {
@@ -54,16 +51,17 @@ void introduce(Context& context, CUstream stream) {
   check(api->cuStreamWaitEvent(stream, event, 0), "set up a stream");
 }
 
-/// Whether `stream` is of a green context on the device. Throws if it is of another context still.
-bool is_green(const Device& device, CUstream stream) {
+/// The context in which the stream's kernels run: the device's own, or a green context on the
+/// device. Throws for a stream of any other context.
+CUcontext context_of(const Device& device, CUstream stream) {
   // Asking about the legacy stream would spoil the capture of any blocking stream.
-  if (stream == CU_STREAM_LEGACY) return false;
+  if (stream == CU_STREAM_LEGACY) return device.context.get();
   const RelaxedScope api(device.context.get());
   CUcontext home = nullptr;
   const CUresult result = api->cuStreamGetCtx(stream, &home);
-  // That is how drivers for CUDA 12 answer for a green context's stream.
+  // Drivers for CUDA 12 answer "not supported" for a green context's stream.
   if (result != CUDA_ERROR_NOT_SUPPORTED) check(result, "get a stream's context");
-  if (home == device.context.get()) return false;
+  if (home == device.context.get()) return home;
   CUgreenCtx green = nullptr;
   CUdevice where = 0;
   check(api->cuStreamGetGreenCtx(stream, &green), "get a stream's context");
@@ -71,39 +69,32 @@ bool is_green(const Device& device, CUstream stream) {
     check(api->cuCtxFromGreenCtx(&home, green), "get a stream's context");
     check(ContextScope(home)->cuCtxGetDevice(&where), "get a stream's device");
   }
-  if (green != nullptr && where == device.context.device) return true;
+  if (green != nullptr && where == device.context.device) return home;
   throw UsageError("use a native stream: it is not of the primary context of " +
                    to_string(device.place()) + ", nor of a green context there");
 }
 
-/// Where a stream's kernels run.
-struct Confinement {
-  /// In a green context.
-  bool green = false;
-  /// Empty unless that is Tenure's.
-  Handle partition{};
-};
+backend::StreamTraits with_batches_if_possible(const Device& device, backend::StreamTraits traits) {
+  // A replay's nodes would leave a green context. Any thread may have to flush, and to any other
+  // thread the per-thread handle names another queue. The variable is for finding the kernel at
+  // fault, which a replay would hide.
+  traits.can_batch = traits.context == device.context.get() &&
+                     traits.queue != CU_STREAM_PER_THREAD &&
+                     support::environment("CUDA_LAUNCH_BLOCKING") != "1";
+  return traits;
+}
 
 class Stream : public backend::Stream {
  public:
-  Stream(Device& device, CUstream stream, StreamId id, bool exposed, Confinement where = {},
-         bool varies_by_thread = false)
-      : backend::Stream(device.kinds.stream, device, stream, exposed, varies_by_thread),
+  Stream(Device& device, StreamId id, backend::StreamTraits traits)
+      : backend::Stream(device.kinds.stream, device,
+                        with_batches_if_possible(device, std::move(traits))),
         gpu_(device),
         context_(device.context.get()),
-        needed_(context_for(stream, context_)),
-        stream_(stream),
-        id_(id),
-        partition_(std::move(where.partition)),
-        batcher_(*this, device) {
+        needed_(context_for(queue(), context_)),
+        stream_(static_cast<CUstream>(queue())),
+        id_(id) {
     allow_weak_access();
-    // The nodes of a batch's replay would run on the whole device.
-    if (where.green) state_of(*this).batcher = nullptr;
-    state_of(*this).order.await_word = [this](const void* word) {
-      check(ContextScope(context_)->cuStreamWaitValue32(stream_, address(word), 1,
-                                                        CU_STREAM_WAIT_VALUE_GEQ),
-            "wait for a host stream");
-    };
   }
 
   ~Stream() override {
@@ -122,24 +113,27 @@ class Stream : public backend::Stream {
     }
     if (!owned_) return;
     // The driver cannot destroy a stream whose green context has gone.
-    gpu_.clean_up_later([stream = stream_, outlives_it = partition_](const ContextScope& api) {
-      check(api->cuStreamDestroy(stream), "destroy a stream");
-    });
+    gpu_.clean_up_later(
+        [stream = stream_, outlives_it = traits().partition](const ContextScope& api) {
+          check(api->cuStreamDestroy(stream), "destroy a stream");
+        });
   }
 
   /// The one timeline of the stream with this id.
   static Ref<Stream> find_or_borrow(Device& device, CUstream stream, StreamId id,
-                                    bool green = false) {
-    if (id == unknown_id) return find_in_capture(device, stream, green);
+                                    CUcontext context) {
+    if (id == unknown_id) return find_in_capture(device, stream, context);
     const DeferralScope deferral;
     std::unique_lock lock(device.directory.mutex);
     auto& streams = device.directory.streams;
     if (const auto entry = streams.find(id); entry != streams.end()) {
       if (auto known = Ref<Stream>::try_share(static_cast<Stream&>(*entry->second))) return known;
     }
-    Ref<Stream> borrowed = make_owner<Stream>(device, stream, id, true, Confinement{green});
+    Ref<Stream> borrowed = make_owner<Stream>(
+        device, id,
+        backend::StreamTraits{
+            .queue = stream, .context = context, .borrowed_id = id, .exposed = true});
     borrowed->listed_ = true;
-    state_of(*borrowed).order.queue_id = id;
     streams[id] = borrowed.get();
     lock.unlock();
     introduce(device.context, stream);
@@ -147,8 +141,10 @@ class Stream : public backend::Stream {
   }
 
   /// The timeline that is already in the stream's capture, whose locks the borrower must share.
-  static Ref<Stream> find_in_capture(Device& device, CUstream stream, bool green) {
-    Ref<Stream> second = make_owner<Stream>(device, stream, unknown_id, true, Confinement{green});
+  static Ref<Stream> find_in_capture(Device& device, CUstream stream, CUcontext context) {
+    Ref<Stream> second = make_owner<Stream>(
+        device, unknown_id,
+        backend::StreamTraits{.queue = stream, .context = context, .exposed = true});
     const std::uint64_t capture = second->capture_id();
     for (Ref<Stream>& twin : second->captured_twins()) {
       if (twin->last_capture_ == capture) return std::move(twin);
@@ -161,7 +157,7 @@ class Stream : public backend::Stream {
   void tick_second_timelines() {
     for (const Ref<Stream>& twin : captured_twins()) {
       try {
-        if (twin->id_ == unknown_id) detail::stamp_held(*twin);
+        if (twin->id_ == unknown_id) detail::Track::of(*twin).stamp_held();
       } catch (const UsageError&) {
         return;  // This is inside an enqueue, so it is left to a later call.
       }
@@ -170,6 +166,7 @@ class Stream : public backend::Stream {
 
   void take_ownership() noexcept { owned_ = true; }
   [[nodiscard]] bool is_borrowed() const noexcept override { return !owned_; }
+  backend::Stream& for_this_thread() override { return *this; }
   [[nodiscard]] StreamId id() const noexcept { return id_; }
 
   void* native() override {
@@ -180,14 +177,9 @@ class Stream : public backend::Stream {
     return stream_;
   }
 
-  std::uint64_t capture_id() override {
-    const auto lock = lock_capture();
-    return capture_info().id;
-  }
-
   bool done() override {
-    const auto lock = lock_capture();
-    refuse_in_capture("query a stream: it is being captured, so its work is not running");
+    const CaptureLock lock =
+        lock_outside_capture("query a stream: it is being captured, so its work is not running");
     const CUresult result = RelaxedScope(context_)->cuStreamQuery(stream_);
     if (result != CUDA_ERROR_NOT_READY) check(result, "query a stream");
     return result == CUDA_SUCCESS;
@@ -197,30 +189,18 @@ class Stream : public backend::Stream {
   [[nodiscard]] Device& gpu() const noexcept { return gpu_; }
 
  private:
-  struct CaptureInfo {
+  CaptureInfo capture_info() override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     cuuint64_t id = 0;
     CUgraph graph = nullptr;
-  };
-
-  void for_each_owner(const Visitor& visit) const override {
-    if (partition_) visit(*partition_.owner());
-  }
-
-  /// While it is held, no capture of Tenure's begins or ends on this stream.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_capture() {
-    // These refuse a forked child and a host call, for which the lock may never come free.
-    (void)cu();
-    require_outside_callback("use a stream");
-    return std::unique_lock(state_of(*this).capture_mutex);
-  }
-
-  CaptureInfo capture_info() {
-    CaptureInfo info;
-    check_unless_dead(ContextScope(needed_)->cuStreamGetCaptureInfo(
-                          stream_, &info.status, &info.id, &info.graph, nullptr, nullptr, nullptr),
+    check_unless_dead(ContextScope(needed_)->cuStreamGetCaptureInfo(stream_, &status, &id, &graph,
+                                                                    nullptr, nullptr, nullptr),
                       "inspect a capture");
-    if (info.status != CU_STREAM_CAPTURE_STATUS_ACTIVE || info.id == last_capture_) return info;
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      return {.capturing = status != CU_STREAM_CAPTURE_STATUS_NONE};
+    }
+    const CaptureInfo info{.capturing = true, .valid = true, .id = id, .graph = graph};
+    if (id == last_capture_) return info;
     const std::scoped_lock lock(gpu_.directory.mutex);
     if (last_capture_ == 0) gpu_.directory.captured.emplace(stream_, this);
     last_capture_ = info.id;
@@ -259,7 +239,7 @@ class Stream : public backend::Stream {
     const RelaxedScope api(context_);
     CUresult result = api->cuEventQuery(event_of(fence));
     if (result == CUDA_ERROR_NOT_READY) return false;
-    // It returns at once. compute-sanitizer takes a wait as proof of order, but no query.
+    // The wait returns at once. compute-sanitizer takes a wait as proof of order, but no query.
     if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
     try {
       check(result, "wait for work");
@@ -274,11 +254,9 @@ class Stream : public backend::Stream {
     if (fence != 0) gpu_.context.return_event(event_of(fence));
   }
 
-  bool diverted() override {
+  bool queue_is_capturing() override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const ContextScope api(needed_);
-    const std::scoped_lock lock(state_of(*this).ending_mutex);
-    const CUresult result = api->cuStreamIsCapturing(stream_, &status);
+    const CUresult result = ContextScope(needed_)->cuStreamIsCapturing(stream_, &status);
     check_unless_dead(result, "ask whether a stream is being captured");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
@@ -290,12 +268,12 @@ class Stream : public backend::Stream {
     return true;
   }
 
-  /// By an event: the stream itself could not be waited for without holding up a capture that
-  /// another thread begins meanwhile, or spoiling it. It takes no longer.
+  /// Waits for an event, which takes no longer. A wait for the stream itself would hold up or
+  /// invalidate a capture that another thread begins meanwhile.
   void finish() override {
     tick_second_timelines();
-    auto lock = lock_capture();
-    refuse_in_capture("synchronize: the stream is being captured; end the capture first");
+    CaptureLock lock =
+        lock_outside_capture("synchronize: the stream is being captured; end the capture first");
     const RelaxedScope api(context_);
     CUevent end = nullptr;
     Context::Wait wait = Context::Wait::spins;
@@ -316,129 +294,45 @@ class Stream : public backend::Stream {
     check(api->cuEventSynchronize(end), "synchronize");
   }
 
-  /// The driver would refuse too, but would also spoil the capture.
-  void refuse_in_capture(const char* message) {
-    if (diverted()) throw UsageError(message);
+  void issue(const backend::Command& command, backend::IssueOptions options) override {
+    issue_on(gpu_, stream_, command, options);
   }
 
-  void issue(const backend::Command& command) override {
-    if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
-      return put(ContextScope(needed_), *launch, false);
-    }
-    const auto* wait = std::get_if<backend::Wait>(&command.operation);
-    const bool joins = wait != nullptr && static_cast<Event*>(wait->event)->captured();
-    joins ? join_capture(command) : put(command, false);
-  }
-
-  /// The wait draws the stream into its event's capture, which must learn of that before it ends.
-  void join_capture(const backend::Command& command) {
-    const std::scoped_lock membership(detail::capture_membership_mutex());
-    const auto lock = lock_capture();
-    put(command, false);
-    if (const Ref<backend::Recorder> recorder = recorder_of(capture_info().id)) {
-      recorder->capture(*this, {.operation = backend::Nothing{}, .uses = {}}, [] {});
-    }
-  }
-
-  void issue_diverted(const backend::Command& command) override {
-    std::optional<DeferralScope> deferral(std::in_place);
-    auto lock = lock_capture();
-    const CaptureInfo capture = capture_info();
-    if (capture.status == CU_STREAM_CAPTURE_STATUS_NONE) {  // Another thread has just ended it.
-      lock.unlock();
-      deferral.reset();
-      return submit(command);
-    }
-    if (capture.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
-      throw UsageError(
-          "enqueue: an earlier error has spoilt the stream's capture; end the capture");
-    }
-    if (const auto* wait = std::get_if<backend::Wait>(&command.operation);
-        wait != nullptr && !wait->event->may_divert()) {
-      throw UsageError(
-          "wait in a capture: the event was recorded outside it; wait before the capture begins");
-    }
-    if (const Ref<backend::Recorder> recorder = recorder_of(capture.id)) {
-      // A captured node stays in its stream's green context.
-      if (Owner* partition = partition_.owner()) {
-        recorder->capture(*this, {.operation = backend::Nothing{}, .uses = {&partition, 1}}, [] {});
-      }
-      return recorder->capture(*this, command, [&] { put(command, true); });
-    }
-    // Another library's capture, whose end no lock of ours can hold off. Its raw replays will wait
-    // for nothing, so the host waits here.
-    lock.unlock();
-    std::vector<Handle> uses;
-    for (Owner* owner : command.uses) wait_until_ready(uses.emplace_back(Handle::share(*owner)));
-    if (partition_) uses.push_back(partition_);
+  void attach_to_foreign_graph(void* graph, std::vector<Handle> handles) override {
     const RelaxedScope api(context_);
-    if (!uses.empty()) attach_to_graph(capture.graph, std::move(uses));
-    put(command, true);
+    attach_to_graph(static_cast<CUgraph>(graph), std::move(handles));
   }
 
-  Ref<backend::Recorder> recorder_of(std::uint64_t capture) {
-    const std::scoped_lock lock(gpu_.directory.mutex);
-    const auto found = gpu_.directory.recorders.find(capture);
-    return found != gpu_.directory.recorders.end() ? found->second : Ref<backend::Recorder>();
-  }
-
-  [[nodiscard]] std::atomic<bool>& barrier_flag(bool captured) noexcept {
-    return captured ? state_of(*this).reused_in_capture : state_of(*this).freed_since_barrier;
-  }
-
-  void put(const ContextScope& api, const backend::Launch& launch, bool captured) {
-    Barrier barrier(barrier_flag(captured));
-    enqueue(api, stream_, launch, barrier.needed());
-    barrier.placed();
-  }
-
-  void put(const ContextScope& api, backend::Foreign work, bool captured) {
-    constexpr int first_with_early_start = 90;
-    if (Barrier barrier(barrier_flag(captured));
-        barrier.needed() && gpu_.properties().architecture >= first_with_early_start) {
-      // Its launches cannot be changed, but none starts early across a fill.
-      check(api->cuMemsetD8Async(gpu_.context.scratch(), 0, 1, stream_), "enqueue");
-      barrier.placed();
+  /// Waits for a word of memory that the relay sets. A host function that waited would hold up
+  /// every other host function, and so perhaps what it waits for.
+  void wait_across(backend::Stream& relay, const detail::Point& /*point*/) override {
+    const Buffer word = detail::allocate(gpu_.pinned_memory(), nullptr, sizeof(std::uint32_t));
+    auto* flag = static_cast<std::uint32_t*>(word.data());
+    *flag = 0;
+    const std::array uses{word.owner()};
+    {
+      Work signal(relay, uses);
+      static_cast<backend::HostStream&>(relay).signal(*flag, progress_of(*this));
+      signal.commit();
     }
-    work.enqueue(work.context, stream_);
-  }
-
-  void put(const backend::Command& command, bool captured) {
-    const ContextScope api(context_);
-    const support::Overloaded visitor{
-        [](backend::Nothing) {},
-        [&](const backend::Launch& launch) { put(api, launch, captured); },
-        [&](backend::Copy copy) { enqueue(api, stream_, copy); },
-        [&](backend::Fill fill) { enqueue(api, stream_, fill); },
-        [&](backend::Call call) {
-          check(api->cuLaunchHostFunc(stream_, backend::HostCall::run, call.call), "host call");
-        },
-        [&](backend::Record mark) {
-          auto& event = static_cast<Event&>(*mark.event);
-          check(api->cuEventRecord(event.get(), stream_), "record an event");
-          event.note_record(captured);
-        },
-        [&](backend::Wait wait) {
-          auto& event = static_cast<Event&>(*wait.event);
-          check(api->cuStreamWaitEvent(stream_, event.get(), 0), "wait for an event");
-          // A programmatic launch would make this edge programmatic too, and so overtake the wait.
-          if (captured || event.captured()) barrier_flag(true) = true;
-        },
-        [&](backend::Foreign work) { put(api, work, captured); }};
-    std::visit(visitor, command.operation);
+    Work work(*this, uses);
+    if (work.capturing()) return;
+    check(ContextScope(context_)->cuStreamWaitValue32(stream_, address(word.data()), 1,
+                                                      CU_STREAM_WAIT_VALUE_GEQ),
+          "wait for a host stream");
+    work.commit();
   }
 
   Device& gpu_;
   CUcontext context_;
-  /// Null if the stream brings its own.
+  /// The context that must be current for a call on the stream. Null if the stream brings its own.
   CUcontext needed_;
   CUstream stream_;
   StreamId id_;
-  Handle partition_;
-  Batcher batcher_;
   std::atomic<bool> owned_{false};
   bool listed_ = false;
-  /// The id of the last capture that it was seen in. Unless zero, it is in `Directory::captured`.
+  /// The id of the last capture that the stream was seen in. Unless that is zero, the stream is in
+  /// `Directory::captured`.
   std::atomic<std::uint64_t> last_capture_{0};
 };
 
@@ -446,7 +340,11 @@ class Stream : public backend::Stream {
 class PerThreadStream final : public Stream {
  public:
   explicit PerThreadStream(Device& device)
-      : Stream(device, CU_STREAM_PER_THREAD, unknown_id, true, {}, true) {}
+      : Stream(device, unknown_id,
+               {.queue = CU_STREAM_PER_THREAD,
+                .context = device.context.get(),
+                .exposed = true,
+                .varies_by_thread = true}) {}
 
   backend::Stream& for_this_thread() override {
     require_outside_callback("use a stream");
@@ -456,13 +354,13 @@ class PerThreadStream final : public Stream {
     // Thread ids are reused, which bounds the map. A new thread's stream has a new id.
     Ref<Stream>& stream = streams_[std::this_thread::get_id()];
     if (!stream || stream->id() != current) {
-      stream = find_or_borrow(gpu(), CU_STREAM_PER_THREAD, current);
+      stream = find_or_borrow(gpu(), CU_STREAM_PER_THREAD, current, gpu().context.get());
     }
     return *stream;
   }
 
  private:
-  std::mutex mutex_;
+  detail::Mutex<detail::Lock::per_thread_streams> mutex_;
   std::unordered_map<std::thread::id, Ref<Stream>> streams_;
 };
 
@@ -484,8 +382,13 @@ Ref<backend::Stream> Device::create_stream_in(const Handle& partition,
         "create a stream");
   Undo destroy([&] { api->cuStreamDestroy(stream); });
   introduce(context, stream);
-  Ref<Stream> created = make_owner<Stream>(*this, stream, id_of(context, stream), false,
-                                           Confinement{static_cast<bool>(partition), partition});
+  CUcontext home = context.get();
+  if (partition)
+    check(api->cuCtxFromGreenCtx(&home, partition.native<CUgreenCtx>()), "create a stream");
+  Ref<Stream> created = make_owner<Stream>(
+      *this, id_of(context, stream),
+      backend::StreamTraits{
+          .queue = stream, .context = home, .partition = partition, .ordered = options.ordered});
   created->take_ownership();
   destroy.dismiss();
   return created;
@@ -504,22 +407,12 @@ Ref<backend::Stream> Device::wrap_stream(void* native, backend::Ownership owners
   Undo destroy([&] {
     if (adopted) api->cuStreamDestroy(stream);
   });
-  const bool green = is_green(*this, stream);
-  Ref<Stream> wrapped = Stream::find_or_borrow(*this, stream, id_of(context, stream), green);
+  CUcontext home = context_of(*this, stream);
+  Ref<Stream> wrapped = Stream::find_or_borrow(*this, stream, id_of(context, stream), home);
   if (adopted) wrapped->take_ownership();
   destroy.dismiss();
   if (wrapped->id() != unknown_id) wrapped->tick_second_timelines();
   return wrapped;
-}
-
-void Device::set_recorder(std::uint64_t capture, Ref<backend::Recorder> recorder) {
-  const DeferralScope deferral;
-  const std::scoped_lock lock(directory.mutex);
-  if (recorder) {
-    directory.recorders[capture] = std::move(recorder);
-  } else {
-    directory.recorders.erase(capture);
-  }
 }
 
 }  // namespace tenure::cuda

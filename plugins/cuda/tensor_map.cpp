@@ -44,7 +44,7 @@ CUtensorMapL2promotion promotion_of(int bytes) {
 
 }  // namespace
 
-TensorMap::Descriptor Device::encode(const Tensor& tensor, const TensorMapOptions& options) {
+Device::TensorMapBytes Device::encode(const Tensor& tensor, const TensorMapOptions& options) {
   if (options.fill_with_nan && !is_floating(tensor.dtype())) {
     throw UsageError(
         text("make a tensor map: fill_with_nan needs 16-, 32- or 64-bit floats, not {}",
@@ -78,7 +78,7 @@ TensorMap::Descriptor Device::encode(const Tensor& tensor, const TensorMapOption
   if (properties().driver_version <= 13010 && tensor.layout().span_bytes() < 128 * 1024) {
     map.opaque[85 / 64] &= ~(cuuint64_t{1} << (85U % 64));
   }
-  return std::bit_cast<TensorMap::Descriptor>(map);
+  return std::bit_cast<TensorMapBytes>(map);
 }
 
 }  // namespace tenure::cuda

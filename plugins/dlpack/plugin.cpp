@@ -12,7 +12,6 @@
 #include <string>
 #include <utility>
 
-#include "modules/support/empty.hpp"
 #include "modules/support/text.hpp"
 
 import tenure.dlpack;
@@ -76,7 +75,7 @@ class Export final : public Owner {
     stay_out_of_routes();
     const DType dtype = tensor.dtype();
     if (context_.consumer) {
-      context_.capture = backend::Access::get(context_.consumer, "export a tensor").capture_id();
+      context_.capture = backend::Handles::get(context_.consumer, "export a tensor").capture_id();
     }
     managed_.manager_ctx = &context_;
     // The offset stays folded into `data`, since some consumers ignore the field.
@@ -136,12 +135,13 @@ class Export final : public Owner {
 Stream hand_over(const Tensor& tensor, const Stream& consumer) {
   detail::flush_uses(*tensor.owner());
   if (!consumer) return {};
-  backend::Stream& queue = backend::Access::get(consumer, "export a tensor");
+  backend::Stream& queue = backend::Handles::get(consumer, "export a tensor");
   queue.follow(*tensor.owner());
-  detail::order_export(queue, tensor, true);
+  queue.order_export(tensor, true);
   consumer.retain(tensor);
   // The deleter may run on another thread. The legacy stream waits for every per-thread one.
-  const bool per_thread = static_cast<backend::Stream*>(consumer.owner())->varies_by_thread();
+  const bool per_thread =
+      static_cast<backend::Stream*>(consumer.owner())->traits().varies_by_thread;
   return per_thread ? Stream::borrow(consumer.device(), nullptr) : consumer;
 }
 

@@ -1,7 +1,4 @@
-tenure_builtin_plugin(graph
-  SOURCES capture.cpp content.cpp executable.cpp instance.cpp params.cpp patch_limits.cpp
-          plugin.cpp scope.cpp store.cpp temporaries.cpp
-  LIBRARIES tenure_cuda_driver)
-target_sources(tenure_plugin_graph PRIVATE FILE_SET CXX_MODULES FILES content.cppm graph.cppm
-               instance.cppm patch_limits.cppm temporaries.cppm)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+tenure_builtin_plugin(graph SOURCES ${sources} LIBRARIES tenure_cuda_driver)
+target_sources(tenure_plugin_graph PRIVATE FILE_SET CXX_MODULES FILES graph.cppm step.cppm)
 tenure_optimise_whole(tenure_plugin_graph)

@@ -7,21 +7,107 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "modules/support/text.hpp"
 module tenure_cuda.graphs;
 
 namespace tenure::cuda {
+
+/// The native part of an `Executable`. Destroying that can wait for the whole device and stall
+/// every thread's launches, so the instance outlives the `Executable`, whose arguments need not
+/// wait.
+class Instance {
+ public:
+  /// What the executable knows when it is released.
+  struct AtRelease {
+    std::size_t nodes = 0;
+    /// If so, arguments live as long as the native executable does.
+    bool has_user_objects = false;
+    /// If the native handle was given out, all that raw launches may still be using.
+    std::vector<Handle> used_by_raw_launches{};
+  };
+
+  /// Instantiates `graph`. Whatever has the instance must keep `gpu` and this plugin alive.
+  Instance(backend::Gpu& gpu, CUgraph graph, unsigned long long flags,
+           std::span<const FillNode> fills)
+      : gpu_(gpu), native_(gpu, graph, flags, fills) {}
+  Instance(const Instance&) = delete;
+  Instance& operator=(const Instance&) = delete;
+  ~Instance() { destroy(); }
+
+  /// Valid until `retire`.
+  [[nodiscard]] CUgraphExec get() const noexcept { return native_.get(); }
+  [[nodiscard]] bool fills_can_grow() const noexcept { return native_.fills_can_grow(); }
+  [[nodiscard]] bool retired() const noexcept { return retired_; }
+
+  /// Arranges for the instance to be destroyed, with no call to the driver.
+  static void retire(const GraphDevice& gpu, const std::shared_ptr<Instance>& instance,
+                     AtRelease last) {
+    const bool has_raw_launches = !last.used_by_raw_launches.empty();
+    const bool awaits_idle = !last.has_user_objects && weight_waiting < most_weight_waiting;
+    if (awaits_idle) weight_waiting += instance->weight_ = least_weight + last.nodes;
+    instance->used_by_raw_launches_ = std::move(last.used_by_raw_launches);
+    instance->retired_ = true;
+
+    const Handle end = run_at_release(
+        awaits_idle ? gpu.kinds.retired : gpu.kinds.cleanup, gpu.origin,
+        [instance] { instance->destroy(); }, gpu.device);
+    if (has_raw_launches) {
+      (void)run_at_release(
+          gpu.kinds.cleanup, end, [instance] { instance->outlast_raw_launches(); }, gpu.device);
+    }
+  }
+
+  /// Destroys a retired instance now, unless that has been done. This can wait for the device.
+  void destroy() noexcept {
+    outlast_raw_launches();
+    const std::scoped_lock lock(mutex_);
+    weight_waiting -= std::exchange(weight_, 0);
+    native_.destroy();
+  }
+
+ private:
+  /// The driver orders an upload behind every earlier launch, wherever that was queued.
+  void outlast_raw_launches() noexcept {
+    const DeferralScope deferral;
+    const std::scoped_lock lock(mutex_);
+    if (used_by_raw_launches_.empty()) return;
+    release_quietly([this] {
+      // If that cannot be arranged, leaking is the safe way out.
+      auto all = std::make_unique<std::vector<Handle>>(std::exchange(used_by_raw_launches_, {}));
+      Undo leak([&] { [[maybe_unused]] const auto* leaked = all.release(); });
+      const Stream stream = backend::Handles::wrap(gpu_).create_stream();
+      stream.enqueue({Group(*all)}, [this](void* queue) {
+        check(RelaxedScope(static_cast<CUcontext>(gpu_.native()))
+                  ->cuGraphUpload(get(), static_cast<CUstream>(queue)),
+              "wait for an executable's raw launches");
+      });
+      leak.dismiss();
+    });
+  }
+
+  // A device may never be idle, so only so much waits for that: 256 small executables, or fewer
+  // large ones. A weight is in nodes.
+  static constexpr std::size_t least_weight = 1024;
+  static constexpr std::size_t most_weight_waiting = 256 * least_weight;
+  static inline std::atomic<std::size_t> weight_waiting{0};
+
+  backend::Gpu& gpu_;
+  std::atomic<bool> retired_{false};
+  detail::Mutex<detail::Lock::retired_executable> mutex_;
+  NativeExecutable native_;
+  std::vector<Handle> used_by_raw_launches_;
+  /// This instance's share of what waits for an idle device.
+  std::size_t weight_ = 0;
+};
+
 namespace {
 
 const char* reason(CUgraphExecUpdateResult result) {
@@ -44,80 +130,81 @@ const char* reason(CUgraphExecUpdateResult result) {
   }
 }
 
-void require_complete(const Store& store, const char* operation) {
+void require_complete(const NodeTable& table, const char* operation) {
   const auto open = [](const auto& entry) { return !entry.second; };
-  if (std::ranges::any_of(store.allocations, open)) {
+  if (std::ranges::any_of(table.allocations, open)) {
     throw UsageError(text("{}: an allocation node has no free node; add one", operation));
   }
-  if (std::ranges::any_of(store.conditions, open)) {
+  if (std::ranges::any_of(table.conditions, open)) {
     throw UsageError(text("{}: a condition decides no node; add its conditional node", operation));
   }
 }
 
 /// Whether the driver lets the graph have only one executable. Needs the graph's lock.
-bool is_exclusive(Store& store) {
-  return (store.types() & (memory_nodes | bit(NodeType::conditional))) != 0;
+bool is_exclusive(NodeTable& table) {
+  return (table.types() & (memory_nodes | bit(NodeType::conditional))) != 0;
 }
 
 /// Destroys the graph's last executable now, if it has been dropped and would be in the way.
-void make_way(Store& store) {
+void make_way(NodeTable& table) {
   const DeferralScope deferral;
-  std::unique_lock lock(store.mutex);
-  const std::shared_ptr<Instance> last = store.instance.lock();
-  if (!last || !last->retired() || !is_exclusive(store)) return;
+  std::shared_ptr<Instance> last;  // Outlives the lock, since it may be the last reference.
+  std::unique_lock lock(table.mutex);
+  last = table.instance.lock();
+  if (!last || !last->retired() || !is_exclusive(table)) return;
   lock.unlock();
   last->destroy();
   lock.lock();
-  if (store.instance.lock() == last) store.instance.reset();
+  if (table.instance.lock() == last) table.instance.reset();
 }
 
 class Executable final : public backend::Executable {
  public:
-  explicit Executable(Store& store)
-      : backend::Executable(store.site.kinds.executable, Handle(store.site.origin)),
-        site_(store.site),
-        source_(store.identity) {
+  explicit Executable(NodeTable& table)
+      : backend::Executable(table.gpu.kinds.executable, Handle(table.gpu.origin)),
+        gpu_(table.gpu),
+        source_(table.identity) {
     allow_edge_changes();
     require_outside_callback("instantiate a graph");
-    make_way(store);
+    make_way(table);
     const DeferralScope deferral;
-    const std::scoped_lock lock(store.mutex);
-    require_complete(store, "instantiate a graph");
-    if (is_exclusive(store) && !store.instance.expired()) {
+    const std::scoped_lock lock(table.mutex);
+    require_complete(table, "instantiate a graph");
+    if (is_exclusive(table) && !table.instance.expired()) {
       throw UsageError(
           "instantiate a graph: with memory or conditional nodes it has one executable at a time; "
           "drop the other first");
     }
-    has_user_objects_ = store.has_user_objects;
-    history_ = store.history;
-    source_was_exposed_ = store.exposed;
-    slots_.resize(store.records.size());
+    has_user_objects_ = table.has_user_objects;
+    history_ = table.history;
+    source_was_exposed_ = table.exposed;
+    slots_.resize(table.records.size());
     for (std::size_t i = 0; i < slots_.size(); ++i) {
-      const Store::Record& record = store.records[i];
+      const NodeTable::Record& record = table.records[i];
       slots_[i].serial = record.serial;
       slots_[i].content = record.content;
       heeds_priorities_ |= record.has_priority;
     }
-    extras_ = store.extras;
+    extras_ = table.extras;
     visit_held([this](Owner& owner) { inherit_readiness(owner); });
-    const std::vector<FillNode> fills = store.fills();
-    limits_ = PatchLimits(*site_.device, store.graphs());
+    const std::vector<FillNode> fills = table.fills();
+    limits_ = PatchLimits(*gpu_.device, table.graphs());
     instance_ = std::make_shared<Instance>(
-        site_, store.scopes[0].graph,
+        *gpu_.device, table.scopes[0].graph,
         heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
     executable_ = instance_->get();
     if (instance_->fills_can_grow()) limits_.let_grow(fills);
-    store.instance = instance_;
+    table.instance = instance_;
   }
 
   ~Executable() override {
     release_quietly([this] {
-      Instance::Remains remains{.nodes = slots_.size(), .has_user_objects = has_user_objects_};
+      Instance::AtRelease last{.nodes = slots_.size(), .has_user_objects = has_user_objects_};
       if (exposed_) {
-        std::vector<Handle>& used = remains.used_by_raw_launches = std::move(superseded_);
+        std::vector<Handle>& used = last.used_by_raw_launches = std::move(superseded_);
         visit_held([&](Owner& owner) { used.push_back(Handle::share(owner)); });
       }
-      Instance::retire(instance_, std::move(remains));
+      Instance::retire(gpu_, instance_, std::move(last));
     });
   }
 
@@ -129,71 +216,83 @@ class Executable final : public backend::Executable {
 
   void launch_on(const Stream& stream) override {
     if (detail::any_interruption) detail::refuse_interrupted(*this);
-    replay(stream);
-    // One that began meanwhile may have missed this replay.
-    if (detail::any_interruption) detail::refuse_interrupted(*this);
-  }
-
-  void replay(const Stream& stream) {
-    constexpr const char* operation = "replay a graph";
-    backend::Stream& queue = queue_of(stream, operation);
     std::optional<detail::Traced> range;
     if (detail::tracer != nullptr) {
       const std::string label = detail::label_of(*this);
       range.emplace(label.empty() ? "replay" : "replay " + label);
     }
-    if (!state_of(queue).order.ordered && !detail::checking) {
-      return enqueue(queue, operation, api_.cuGraphLaunch);
-    }
-    for (bool replayed = false; !replayed;) {
-      const std::uint64_t version = version_;
-      detail::replay_in_order(queue, *this, node_uses(), [&](const detail::Admission& admission) {
-        replayed = try_enqueue(queue, operation, api_.cuGraphLaunch, version, &admission);
-      });
-    }
+    replay(queue_of(stream, "replay a graph"));
+    // An interruption that began meanwhile may have missed this replay.
+    if (detail::any_interruption) detail::refuse_interrupted(*this);
   }
 
+  [[nodiscard]] backend::GraphAccesses accesses() const override {
+    backend::GraphAccesses all;
+    const auto add = [&all](const Handle& owner, const detail::Extent& extent) {
+      all.accesses.push_back({all.owners.emplace_back(owner).owner(), extent});
+    };
+    const std::scoped_lock lock(mutex_);
+    for (const Slot& slot : slots_) {
+      const std::span<const Handle> owners = slot.content.owners();
+      all.nodes.push_back({slot.content.kernel(), owners.size()});
+      for (std::size_t i = 0; i < owners.size(); ++i) add(owners[i], slot.content.extents()[i]);
+    }
+    all.nodes.push_back({nullptr, extras_.size()});
+    for (const Handle& extra : extras_) add(extra, {.unchecked = true});
+    return all;
+  }
+
+  /// An upload runs no node, so it needs no ordering and is no command.
   void upload(const Stream& stream) override {
-    enqueue(queue_of(stream, "upload a graph"), "upload a graph", api_.cuGraphUpload);
+    constexpr const char* operation = "upload a graph";
+    backend::Stream& queue = queue_of(stream, operation);
+    const std::array<Owner*, 1> uses{this};
+    Work work(queue, uses);
+    if (work.capturing())
+      refuse(operation, "the stream is being captured; use graph.embed instead");
+    const std::scoped_lock lock(mutex_);
+    const ContextScope api(context_for(queue.queue(), gpu_.context));
+    check(api->cuGraphUpload(executable_, static_cast<CUstream>(queue.queue())), operation);
+    work.commit();
   }
 
   void update(backend::Graph& graph) override {
     require_outside_callback("update an executable");
-    Store& store = whole_store_of(graph, "update an executable");
-    const std::vector<Handle> incoming = [&store] {
-      const std::scoped_lock lock(store.mutex);
-      return store.held();
+    NodeTable& table = whole_table_of(graph, "update an executable");
+    const std::vector<Handle> incoming = [&table] {
+      const std::scoped_lock lock(table.mutex);
+      return table.held();
     }();
     for (const Handle& owner : incoming) refuse_cycle(*owner.owner());
     {
-      const Locks locks(store, *this);
-      require_complete(store, "update an executable");
-      take_all_from(store);
+      const Locks locks(table, *this);
+      require_complete(table, "update an executable");
+      take_all_from(table);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
   }
 
   void set_enabled(backend::Graph& source, NodeId id, bool enabled) override {
     require_outside_callback("enable a node");
-    const Locks locks(store_of(source), *this);
-    const Store::Record& record = find(store_of(source), id, "enable a node");
+    const Locks locks(table_of(source), *this);
+    const NodeTable::Record& record = find(table_of(source), id, "enable a node");
     if (record.type > NodeType::fill) {
       throw UsageError(
           text("enable a node: it is a {} node; only kernel, copy and fill nodes can "
                "be disabled",
                to_string(record.type)));
     }
-    const ContextScope api(store_of(source).context_of(record));
+    const ContextScope api(table_of(source).context_of(record));
     check(api->cuGraphNodeSetEnabled(executable_, record.node, enabled), "enable a node");
   }
 
   void change(backend::Graph& source, NodeId id, const backend::Command& command) override {
     require_outside_callback("change a node");
-    for (Owner* owner : command.uses) admit(*owner);
+    for (const backend::Access& access : command.accesses) admit(*access.owner);
     {
-      const Locks locks(store_of(source), *this);
-      const Store::Record& record = find(store_of(source), id, "change a node");
-      CUcontext context = store_of(source).context_of(record);
+      const Locks locks(table_of(source), *this);
+      const NodeTable::Record& record = find(table_of(source), id, "change a node");
+      CUcontext context = table_of(source).context_of(record);
       const ContextScope current(context);
       replace(record, context, slots_[id.index].content, command);
     }
@@ -203,11 +302,11 @@ class Executable final : public backend::Executable {
   void change_argument(backend::Graph& source, NodeId id, std::size_t index,
                        const backend::Argument& argument) override {
     require_outside_callback("change an argument");
-    for_each_use(argument, [this](Owner& owner) { admit(owner); });
+    for_each_owner_of(argument, [this](Owner& owner) { admit(owner); });
     {
-      const Locks locks(store_of(source), *this);
-      const Store::Record& record = find(store_of(source), id, "change an argument");
-      const ContextScope current(store_of(source).context_of(record));
+      const Locks locks(table_of(source), *this);
+      const NodeTable::Record& record = find(table_of(source), id, "change an argument");
+      const ContextScope current(table_of(source).context_of(record));
       replace_argument(record.node, slots_[id.index].content, index, argument);
     }
     if (exposed_) wait_until_ready(Handle::share(*this));
@@ -221,14 +320,14 @@ class Executable final : public backend::Executable {
   };
 
   struct Locks {
-    Locks(Store& store, Executable& executable)
-        : version(executable.version_), first(store.mutex), second(executable.mutex_) {}
+    Locks(NodeTable& table, Executable& executable)
+        : version(executable.version_), first(table.mutex), second(executable.mutex_) {}
     // Last, so that a replay which reads the new version also sees the new readiness.
     ~Locks() { detail::publish(version, version + 1); }
 
     std::atomic<std::uint64_t>& version;
     DeferralScope deferral;
-    std::scoped_lock<decltype(Store::mutex)> first;
+    std::scoped_lock<decltype(NodeTable::mutex)> first;
     std::scoped_lock<detail::Mutex<detail::Lock::executable>> second;
   };
 
@@ -241,66 +340,37 @@ class Executable final : public backend::Executable {
   }
 
   void for_each_owner(const Visitor& visit) const override {
-    visit(*site_.origin.owner());
+    visit(*gpu_.origin.owner());
     const std::scoped_lock lock(mutex_);
     visit_held(visit);
     for (const Handle& kept : superseded_) visit(*kept.owner());
   }
 
-  std::vector<detail::NodeUse> node_uses() const {
-    require_outside_callback("replay a graph");
-    std::vector<detail::NodeUse> uses;
-    const std::scoped_lock lock(mutex_);
-    for (const Slot& slot : slots_) {
-      const std::span<const Handle> owners = slot.content.owners();
-      const Handle kernel = slot.content.kernel() != nullptr ? owners.front() : Handle();
-      for (std::size_t i = 0; i < owners.size(); ++i) {
-        uses.push_back({owners[i], slot.content.extents()[i], kernel});
-      }
-    }
-    for (const Handle& extra : extras_) uses.push_back({extra, {.sparse = true}});
-    return uses;
-  }
-
   backend::Stream& queue_of(const Stream& stream, const char* operation) const {
-    backend::Stream& queue = backend::Access::get(stream, operation);
-    if (queue.device().place() != site_.device->place()) {
+    backend::Stream& queue = backend::Handles::get(stream, operation);
+    if (queue.device().place() != gpu_.device->place()) {
       throw UsageError(text("{}: it is of {}, and the stream of {}", operation,
-                            to_string(site_.device->place()), to_string(queue.device().place())));
+                            to_string(gpu_.device->place()), to_string(queue.device().place())));
     }
     return queue;
   }
 
-  using Call = decltype(Driver::cuGraphLaunch);
-
-  void enqueue(backend::Stream& queue, const char* operation, Call call) {
-    while (!try_enqueue(queue, operation, call, version_, nullptr)) {
+  void replay(backend::Stream& stream) {
+    const backend::Access access{this};
+    for (bool launched = false; !launched;) {
+      const auto launch = [&, version = version_.load()](void* queue) {
+        // A change since may have brought memory that the stream has not waited for.
+        if (version != version_) return;
+        check(api_.cuGraphLaunch(executable_, static_cast<CUstream>(queue)), "replay a graph");
+        launched = true;
+      };
+      stream.submit({backend::Replay{this, &mutex_, backend::Foreign::of(launch)}, {&access, 1}});
     }
   }
 
-  bool try_enqueue(backend::Stream& queue, const char* operation, Call call, std::uint64_t version,
-                   const detail::Admission* admission) {
-    const std::array<Owner*, 1> uses{this};
-    Work work(queue, uses);
-    if (work.diverted()) refuse(operation, "the stream is being captured; use graph.embed instead");
-    if (admission != nullptr && !(*admission)(false)) return false;
-    // Others may wait for an admitted tick, so it is taken even if nothing is queued.
-    Undo commit([&] {
-      if (admission != nullptr) work.commit();
-    });
-    const std::scoped_lock lock(mutex_);
-    // A change since may have brought memory that this stream has not waited for.
-    if (version != version_) return false;
-    const ContextScope current(context_for(queue.queue(), site_.context));
-    check(call(executable_, static_cast<CUstream>(queue.queue())), operation);
-    commit.dismiss();
-    work.commit();
-    return true;
-  }
-
-  const Store::Record& find(Store& store, NodeId id, const char* operation) const {
-    const Store::Record& record = store.at(id, operation);
-    if (store.identity != source_ || id.index >= slots_.size() ||
+  const NodeTable::Record& find(NodeTable& table, NodeId id, const char* operation) const {
+    const NodeTable::Record& record = table.at(id, operation);
+    if (table.identity != source_ || id.index >= slots_.size() ||
         slots_[id.index].serial != id.serial) {
       refuse(operation, "it was not in the graph when this executable was made from it");
     }
@@ -308,11 +378,11 @@ class Executable final : public backend::Executable {
   }
 
   void admit(Owner& owner) {
-    require_own_memory(site_, source_, owner);
+    require_own_memory(gpu_, source_, owner);
     refuse_cycle(owner);
   }
 
-  // These come before the driver's call, as they can fail, and do no harm if it does.
+  // The next three can fail, so they come before the driver's call. They do no harm if that fails.
 
   void let_go(Owner& owner) {
     pass_stamps_to(owner);
@@ -329,74 +399,69 @@ class Executable final : public backend::Executable {
     inherit_readiness(after);
   }
 
-  void replace(const Store::Record& record, CUcontext context, Content& content,
+  void replace(const NodeTable::Record& record, CUcontext context, Content& content,
                const backend::Command& command) {
     content.check_change(record.type, command);
-    if (const auto* fill = std::get_if<backend::Fill>(&command.operation)) {
+    if (const auto* fill = command.as<backend::Fill>()) {
       limits_.check_change(record.node, *fill);
     }
     if (content.has_room_for(command)) {
-      for (const Handle* held = content.owners().data(); Owner* owner : command.uses) {
-        hand_over(*held++, *owner);
+      for (const Handle* held = content.owners().data();
+           const backend::Access& access : command.accesses) {
+        hand_over(*held++, *access.owner);
       }
-      set_node(executable_, record.node, command, context);
-      content.assign(command);
-      return;
+      return content.change(executable_, record.node, command, context);
     }
     rebuild(record.node, context, content, command);
   }
 
   void rebuild(CUgraphNode node, CUcontext context, Content& content,
                const backend::Command& command) {
-    const auto* launch = std::get_if<backend::Launch>(&command.operation);
+    const auto* launch = command.as<backend::Launch>();
     if (launch != nullptr && content.kernel() == nullptr) {
       require_options(node, limits_.cluster_of(node), *launch->options);
     }
     const Cluster cluster = launch != nullptr ? limits_.check_change(node, *launch) : Cluster{};
     Content fresh(command);
     hand_over(content.owners(), fresh.owners());
-    set_node(executable_, node, command, context);
+    patch_node(executable_, node, fresh.step(), context);
     if (launch != nullptr) limits_.set_cluster(node, cluster);
     content = std::move(fresh);
   }
 
   void replace_argument(CUgraphNode node, Content& content, std::size_t index,
                         const backend::Argument& given) {
-    detail::Number room;
-    const backend::Argument argument = content.converted(index, given, room);
-    content.check_change(index, argument);
-    if (content.has_room_for(index, argument)) {
-      if (argument.owner != nullptr) hand_over(content.owners(index).front(), *argument.owner);
-      return content.change(executable_, node, index, argument);
+    backend::Converted room{};
+    const backend::Argument& argument = content.check_change(index, given, room);
+    const std::span<const Handle> replaced = content.owners(index);
+    if (Content::has_room_for(replaced, argument)) {
+      if (argument.owner != nullptr) hand_over(replaced.front(), *argument.owner);
+      return content.change(executable_, node, index, replaced, argument);
     }
-    rebuild(node, content, index, argument);
-  }
-
-  void rebuild(CUgraphNode node, Content& content, std::size_t index,
-               const backend::Argument& argument) {
     Content fresh(content, index, argument);
-    hand_over(content.owners(index), fresh.owners(index));
-    fresh.apply(executable_, node);
+    hand_over(replaced, fresh.owners(index));
+    patch_node(executable_, node, fresh.step(), nullptr);
     content = std::move(fresh);
   }
 
-  void take_all_from(Store& store) {
-    (void)store.types();  // Catches up with raw changes.
-    if (!heeds_priorities_ && std::ranges::any_of(store.records, &Store::Record::has_priority)) {
+  void take_all_from(NodeTable& table) {
+    (void)table.types();  // Catches up with raw changes.
+    if (!heeds_priorities_ &&
+        std::ranges::any_of(table.records, &NodeTable::Record::has_priority)) {
       refuse("update an executable",
              "a node has a priority, which an executable that had none would ignore; instantiate "
              "the graph instead");
     }
-    std::vector<Cluster> clusters = limits_.check_update(store.graphs());
+    std::vector<Cluster> clusters = limits_.check_update(table.graphs());
     // The driver does not say which node it pairs with which, unless both were built alike.
-    const bool alike = store.history == history_ && store.records.size() == slots_.size() &&
-                       (store.identity == source_ || !(store.exposed || source_was_exposed_));
-    std::vector<Handle> extras = alike ? store.extras : store.held();
+    const bool alike = table.history == history_ && table.records.size() == slots_.size() &&
+                       (table.identity == source_ || !(table.exposed || source_was_exposed_));
+    std::vector<Handle> extras = alike ? table.extras : table.held();
     hand_over(extras_, extras);
     std::vector<std::pair<Content*, Content>> changes;
     const Content unknown;
     for (std::size_t i = 0; i < slots_.size(); ++i) {
-      const Content& next = alike ? store.records[i].content : unknown;
+      const Content& next = alike ? table.records[i].content : unknown;
       if (slots_[i].content.same_as(next)) {
         hand_over({}, next.owners());  // They may have been marked ready anew.
         continue;
@@ -407,25 +472,25 @@ class Executable final : public backend::Executable {
 
     CUgraphExecUpdateResultInfo info{};
     const CUresult result =
-        RelaxedScope(site_.context)->cuGraphExecUpdate(executable_, store.scopes[0].graph, &info);
-    if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(store, info);
+        RelaxedScope(gpu_.context)->cuGraphExecUpdate(executable_, table.scopes[0].graph, &info);
+    if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(table, info);
     check(result, "update an executable");
     for (auto& [content, next] : changes) *content = std::move(next);
     extras_ = std::move(extras);
     limits_.set_clusters(std::move(clusters));
-    has_user_objects_ |= store.has_user_objects;
+    has_user_objects_ |= table.has_user_objects;
   }
 
-  [[noreturn]] static void refuse_update(const Store& store,
+  [[noreturn]] static void refuse_update(const NodeTable& table,
                                          const CUgraphExecUpdateResultInfo& info) {
     std::string where;
-    const auto node = std::ranges::find(store.records, info.errorNode, &Store::Record::node);
-    if (info.errorNode != nullptr && node != store.records.end()) {
-      where = text(", at {} node {}", to_string(node->type), node - store.records.begin());
-      const auto label = store.labels.find(store.id_of(*node).index);
-      if (label != store.labels.end()) where += text(" ('{}')", label->second);
+    const auto node = std::ranges::find(table.records, info.errorNode, &NodeTable::Record::node);
+    if (info.errorNode != nullptr && node != table.records.end()) {
+      where = text(", at {} node {}", to_string(node->type), node - table.records.begin());
+      const auto label = table.labels.find(table.id_of(*node).index);
+      if (label != table.labels.end()) where += text(" ('{}')", label->second);
     }
-    const bool is_copy = node != store.records.end() && node->type == NodeType::copy;
+    const bool is_copy = node != table.records.end() && node->type == NodeType::copy;
     if (is_copy && info.result == CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED) {
       where += text(" ({})", copy_node_rule);
     }
@@ -434,7 +499,7 @@ class Executable final : public backend::Executable {
   }
 
   const Driver& api_ = cu();
-  const Site site_;
+  const GraphDevice gpu_;
   const std::uint64_t source_;
   std::shared_ptr<Instance> instance_;
   std::uint64_t history_ = 0;
@@ -454,6 +519,6 @@ class Executable final : public backend::Executable {
 
 }  // namespace
 
-Ref<backend::Executable> make_executable(Store& store) { return make_owner<Executable>(store); }
+Ref<backend::Executable> make_executable(NodeTable& table) { return make_owner<Executable>(table); }
 
 }  // namespace tenure::cuda

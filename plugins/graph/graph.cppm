@@ -1,7 +1,4 @@
-/// What the parts of the graph plugin share.
-///
-/// Snapshots take the mutexes here, so no owner is created or released under one. The order is a
-/// stream's lock, then a store's, then an executable's.
+/// What the parts of the graph plugin share: executables, their limits, and the table of nodes.
 module;
 #include <cuda.h>
 
@@ -15,17 +12,84 @@ module;
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
-
 export module tenure_cuda.graphs;
 
 export import tenure.graph;
 export import tenure_cuda.driver;
-export import :content;
-export import :instance;
-export import :patch_limits;
+export import :step;
 
 export namespace tenure::cuda {
+
+struct GraphKinds {
+  Kind graph;
+  Kind table;
+  Kind executable;
+  Kind capture;
+  Kind memory;
+  Kind batch;
+  /// For destroying a native executable: once the device is idle, and as soon as may be.
+  Kind retired;
+  Kind cleanup;
+};
+
+/// What every graph object of one device needs. `origin` keeps the device and this plugin.
+struct GraphDevice {
+  GraphKinds kinds;
+  Handle origin;
+  backend::Gpu* device;
+  CUcontext context;
+};
+
+class Instance;
+
+CUDA_KERNEL_NODE_PARAMS kernel_params(CUgraphNode node);
+/// The cluster that is set on a kernel node, which need not include its kernel's own.
+Cluster cluster_attribute(CUgraphNode node);
+void clear_cluster(CUgraphNode node);
+
+[[noreturn]] void refuse_other_options();
+/// For a kernel node whose launch Tenure did not see, and which has `cluster`. A change keeps the
+/// node's attributes and edges, so this throws unless they suit `options`.
+void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& options);
+
+/// Patches that the driver accepts but does not carry out, and that are refused here instead:
+/// - A kernel node that has a cluster keeps it when it is patched to have none.
+/// - A fill node that was instantiated small goes wrong as a large 16-bit fill. `NativeExecutable`
+///   prevents that, except for fills whose context is unknown.
+class PatchLimits {
+ public:
+  PatchLimits() = default;
+  /// `graphs` are a whole graph and its bodies.
+  PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs);
+  /// Lifts the limit from fills that were instantiated large.
+  void let_grow(std::span<const FillNode> fills);
+
+  // Each `node` is one of the graph that was instantiated.
+
+  [[nodiscard]] Cluster cluster_of(CUgraphNode node) const;
+  void check_change(CUgraphNode node, const backend::Fill& fill) const;
+  /// Gives the launch's cluster, for `set_cluster` once the driver has taken the change.
+  [[nodiscard]] Cluster check_change(CUgraphNode node, const backend::Launch& launch) const;
+  void set_cluster(CUgraphNode node, Cluster cluster);
+
+  /// Gives each node's cluster, for `set_clusters` once the driver has taken the update.
+  [[nodiscard]] std::vector<Cluster> check_update(std::span<const CUgraph> graphs) const;
+  inline void set_clusters(std::vector<Cluster> clusters) noexcept {
+    clusters_ = std::move(clusters);
+  }
+
+ private:
+  [[nodiscard]] std::vector<Cluster> clusters_of(std::span<const CUgraphNode> nodes) const;
+
+  bool device_has_clusters_ = false;
+  /// Each node's position in the order by which an update pairs nodes.
+  std::unordered_map<CUgraphNode, std::size_t> positions_;
+  // By position.
+  std::vector<Cluster> clusters_;
+  std::vector<bool> small_fills_;
+};
 
 using backend::NodeId;
 
@@ -35,7 +99,7 @@ constexpr Types bit(NodeType type) noexcept { return Types{1} << static_cast<uns
 inline constexpr Types memory_nodes = bit(NodeType::allocate) | bit(NodeType::free);
 
 /// A native graph, with its conditionals' bodies, and what its nodes hold.
-class Store final : public Owner {
+class NodeTable final : public Owner {
  public:
   struct Record {
     /// Null if the record is free.
@@ -46,15 +110,15 @@ class Store final : public Owner {
     bool leaf = false;
     /// The driver heeds priorities only in an executable that was made to.
     bool has_priority = false;
-    /// Of a child graph.
+    /// The types of the nodes in a child graph.
     Types inside = 0;
-    /// Of a conditional: its bodies are that many scopes in a row.
+    /// A conditional's bodies, which are scopes in a row.
     std::uint32_t first_body = 0;
     std::uint32_t bodies = 0;
     Content content{};
     CUuserObject object = nullptr;
-    /// The device's, or that of the partition that captured the node. Null if others added the
-    /// node. Of a child graph: the context of all its fills, or null if that is not known.
+    /// The device's context, or that of the partition that captured the node. Null if others added
+    /// the node. For a child graph: the context of all its fills, or null if that is not known.
     CUcontext context = nullptr;
   };
 
@@ -68,8 +132,8 @@ class Store final : public Owner {
     bool stale = false;
   };
 
-  explicit Store(Site where);
-  ~Store() override;
+  explicit NodeTable(GraphDevice where);
+  ~NodeTable() override;
 
   // Without the mutex.
 
@@ -78,7 +142,7 @@ class Store final : public Owner {
   /// Admits what the command uses, and takes hold of it.
   Content bind(const backend::Command& command);
 
-  /// Makes a new store hold what a clone's original does.
+  /// Makes a new table hold what a clone's original does.
   void take_over(std::vector<Record> cloned, std::vector<Handle> cloned_extras);
 
   // With the mutex held.
@@ -93,12 +157,11 @@ class Store final : public Owner {
   /// Adds a node to the native graph, or changes nothing.
   NodeId add(std::uint32_t scope, backend::After after, NodeType type, CUgraphNodeParams& params,
              Content content = {}, Types inside = 0);
-  NodeId add(std::uint32_t scope, backend::After after, const backend::Command& command,
-             Content content);
+  NodeId add(std::uint32_t scope, backend::After after, Content content);
   /// Notes a node that the driver already has.
   Record& enter(CUgraphNode node, std::uint32_t scope, NodeType type);
-  /// Call it before `forget`, and before replacing the record's content: work that names the graph
-  /// may still use what the node holds, and what its bodies do.
+  /// Call this before `forget`, and before replacing the record's content: work that names the
+  /// graph may still use what the node holds, and what its bodies do.
   void let_go(const Record& record);
   void forget(Record& record) noexcept;
   /// Catches up with the driver, if the scope is stale.
@@ -121,7 +184,7 @@ class Store final : public Owner {
   [[nodiscard]] CUuserObject attach(const Content& content);
   void detach(CUuserObject object) noexcept;
 
-  const Site site;
+  const GraphDevice gpu;
   const std::uint64_t identity;
   std::uint64_t cloned_from = 0;
 
@@ -141,9 +204,9 @@ class Store final : public Owner {
   std::unordered_map<const void*, bool> allocations;
   /// The native graph may have user objects, which each executable made from it holds too.
   bool has_user_objects = false;
-  /// Its buffers share memory, which only its edges make safe.
+  /// The graph's buffers share memory, which only its edges make safe.
   bool needs_its_order = false;
-  /// That of the latest executable.
+  /// The instance of the latest executable.
   std::weak_ptr<Instance> instance;
 
  private:
@@ -153,11 +216,8 @@ class Store final : public Owner {
   void list_dependencies(std::uint32_t scope, backend::After after);
   /// `create(graph)` makes the native node, after `dependencies_`.
   template <class Create>
-  NodeId add_with(std::uint32_t scope, backend::After after, NodeType type, Content&& content,
-                  const Create& create);
-  [[nodiscard]] const CUgraphNode* dependencies() const noexcept;
-  CUgraphNode add_native(CUgraph graph, CUgraphNodeParams& params, const CUgraphEdgeData* edges);
-  CUgraphNode add_programmatic(CUgraph graph, const backend::Command& command);
+  NodeId add_with(std::uint32_t scope, backend::After after, NodeType type, Types inside,
+                  Content&& content, const Create& create);
 
   std::vector<std::uint32_t> free_;
   /// Built at first need, since most graphs never look a native node up, and kept up from then on.
@@ -165,23 +225,24 @@ class Store final : public Owner {
   bool indexed_ = false;
   std::vector<Record*> earlier_;
   std::vector<CUgraphNode> dependencies_;
+  std::vector<NodeType> dependency_types_;
 };
 
 /// The owner of a memory node's buffer, which names its graph but holds nothing.
 class NodeMemory final : public Owner {
  public:
-  inline explicit NodeMemory(const Store& store)
-      : Owner(store.site.kinds.memory, Handle(store.site.origin)), graph(store.identity) {}
+  inline explicit NodeMemory(const NodeTable& table)
+      : Owner(table.gpu.kinds.memory, Handle(table.gpu.origin)), graph(table.identity) {}
   const std::uint64_t graph;
 };
 
 [[noreturn]] void refuse(const char* operation, const char* cause);
 
-void check_node_memory(const Site& site, std::uint64_t identity, Owner& owner);
+void check_node_memory(const GraphDevice& gpu, std::uint64_t identity, Owner& owner);
 
 /// Throws if `owner` is the node memory of another graph than `identity`.
-inline void require_own_memory(const Site& site, std::uint64_t identity, Owner& owner) {
-  if (owner.kind().options().recorded_only) check_node_memory(site, identity, owner);
+inline void require_own_memory(const GraphDevice& gpu, std::uint64_t identity, Owner& owner) {
+  if (owner.kind().options().recorded_only) check_node_memory(gpu, identity, owner);
 }
 
 struct Edges {
@@ -194,15 +255,39 @@ std::vector<CUgraphNode> nodes_of(CUgraph graph);
 CUgraph child_of(CUgraphNode node);
 
 // scope.cpp
-Ref<backend::Graph> make_graph(const Ref<Store>& store, std::uint32_t scope = 0);
-Store& store_of(const backend::Graph& graph) noexcept;
+Ref<backend::Graph> make_graph(const Ref<NodeTable>& table, std::uint32_t scope = 0);
+NodeTable& table_of(const backend::Graph& graph) noexcept;
 /// Throws if `graph` is a body.
-Store& whole_store_of(const backend::Graph& graph, const char* operation);
+NodeTable& whole_table_of(const backend::Graph& graph, const char* operation);
 
 // executable.cpp
-Ref<backend::Executable> make_executable(Store& store);
+Ref<backend::Executable> make_executable(NodeTable& table);
+
+/// The memory of a capture that reuses what it drops. See temporaries.cpp.
+class CaptureMemory : public Owner {
+ public:
+  /// The nodes that a stream's next node would follow.
+  using Tail = std::vector<CUgraphNode>;
+
+  virtual Buffer allocate(backend::Stream& stream, Allocator& pool, std::size_t bytes) = 0;
+  /// Calls `issue`, which gives `stream` the command. `tail` asks the driver.
+  virtual void capture(backend::Stream& stream, const backend::Command& command,
+                       const std::function<Tail()>& tail, const std::function<void()>& issue) = 0;
+
+ protected:
+  using Owner::Owner;
+};
+
+Ref<CaptureMemory> make_temporaries(const GraphDevice& gpu);
 
 // capture.cpp
-Ref<backend::Capture> begin_capture(const Site& site, backend::Stream& stream);
+Ref<backend::GraphCapture> make_capture(const GraphDevice& gpu, backend::Stream& stream,
+                                        bool reuse_memory);
+
+// batch.cpp
+Ref<backend::BatchRecorder> make_batch_recorder(const GraphDevice& gpu);
+/// Grows the driver's table of executables now, so that later instantiations need not. Growing the
+/// table waits for the whole device, and the table never shrinks.
+void reserve_executables(backend::Gpu& gpu);
 
 }  // namespace tenure::cuda

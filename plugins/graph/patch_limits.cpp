@@ -2,13 +2,11 @@ module;
 #include <cuda.h>
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <iterator>
 #include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -24,29 +22,11 @@ CUkernelNodeAttrValue attribute_of(CUgraphNode node, CUkernelNodeAttrID which) {
   return value;
 }
 
-Cluster to_cluster(Dim3 size) noexcept {
-  return {static_cast<unsigned>(size.x), static_cast<unsigned>(size.y),
-          static_cast<unsigned>(size.z)};
-}
-
-/// The kernel's `__cluster_dims__`. Its context must be current.
-Cluster required_cluster(CUfunction function) {
-  const auto get = [function](CUfunction_attribute which) {
-    int value = 0;
-    check(cu().cuFuncGetAttribute(&value, which, function), "get a kernel attribute");
-    return static_cast<unsigned>(value);
-  };
-  const unsigned width = get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
-  if (width == 0) return {};
-  return {width, get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
-          get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)};
-}
-
 Cluster effective_cluster(CUgraphNode node) {
   if (const Cluster set = cluster_attribute(node); set != Cluster{}) return set;
   const CUDA_KERNEL_NODE_PARAMS params = kernel_params(node);
   const ContextScope current(params.ctx);
-  return params.func != nullptr ? required_cluster(params.func) : Cluster{};
+  return params.func != nullptr ? narrow(required_cluster(params.func)) : Cluster{};
 }
 
 /// The driver pairs two graphs' leaves in the order in which they were added, and from there each
@@ -116,7 +96,7 @@ void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& opt
   const bool starts_early =
       std::ranges::count(edges_of(node, false).data, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
                          &CUgraphEdgeData::type) != 0;
-  if ((options.cluster && to_cluster(*options.cluster) != cluster) ||
+  if ((options.cluster && narrow(*options.cluster) != cluster) ||
       (options.cooperative &&
        attribute_of(node, CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative == 0) ||
       (options.priority &&
@@ -157,9 +137,9 @@ void PatchLimits::check_change(CUgraphNode node, const backend::Fill& fill) cons
 Cluster PatchLimits::check_change(CUgraphNode node, const backend::Launch& launch) const {
   if (!device_has_clusters_) return {};
   const std::optional<Dim3>& option = launch.options->cluster;
-  const Cluster cluster =
-      option ? to_cluster(*option)
-             : required_cluster(static_cast<CUfunction>(launch.kernel->description().function));
+  const Cluster cluster = option ? narrow(*option)
+                                 : narrow(required_cluster(static_cast<CUfunction>(
+                                       launch.kernel->description().function)));
   check_cluster("change a node", cluster_of(node), cluster);
   return cluster;
 }

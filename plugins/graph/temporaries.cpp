@@ -1,8 +1,9 @@
+/// The memory of a capture that reuses what it drops.
 module;
 #include <cuda.h>
 
 #include <algorithm>
-#include <atomic>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -19,10 +20,84 @@ module;
 #include "modules/support/free_ranges.hpp"
 module tenure_cuda.graphs;
 
-import :temporaries;
-
 namespace tenure::cuda {
 namespace {
+
+/// The memory of a capture that reuses it. Each buffer is a lease on a range of some chunk. Once
+/// only the graph holds a lease, its range goes to the first stream that allocates behind all its
+/// uses. Vector clocks, which follow the driver's own edges, say what is behind what.
+///
+/// Chunks come from the pool that was asked. But for the default pool they are of virtual
+/// memory, and the latest grows in place: then sizes that keep growing leave no gaps.
+class Temporaries final : public CaptureMemory {
+ public:
+  explicit Temporaries(const GraphDevice& gpu);
+
+  Buffer allocate(backend::Stream& stream, Allocator& pool, std::size_t bytes) override;
+  void capture(backend::Stream& stream, const backend::Command& command,
+               const std::function<Tail()>& tail, const std::function<void()>& issue) override;
+
+ private:
+  using Range = support::FreeRanges::Range;
+  /// For each stream, by its index here, how many of its commands are certain to have ended.
+  using Clock = std::vector<std::uint64_t>;
+
+  /// One stream of the capture.
+  struct StreamState {
+    std::size_t index = 0;
+    /// What has ended once `tail` has.
+    Clock clock{};
+    Tail tail{};
+    /// What programmatic launches have started beside. They may end first, so the next ordinary
+    /// command gets edges from these too.
+    Tail overlapped{};
+    /// The ranges that all the stream's later work may use, by pool.
+    std::map<const Owner*, support::FreeRanges> unused{};
+  };
+
+  struct Lease {
+    Handle handle;
+    const Owner* pool;
+    Range range;
+    /// How many of the lease's handles the graph holds.
+    std::size_t in_graph = 0;
+    /// The work that the range's next buffer must follow.
+    Clock uses{};
+    /// Whether the range was used before, the work that used it, and the streams that follow that.
+    bool recycled = false;
+    Clock earlier{};
+    Tail earlier_nodes{};
+    std::vector<const StreamState*> admitted{};
+  };
+
+  void for_each_owner(const Visitor& visit) const override;
+  /// Gives a new range. It sets `recycled` if that begins with what `state` had at a chunk's end.
+  Range extend(StreamState& state, Allocator& pool, std::size_t size, bool& recycled);
+  Range grow_in_place(StreamState& state, const Owner* pool, std::size_t size, bool& recycled);
+  Range start_growing(std::size_t size);
+
+  // With the mutex held.
+  StreamState& state_for(const Timeline& stream);
+  void collect_dropped(StreamState& state, std::size_t wanted);
+  void depend_on(Tail nodes, StreamState& state, backend::Stream& stream);
+  void follow(StreamState& state, const Tail& tail);
+  void admit(Lease& lease, StreamState& state, backend::Stream& stream);
+
+  const GraphDevice gpu_;
+
+  // Guarded by the capture's lock.
+  MemoryResource virtual_memory_;
+  Buffer growing_chunk_;
+  std::size_t growing_capacity_ = 0;
+
+  mutable detail::Mutex<detail::Lock::members> mutex_;
+  std::map<std::uintptr_t, Buffer> chunks_;
+  std::map<const Timeline*, StreamState> streams_;
+  std::unordered_map<CUgraphNode, Clock> clocks_;
+  std::unordered_map<const Owner*, Lease> leases_;
+  std::size_t leased_bytes_ = 0;
+  std::size_t wanted_since_collection_ = 0;
+};
 
 using Ticks = std::vector<std::uint64_t>;
 
@@ -40,68 +115,52 @@ bool covers(const Ticks& later, const Ticks& earlier) {
   return true;
 }
 
-/// All that the command uses, also by way of groups and the like.
-std::vector<Handle> reached_by(const backend::Command& command) {
-  std::vector<Handle> reached;
-  std::unordered_set<const Owner*> seen;
-  const auto reach = [&](Owner& owner) {
-    if (seen.insert(&owner).second) reached.push_back(Handle::share(owner));
-  };
-  for (Owner* owner : command.uses) reach(*owner);
-  for (std::size_t next = 0; next < reached.size();) {
-    detail::for_each_edge(*reached[next++].owner(), reach);
-  }
-  return reached;
-}
-
-}  // namespace
-
-Temporaries::Temporaries(const Site& site)
-    : detail::CaptureMemory(site.kinds.capture, Handle(site.origin)), site_(site) {}
+Temporaries::Temporaries(const GraphDevice& gpu)
+    : CaptureMemory(gpu.kinds.capture, Handle(gpu.origin)), gpu_(gpu) {}
 
 void Temporaries::for_each_owner(const Visitor& visit) const {
-  visit(*site_.origin.owner());
+  visit(*gpu_.origin.owner());
   const std::scoped_lock lock(mutex_);
   for (const auto& [base, chunk] : chunks_) visit(*chunk.owner());
   for (const auto& [owner, lease] : leases_) visit(*lease.handle.owner());
 }
 
-Temporaries::Lane& Temporaries::lane_of(const Timeline& stream) {
-  return lanes_.try_emplace(&stream, Lane{.index = lanes_.size()}).first->second;
+Temporaries::StreamState& Temporaries::state_for(const Timeline& stream) {
+  return streams_.try_emplace(&stream, StreamState{.index = streams_.size()}).first->second;
 }
 
-Buffer Temporaries::allocate(Timeline& stream, const MemoryResource& pool, std::size_t bytes) {
+Buffer Temporaries::allocate(backend::Stream& stream, Allocator& pool, std::size_t bytes) {
   const std::size_t size = (bytes + alignment - 1) / alignment * alignment;
   std::optional<DeferralScope> deferral(std::in_place);
   std::unique_lock lock(mutex_);
-  Lane& lane = lane_of(stream);
-  collect_dropped(lane, size);
-  std::optional<Range> range = lane.unused[pool.owner()].take(size);
+  StreamState& state = state_for(stream);
+  collect_dropped(state, size);
+  std::optional<Range> range = state.unused[&pool].take(size);
   bool recycled = range.has_value();
   lock.unlock();
   deferral.reset();
-  if (!range) range = extend(lane, pool, size, recycled);
+  if (!range) range = extend(state, pool, size, recycled);
 
   lock.lock();
   const Buffer chunk = chunks_.at(range->chunk);
   lock.unlock();
   const Handle lease =
-      detail::mark(chunk, detail::extent_at(pointer(range->address), bytes, detail::Mode::unsaid));
+      detail::mark(chunk, detail::extent_at(pointer(range->address), bytes, detail::Mode::unknown));
   lock.lock();
-  Lease made{.handle = lease, .pool = pool.owner(), .range = *range, .recycled = recycled};
+  Lease made{.handle = lease, .pool = &pool, .range = *range, .recycled = recycled};
   if (recycled) {
-    made.uses = made.earlier = lane.clock;
-    made.earlier_nodes = lane.tail;
-    std::ranges::copy(lane.overlapped, std::back_inserter(made.earlier_nodes));
+    made.uses = made.earlier = state.clock;
+    made.earlier_nodes = state.tail;
+    std::ranges::copy(state.overlapped, std::back_inserter(made.earlier_nodes));
   }
   leases_.emplace(lease.owner(), std::move(made));
   leased_bytes_ += range->size;
   lock.unlock();
-  if (recycled) detail::note_product(static_cast<backend::Stream&>(stream), *lease.owner());
+  if (recycled) stream.note_product(*lease.owner());
   return {lease, pointer(range->address), bytes, {.place = chunk.place()}};
 }
 
-void Temporaries::collect_dropped(Lane& lane, std::size_t wanted) {
+void Temporaries::collect_dropped(StreamState& state, std::size_t wanted) {
   // With many leases, looking at each allocation would take quadratic time.
   constexpr std::size_t few = 1024;
   wanted_since_collection_ += wanted;
@@ -112,43 +171,41 @@ void Temporaries::collect_dropped(Lane& lane, std::size_t wanted) {
     Owner& owner = *lease.handle.owner();
     // A stamp means work outside the capture, which nothing orders with a replay.
     if (detail::count_of(owner) != 1 + lease.in_graph || !detail::stamps_of(owner).empty() ||
-        !covers(lane.clock, lease.uses)) {
+        !covers(state.clock, lease.uses)) {
       ++each;
       continue;
     }
     const Lease ended = std::move(leases_.extract(each++).mapped());
     leased_bytes_ -= ended.range.size;
-    lane.unused[ended.pool].add(ended.range);
+    state.unused[ended.pool].add(ended.range);
   }
 }
 
-Temporaries::Range Temporaries::extend(Lane& lane, const MemoryResource& pool, std::size_t size,
+Temporaries::Range Temporaries::extend(StreamState& state, Allocator& pool, std::size_t size,
                                        bool& recycled) {
-  if (pool.owner() == site_.device->memory().owner() &&
-      size <= site_.device->properties().memory_bytes) {
-    return grow_in_place(lane, pool.owner(), size, recycled);
+  if (&pool == &gpu_.device->memory() && size <= gpu_.device->properties().memory_bytes) {
+    return grow_in_place(state, &pool, size, recycled);
   }
-  const Buffer chunk = pool.allocate(size);
+  const Buffer chunk = detail::allocate(pool, nullptr, size);
   const std::scoped_lock lock(mutex_);
   chunks_.emplace(address(chunk.data()), chunk);
   return {address(chunk.data()), size, address(chunk.data())};
 }
 
-Temporaries::Range Temporaries::grow_in_place(Lane& lane, const Owner* pool, std::size_t size,
-                                              bool& recycled) {
-  const std::scoped_lock growing(growing_);
+Temporaries::Range Temporaries::grow_in_place(StreamState& state, const Owner* pool,
+                                              std::size_t size, bool& recycled) {
+  assert(holds(detail::Lock::capture));
   if (!growing_chunk_) return start_growing(size);
   const std::uintptr_t base = address(growing_chunk_.data());
   const std::uintptr_t end = base + growing_chunk_.size();
   std::unique_lock lock(mutex_);
-  const std::optional<Range> last = lane.unused[pool].take_before(end, base);
+  const std::optional<Range> last = state.unused[pool].take_before(end, base);
   lock.unlock();
   const Range range{last ? last->address : end, size, base};
   Undo put_back([&] {
     const std::scoped_lock again(mutex_);
-    if (last) lane.unused[pool].add(*last);
+    if (last) state.unused[pool].add(*last);
   });
-  // Another thread may have freed more than is needed meanwhile.
   const std::size_t needed = std::max(range.address + size, end) - base;
   if (needed > growing_capacity_) return start_growing(size);
   growing_chunk_ = virtual_memory_.grow(growing_chunk_, needed);
@@ -161,8 +218,8 @@ Temporaries::Range Temporaries::start_growing(std::size_t size) {
   // A process has addresses for only some hundreds of whole devices, and may have more graphs.
   constexpr std::size_t least = std::size_t{4} << 30U;
   const std::size_t capacity =
-      std::max(least, std::min(256 * size, 2 * site_.device->properties().memory_bytes));
-  MemoryResource addresses = site_.device->create_virtual_memory(capacity);
+      std::max(least, std::min(256 * size, 2 * gpu_.device->properties().memory_bytes));
+  MemoryResource addresses(gpu_.device->create_virtual_memory(capacity));
   growing_chunk_ = addresses.allocate(size);
   virtual_memory_ = std::move(addresses);
   growing_capacity_ = capacity;
@@ -172,41 +229,42 @@ Temporaries::Range Temporaries::start_growing(std::size_t size) {
   return {base, size, base};
 }
 
-void Temporaries::depend_on(Tail nodes, Lane& lane, backend::Stream& stream) {
-  std::unordered_set seen(lane.tail.begin(), lane.tail.end());
+void Temporaries::depend_on(Tail nodes, StreamState& state, backend::Stream& stream) {
+  std::unordered_set seen(state.tail.begin(), state.tail.end());
   std::erase_if(nodes, [&](CUgraphNode node) { return !seen.insert(node).second; });
   if (nodes.empty()) return;
-  check(ContextScope(site_.context)
+  check(ContextScope(gpu_.context)
             ->cuStreamUpdateCaptureDependencies(static_cast<CUstream>(stream.queue()), nodes.data(),
                                                 nullptr, nodes.size(),
                                                 CU_STREAM_ADD_CAPTURE_DEPENDENCIES),
         "order a capture's reused memory");
-  lane.tail.insert(lane.tail.end(), nodes.begin(), nodes.end());
+  state.tail.insert(state.tail.end(), nodes.begin(), nodes.end());
 }
 
-void Temporaries::follow(Lane& lane, const Tail& tail) {
+void Temporaries::follow(StreamState& state, const Tail& tail) {
   for (CUgraphNode node : tail) {
     if (const auto known = clocks_.find(node); known != clocks_.end()) {
-      merge(lane.clock, known->second);
+      merge(state.clock, known->second);
     }
   }
-  lane.tail = tail;
+  state.tail = tail;
 }
 
 /// The first use on a stream waits for the allocation, as it does outside a capture.
-void Temporaries::admit(Lease& lease, Lane& lane, backend::Stream& stream) {
-  if (!lease.recycled || std::ranges::count(lease.admitted, &lane) != 0) return;
-  if (!covers(lane.clock, lease.earlier)) {
-    depend_on(lease.earlier_nodes, lane, stream);
-    merge(lane.clock, lease.earlier);
+void Temporaries::admit(Lease& lease, StreamState& state, backend::Stream& stream) {
+  if (!lease.recycled || std::ranges::count(lease.admitted, &state) != 0) return;
+  if (!covers(state.clock, lease.earlier)) {
+    depend_on(lease.earlier_nodes, state, stream);
+    merge(state.clock, lease.earlier);
   }
-  state_of(stream).reused_in_capture = true;
-  lease.admitted.push_back(&lane);
+  stream.require_barrier(true);
+  lease.admitted.push_back(&state);
 }
 
 void Temporaries::capture(backend::Stream& stream, const backend::Command& command,
                           const std::function<Tail()>& tail, const std::function<void()>& issue) {
-  const std::vector<Handle> reached = reached_by(command);
+  const std::vector<Handle> reached =
+      detail::walk_edges(command.accesses, [](Owner&) { return true; });
   const auto for_each_lease = [&](const auto& action) {
     for (const Handle& handle : reached) {
       if (const auto lease = leases_.find(handle.owner()); lease != leases_.end()) {
@@ -216,15 +274,15 @@ void Temporaries::capture(backend::Stream& stream, const backend::Command& comma
   };
   const Tail before = tail();
   std::unique_lock lock(mutex_);
-  Lane& lane = lane_of(stream);
-  follow(lane, before);
-  for_each_lease([&](Lease& lease) { admit(lease, lane, stream); });
-  const auto* launch = std::get_if<backend::Launch>(&command.operation);
-  if (launch != nullptr && launch->options->programmatic && !state_of(stream).reused_in_capture) {
-    std::ranges::copy(before, std::back_inserter(lane.overlapped));
-  } else if (!lane.overlapped.empty() &&
+  StreamState& state = state_for(stream);
+  follow(state, before);
+  for_each_lease([&](Lease& lease) { admit(lease, state, stream); });
+  const auto* launch = command.as<backend::Launch>();
+  if (launch != nullptr && launch->options->programmatic && !stream.barrier_flag(true)) {
+    std::ranges::copy(before, std::back_inserter(state.overlapped));
+  } else if (!state.overlapped.empty() &&
              !std::holds_alternative<backend::Nothing>(command.operation)) {
-    depend_on(std::exchange(lane.overlapped, {}), lane, stream);
+    depend_on(std::exchange(state.overlapped, {}), state, stream);
   }
   lock.unlock();
 
@@ -233,14 +291,19 @@ void Temporaries::capture(backend::Stream& stream, const backend::Command& comma
 
   const Tail after = tail();
   lock.lock();
-  follow(lane, after);
-  lane.clock.resize(std::max(lane.clock.size(), lane.index + 1));
-  ++lane.clock[lane.index];
-  if (after.size() == 1) clocks_[after.front()] = lane.clock;
-  for_each_lease([&](Lease& lease) { merge(lease.uses, lane.clock); });
-  for (const Owner* owner : command.uses) {
-    if (const auto lease = leases_.find(owner); lease != leases_.end()) ++lease->second.in_graph;
+  follow(state, after);
+  state.clock.resize(std::max(state.clock.size(), state.index + 1));
+  ++state.clock[state.index];
+  if (after.size() == 1) clocks_[after.front()] = state.clock;
+  for_each_lease([&](Lease& lease) { merge(lease.uses, state.clock); });
+  for (const backend::Access& access : command.accesses) {
+    if (const auto lease = leases_.find(access.owner); lease != leases_.end())
+      ++lease->second.in_graph;
   }
 }
+
+}  // namespace
+
+Ref<CaptureMemory> make_temporaries(const GraphDevice& gpu) { return make_owner<Temporaries>(gpu); }
 
 }  // namespace tenure::cuda

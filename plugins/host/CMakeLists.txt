@@ -1,1 +1,1 @@
-tenure_builtin_plugin(host SOURCES plugin.cpp worker.cpp)
+tenure_builtin_plugin(host SOURCES plugin.cpp)

@@ -1,6 +1,7 @@
 /// The host as a device: its memory, and streams that run on threads.
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -10,11 +11,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <system_error>
 #include <utility>
 #include <variant>
+#include <vector>
 
+#include "modules/support/backoff.hpp"
 #include "modules/support/overloaded.hpp"
 // Last, because it imports.
 #include "plugins/host/worker.hpp"
@@ -87,9 +91,12 @@ class Event final : public backend::Event {
     recorded.require_success();
   }
 
-  std::chrono::duration<double> since(backend::Event& start) override {
-    return time() - static_cast<Event&>(start).time();
+  double seconds_since(backend::Event& start) override {
+    return std::chrono::duration<double>(time() - static_cast<Event&>(start).time()).count();
   }
+
+  [[nodiscard]] void* handle() const noexcept override { return nullptr; }
+  [[nodiscard]] bool is_exposed() const noexcept override { return false; }
 
  private:
   struct Record {
@@ -111,20 +118,58 @@ class Event final : public backend::Event {
   }
 
   bool timed_;
-  std::mutex mutex_;
+  detail::Mutex<detail::Lock::leaf> mutex_;
   Record latest_;
 };
 
-class Stream final : public backend::Stream {
+class Stream final : public backend::HostStream {
  public:
-  Stream(Kind kind, backend::Device& device) : backend::Stream(kind, device, nullptr, false) {
-    state_of(*this).order.run = [this](Worker::Function task) { push_always(std::move(task)); };
+  Stream(Kind kind, backend::Device& device, const StreamOptions& options)
+      : HostStream(kind, device, {.ordered = options.ordered}) {
     detail::finish_host_work_at_exit(device);
   }
 
   bool done() override { return idle(); }
+  [[nodiscard]] bool is_borrowed() const noexcept override { return false; }
+  backend::Stream& for_this_thread() override { return *this; }
+
+  void signal(std::uint32_t& flag, std::shared_ptr<detail::Progress> waiter) override {
+    push_always([&flag, waiter = std::move(waiter)](const DeviceError* failure) {
+      if (failure != nullptr) detail::Track::of(*waiter).report_failure(*failure);
+      std::atomic_ref(flag).store(1);
+    });
+  }
 
  private:
+  bool queue_is_capturing() override { return false; }
+  CaptureInfo capture_info() override { return {}; }
+  void attach_to_foreign_graph(void* /*graph*/, std::vector<Handle> /*handles*/) override {
+    throw UsageError("enqueue: a host stream cannot be captured");
+  }
+
+  /// Waits for an event of the relay's. Polling the producer would need its lock, which a thread
+  /// may hold while the driver blocks it behind this very wait.
+  void wait_across(backend::Stream& relay, const detail::Point& point) override {
+    detail::finish_host_work_at_exit(relay.device());
+    const Ref<backend::Event> passed = relay.device().create_event({});
+    const std::array accesses{backend::untouched(*passed)};
+    relay.submit({backend::Record{passed.get()}, accesses});
+    Work work(*this, std::span<const backend::Access>(accesses), detail::Flush::first);
+    push([event = passed.get(), point] {
+      try {
+        // A query never waits for the driver's lock, which a load holds until the GPU has drained.
+        support::wait_until([&] { return event->done(); });
+        point.timeline->require_success(point.tick);
+      } catch (const DeviceError& error) {
+        throw DeviceError(
+            std::string("a host stream has skipped its work, since its wait for a GPU failed: ") +
+                error.what(),
+            error.code());
+      }
+    });
+    work.commit();
+  }
+
   Fence record(Fence /*spare*/) override { return worker_.end().count; }
   void finish() override { worker_.drain(); }
 
@@ -141,7 +186,7 @@ class Stream final : public backend::Stream {
     return other != nullptr;
   }
 
-  void issue(const backend::Command& command) override {
+  void issue(const backend::Command& command, backend::IssueOptions /*options*/) override {
     const support::Overloaded visitor{
         [&](backend::Nothing) { push([] {}); },
         [&](backend::Copy copy) { push([copy] { std::memcpy(copy.to, copy.from, copy.bytes); }); },
@@ -204,12 +249,12 @@ class Device final : public backend::Device {
 
   [[nodiscard]] const DeviceProperties& properties() const override { return properties_; }
   [[nodiscard]] bool can_reach(Place place) const override { return place.host_can_reach(); }
-  [[nodiscard]] const MemoryResource& memory() const override { return memory_; }
-  [[nodiscard]] const MemoryResource& pinned_memory() const override { return memory_; }
+  [[nodiscard]] Allocator& memory() const override { return *memory_; }
+  [[nodiscard]] Allocator& pinned_memory() const override { return *memory_; }
   [[nodiscard]] std::size_t free_bytes() const override { return available_bytes(); }
 
-  Ref<backend::Stream> create_stream(const StreamOptions& /*options*/) override {
-    return make_owner<Stream>(stream_kind_, *this);
+  Ref<backend::Stream> create_stream(const StreamOptions& options) override {
+    return make_owner<Stream>(stream_kind_, *this, options);
   }
 
   Ref<backend::Event> create_event(const EventOptions& options) override {
@@ -221,7 +266,7 @@ class Device final : public backend::Device {
 
   Kind stream_kind_;
   Kind event_kind_;
-  MemoryResource memory_;
+  Ref<Heap> memory_;
   DeviceProperties properties_{
       .name = "host",
       .multiprocessors = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
@@ -233,7 +278,6 @@ class Platform final : public backend::Platform {
   explicit Platform(backend::Registrar& registrar)
       : backend::Platform(registrar), device_(make_owner<Device>(registrar, registrar.plugin())) {}
 
-  int count() override { return 1; }
   Ref<backend::Device> device(int /*ordinal*/) override { return device_; }
 
  private:

@@ -4,10 +4,12 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 import tenure.core;
@@ -21,10 +23,28 @@ using Failure = std::shared_ptr<const DeviceError>;
 class Progress {
  public:
   /// Counts one task. The first failure is also that of every later task.
-  void advance(const Failure& failure);
-  [[nodiscard]] bool reached(std::uint64_t count);
-  void wait(std::uint64_t count);
-  [[nodiscard]] Failure failure_at(std::uint64_t count);
+  void advance(const Failure& failure) {
+    const std::scoped_lock lock(mutex_);
+    ++done_;
+    if (!failure_) failure_ = failure;
+    if (!failure_) succeeded_ = done_;
+    changed_.notify_all();
+  }
+
+  [[nodiscard]] bool reached(std::uint64_t count) {
+    const std::scoped_lock lock(mutex_);
+    return done_ >= count;
+  }
+
+  void wait(std::uint64_t count) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return done_ >= count; });
+  }
+
+  [[nodiscard]] Failure failure_at(std::uint64_t count) {
+    const std::scoped_lock lock(mutex_);
+    return count > succeeded_ ? failure_ : nullptr;
+  }
 
  private:
   std::mutex mutex_;
@@ -54,23 +74,53 @@ struct Position {
 /// throws or a position that it has waited for has failed.
 class Worker {
  public:
-  /// It gets the worker's failure, or null.
+  /// A task gets the worker's failure, or null.
   using Function = std::function<void(const DeviceError*)>;
 
   Worker() = default;
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   /// Every task has run by now.
-  ~Worker();
+  ~Worker() {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    changed_.notify_one();
+    if (thread_.joinable()) thread_.join();
+  }
 
   /// Returns the position after the task.
-  Position push(Function task);
-  /// The next task will first wait for `position`.
-  void hold_until(Position position);
-  /// Waits for the tasks so far, and for what the next one would wait for. Throws their failure.
-  void drain();
+  Position push(Function task) {
+    const std::scoped_lock lock(mutex_);
+    if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+    tasks_.push_back({.after = holds_, .run = std::move(task)});
+    holds_.clear();
+    changed_.notify_one();
+    return at(++pushed_);
+  }
 
-  [[nodiscard]] Position end();
+  /// The next task will first wait for `position`.
+  void hold_until(Position position) {
+    const std::scoped_lock lock(mutex_);
+    holds_.push_back(std::move(position));
+  }
+
+  /// Waits for the tasks so far, and for what the next one would wait for. Throws their failure.
+  void drain() {
+    std::unique_lock lock(mutex_);
+    std::vector<Position> positions = holds_;
+    positions.push_back(at(pushed_));
+    lock.unlock();
+    for (const Position& position : positions) position.wait();
+    for (const Position& position : positions) position.require_success();
+  }
+
+  [[nodiscard]] Position end() {
+    const std::scoped_lock lock(mutex_);
+    return at(pushed_);
+  }
+
   [[nodiscard]] Position at(std::uint64_t count) const { return {progress_, count}; }
 
  private:
@@ -79,8 +129,33 @@ class Worker {
     Function run;
   };
 
-  void work();
-  [[nodiscard]] static Failure run(const Task& task, Failure failure) noexcept;
+  void work() {
+    for (Failure failure;;) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+      if (tasks_.empty()) return;
+      const Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      failure = run(task, std::move(failure));
+      progress_->advance(failure);
+    }
+  }
+
+  [[nodiscard]] static Failure run(const Task& task, Failure failure) noexcept {
+    for (const Position& position : task.after) {
+      position.wait();
+      if (!failure) failure = position.failure();
+    }
+    try {
+      task.run(failure.get());
+    } catch (const DeviceError& error) {
+      if (!failure) failure = std::make_shared<DeviceError>(error);
+    } catch (const std::exception& error) {
+      if (!failure) failure = std::make_shared<DeviceError>(error.what(), 0);
+    }
+    return failure;
+  }
 
   const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
   std::mutex mutex_;

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "modules/core/collector/chore.hpp"
 #include "modules/support/backoff.hpp"
 #include "modules/support/paths.hpp"
 #include "modules/support/per_process.hpp"
@@ -24,7 +24,8 @@ class Connection::Threads {
   static void add(Connection& connection) {
     // After NCCL has registered its own handlers, so this one runs first.
     [[maybe_unused]] static const int registered = std::atexit(end_all);
-    detail::chore_of_synchronize = destroy_closed;
+    static constinit DestroyAtSynchronize observer;
+    observer.install();
     const std::scoped_lock lock(all().mutex_);
     all().running_.try_emplace(&connection);
   }
@@ -40,7 +41,7 @@ class Connection::Threads {
     for (auto& [connection, deadline] : all().running_) {
       if (!deadline && connection->request_destroy()) deadline = Clock::now() + patience;
     }
-    // The deadline of one that has ended goes with it.
+    // A connection that has ended is no longer listed, so its deadline no longer counts.
     const auto latest = [] {
       Clock::time_point found;
       for (const auto& entry : all().running_) {
@@ -52,6 +53,16 @@ class Connection::Threads {
   }
 
  private:
+  /// Destroying a communicator is safe only while the user waits for all work. An observer must
+  /// last for ever, so the plugin is never unmapped.
+  class DestroyAtSynchronize final : public detail::Observer {
+    bool waiting(Wait what, Owner* /*subject*/, const std::function<bool()>& wait) override {
+      const bool ended = wait();
+      if (what == Wait::everything) destroy_closed();
+      return ended;
+    }
+  };
+
   /// A destroy can wait for ranks that keep their ends, and those may be waiting for this rank.
   static constexpr auto patience = 5s;
 
@@ -67,8 +78,8 @@ class Connection::Threads {
     destroy_closed();
   }
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  detail::Mutex<detail::Lock::communicators> mutex_;
+  std::condition_variable_any changed_;
   /// With the time up to which callers wait for its destroy, once that has been requested.
   std::map<Connection*, std::optional<Clock::time_point>> running_;
 };
@@ -83,9 +94,8 @@ struct Connection::Family {
     return shares ? std::make_shared<Family>() : nullptr;
   }
 
-  /// Taken before any member's.
-  std::mutex mutex;
-  /// Those that are not closed.
+  detail::Mutex<detail::Lock::communicator_family> mutex;
+  /// The connections that are not closed.
   std::vector<Ref<Connection>> members;
   /// What the members fail with, once one has failed.
   std::optional<std::string> cause;
@@ -260,7 +270,7 @@ void Connection::watch(Seconds limit) {
 }
 
 ncclResult_t Connection::ask_for_error() {
-  // Of a non-blocking one, the question also frees a finished call's record, with no lock.
+  // For a non-blocking communicator the query also frees a finished call's record, with no lock.
   std::unique_lock lock(call_mutex_, std::defer_lock);
   if (!blocks && !lock.try_lock()) return ncclSuccess;
   ncclResult_t state = ncclSuccess;
@@ -273,9 +283,7 @@ void Connection::end() {
   // Before exit, a connection that is closed has no user left to see this.
   fail_alone("the process is exiting", CUDA_ERROR_DEINITIALIZED);
   // A call that has begun is let out first, unless it is itself what waits for the dead rank.
-  for (const auto until = Clock::now() + 1s; calls_ % 2 != 0 && Clock::now() < until;) {
-    std::this_thread::sleep_for(1ms);
-  }
+  support::wait_within(1s, [this] { return calls_ % 2 == 0; });
   const cuda::RelaxedScope scope(context);
   if (had_failed) {
     // Before the abort, which lets the work end: that of the whole family.
@@ -320,11 +328,10 @@ std::vector<Ref<Connection>> Connection::relatives() const {
 
 bool Connection::finishes_soon() {
   detail::Points work = detail::unfinished_work_on(*this);
-  for (const auto until = Clock::now() + 2s; !work.empty() && Clock::now() < until;) {
-    std::this_thread::sleep_for(1ms);
+  return support::wait_within(2s, [&] {
     detail::remove_finished(work);
-  }
-  return work.empty();
+    return work.empty();
+  });
 }
 
 void Connection::announce_failure() try { require_working(); } catch (const DeviceError& error) {

@@ -45,6 +45,9 @@ class Connection final : public Owner {
   /// user waits for it: in `tenure::synchronize`, in a start, and at exit.
   static void destroy_closed();
 
+  /// A group holds the mutexes of several connections, which only recursive ones may be.
+  using CallMutex = detail::Mutex<detail::Lock::collective, std::recursive_mutex>;
+
   /// Marks a call into NCCL, which takes one at a time. Throws if the connection has failed.
   class Call {
    public:
@@ -55,16 +58,17 @@ class Connection final : public Owner {
 
    private:
     Connection& connection_;
-    std::scoped_lock<std::mutex> lock_;
+    std::scoped_lock<CallMutex> lock_;
   };
 
   /// Within a `Call`: waits for what NCCL has left in progress, and throws if that has gone wrong.
   void finish(ncclResult_t result, const char* operation);
 
-  /// A non-blocking one answers no question until it has started.
+  /// A non-blocking communicator answers no query until it has started.
   void await_start();
 
-  /// Says that a graph has it, whose raw replays Tenure would not see.
+  /// Says that a graph has captured the communicator. Tenure would not see that graph's raw
+  /// replays.
   void note_capture() noexcept { captured_ = true; }
 
   void require_working() const;
@@ -78,7 +82,7 @@ class Connection final : public Owner {
   CUcontext const context;
   ncclComm* const comm;
   const std::optional<Seconds> timeout;
-  /// Whether it is known to be of the blocking sort.
+  /// Whether the communicator is known to be a blocking one.
   const bool blocks;
   /// Where a split puts its result, which NCCL may do on a thread of its own.
   ncclComm* child = nullptr;
@@ -93,9 +97,9 @@ class Connection final : public Owner {
   bool request_destroy() noexcept;
 
   void run() noexcept;
-  /// Returns once it has failed, or is closed.
+  /// Returns once the connection has failed or is closed.
   void watch(Seconds limit);
-  /// Success too if it cannot be asked just now.
+  /// Also returns success if NCCL cannot be asked just now.
   ncclResult_t ask_for_error();
   void end();
   /// Ends the communicator's work and calls, and frees it once no call is inside NCCL.
@@ -108,18 +112,18 @@ class Connection final : public Owner {
   /// Null unless resources are shared.
   const std::shared_ptr<Family> family_;
 
-  std::mutex call_mutex_;
+  CallMutex call_mutex_;
   /// Rises as a call begins and as it ends, so it is odd during one.
   std::atomic<std::uint64_t> calls_{0};
 
   std::atomic<bool> captured_{false};
   /// Guards `interruption_`, which the thread of any relative may set.
-  std::mutex interruption_mutex_;
+  detail::Mutex<detail::Lock::interruption> interruption_mutex_;
   std::optional<detail::Interruption> interruption_;
 
   /// Guards the rest.
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  mutable detail::Mutex<detail::Lock::leaf> mutex_;
+  std::condition_variable_any changed_;
   std::atomic<bool> failed_{false};
   std::optional<DeviceError> failure_;
   bool closed_ = false;

@@ -43,8 +43,8 @@ void* open_nccl() {
 
 template <class Function>
 void resolve(void* mapping, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(mapping, name));
-  if (function == nullptr) throw Unavailable(text("open NCCL: it has no {}. {}", name, fix));
+  if (!support::find_symbol(mapping, name, function))
+    throw Unavailable(text("open NCCL: it has no {}. {}", name, fix));
 }
 
 }  // namespace

@@ -3,11 +3,13 @@
 
 #include <string>
 
+#include "modules/support/symbols.hpp"
+
 #include "plugins/nccl/abi.hpp"
 
 namespace tenure::nccl {
 
-/// It is never closed: NCCL has threads of its own.
+/// The library is never closed, because NCCL has threads of its own.
 struct Library {
   /// Throws `Unavailable`, with what to install.
   Library();
@@ -20,12 +22,10 @@ struct Library {
   /// the group ends. NCCL 2.22 added that.
   [[nodiscard]] bool has_group_abort() const;
 
-#define TENURE_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
-  TENURE_NCCL_FUNCTIONS(TENURE_MEMBER)
-#undef TENURE_MEMBER
+  TENURE_NCCL_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
-/// Opens it at first use. A failure is tried again.
+/// Opens NCCL at first use. A failure is tried again.
 const Library& library();
 
 }  // namespace tenure::nccl

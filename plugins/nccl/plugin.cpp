@@ -185,18 +185,15 @@ class Rank final : public detail::Rank {
     result = library().ncclCommSplit(connection_.comm, color.value_or(no_color), key,
                                      &connection_.child, nullptr);
     connection_.finish(result, operation);
-    // A non-blocking one may say that it has succeeded, and finish later.
-    const auto deadline = std::chrono::steady_clock::now() + CommunicatorOptions().start_timeout;
-    for (support::Backoff backoff;; backoff.pause()) {
+    // A non-blocking split may say that it has succeeded, and finish later.
+    const bool joined = support::wait_within(CommunicatorOptions().start_timeout, [&] {
       connection_.finish(ncclInProgress, operation);
-      if (!color || made != nullptr) {
-        abort_late.dismiss();
-        return made;
-      }
-      if (std::chrono::steady_clock::now() > deadline) {
-        throw Unavailable(text("{}: not all the ranks of its color have joined", operation));
-      }
-    }
+      return !color || made != nullptr;
+    });
+    if (!joined)
+      throw Unavailable(text("{}: not all the ranks of its color have joined", operation));
+    abort_late.dismiss();
+    return made;
   }
 
   static void issue_as_group(std::span<const Transfer> transfers) {
@@ -273,7 +270,7 @@ class Service final : public detail::CommunicationService {
     return Rank::make(
         rank_kind_,
         Connection::own(connection_kind_, holds, context, made, options.timeout, blocks),
-        backend::Access::get(device, "start a communicator"));
+        backend::Handles::get(device, "start a communicator"));
   }
 
   Ref<detail::Rank> borrow(const Device& device, void* native, Handle owner) override {
@@ -290,7 +287,7 @@ class Service final : public detail::CommunicationService {
     }
     close.dismiss();
     return Rank::make(rank_kind_, connection,
-                      backend::Access::get(device, "borrow a communicator"));
+                      backend::Handles::get(device, "borrow a communicator"));
   }
 
  private:

@@ -13,7 +13,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "modules/support/text.hpp"
@@ -52,14 +51,12 @@ struct NvJitLink {
   toolkit::SharedLibrary library;
   unsigned major = 0;
   unsigned minor = 0;
-#define TENURE_MEMBER(name) decltype(&::name) name{};  // NOLINT(bugprone-macro-parentheses)
-  TENURE_NVJITLINK_FUNCTIONS(TENURE_MEMBER)
-#undef TENURE_MEMBER
+  TENURE_NVJITLINK_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
 Format format_of(const backend::CompilerInput& input) {
   const Format format = backend::inspect(std::as_bytes(std::span(input.bytes)), input.name).format;
-  // nvJitLink would skip it without a word.
+  // nvJitLink would silently skip this input.
   if (format == Format::cubin && input.bytes[offsetof(Elf64_Ehdr, e_type)] != ET_REL) {
     throw UsageError(
         text("{} is a finished cubin; compile it with the option relocatable", input.name));
@@ -87,7 +84,7 @@ nvJitLinkInputType input_type(Format format) {
 
 std::vector<std::string> flags_for(const CompileOptions& options, bool has_ltoir, int version) {
   std::vector<std::string> flags{"-arch=" + options.target.architecture};
-  // Its own cache would initialise the driver, and write to the user's home.
+  // nvJitLink's own cache would initialise the driver, and write to the user's home.
   if (version >= 12050) flags.emplace_back("-no-cache");
   if (has_ltoir) flags.emplace_back("-lto");
   if (options.format == Format::ptx) flags.emplace_back("-ptx");

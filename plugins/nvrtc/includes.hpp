@@ -45,4 +45,7 @@ std::map<std::string, std::set<std::string>> files_by_name(const IncludeSearch& 
 /// The folders that the flags add to the search.
 std::vector<std::string> include_folders(const std::vector<std::string>& flags);
 
+/// The text for a name such as "cstdint" or "stdint.h". Empty if it is none of them.
+std::optional<std::string> standard_header(std::string_view name);
+
 }  // namespace tenure::nvrtc

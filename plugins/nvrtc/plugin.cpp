@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdio>
 #include <deque>
 #include <filesystem>
 #include <fstream>
@@ -26,7 +25,6 @@
 #include "modules/support/scratch.hpp"
 #include "modules/support/text.hpp"
 #include "plugins/nvrtc/includes.hpp"
-#include "plugins/nvrtc/standard_headers.hpp"
 #include "plugins/toolkit/toolkit.hpp"
 
 import tenure.compile;
@@ -114,16 +112,14 @@ struct Nvrtc {
   std::string identity;
   std::vector<std::string> header_folders;
   bool has_headers = true;
-#define TENURE_MEMBER(name) decltype(&::name) name{};  // NOLINT(bugprone-macro-parentheses)
-  TENURE_NVRTC_FUNCTIONS(TENURE_MEMBER)
-#undef TENURE_MEMBER
+  TENURE_NVRTC_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
 /// NVRTC would reuse a precompiled header after its files have changed, so each state of them gets
 /// a folder. The headers are valid only in the process that made them, and so are never shared.
 class Precompiled {
  public:
-  /// Call it with `mutex` held, and hold that until the compiler has finished.
+  /// Hold `mutex` from this call until the compiler has finished.
   std::string folder_for(const std::string& digest) {
     constexpr std::size_t most_kept = 8;
     std::erase(recent_, digest);
@@ -163,7 +159,7 @@ std::vector<std::string> flags_for(const CompileOptions& options, const Nvrtc& a
   const auto add = [&](bool wanted, std::string flag) {
     if (wanted) flags.push_back(std::move(flag));
   };
-  // Its own cache would initialise the driver, and write to the user's home.
+  // NVRTC's own cache would initialise the driver, and write to the user's home.
   add(api.version() >= 12090, "--no-cache");
   const bool optimize = options.optimize.value_or(!options.debug);
   add(options.format == Format::ltoir, "-dlto");

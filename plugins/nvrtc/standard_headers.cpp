@@ -1,4 +1,4 @@
-#include "plugins/nvrtc/standard_headers.hpp"
+#include "plugins/nvrtc/includes.hpp"
 
 #include <algorithm>
 #include <array>

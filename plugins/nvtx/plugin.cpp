@@ -24,9 +24,9 @@ nvtxEventAttributes_t event_with(const std::string& message) noexcept {
   return event;
 }
 
-class Tracer final : public detail::TracerService {
+class Tracer final : public detail::Tracer {
  public:
-  explicit Tracer(backend::Registrar& registrar) : detail::TracerService(registrar) {}
+  explicit Tracer(backend::Registrar& registrar) : detail::Tracer(registrar) {}
 
   void begin(std::string_view range) noexcept override {
     const std::string message(range);

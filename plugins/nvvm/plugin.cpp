@@ -3,7 +3,6 @@
 
 #include <nvvm.h>
 
-#include <cstddef>
 #include <filesystem>
 #include <fstream>
 #include <optional>
@@ -77,9 +76,7 @@ struct Nvvm {
   std::filesystem::path libdevice_path;
   std::string libdevice;
   std::string identity;
-#define TENURE_MEMBER(name) decltype(&::name) name{};  // NOLINT(bugprone-macro-parentheses)
-  TENURE_NVVM_FUNCTIONS(TENURE_MEMBER)
-#undef TENURE_MEMBER
+  TENURE_NVVM_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
 class Program {

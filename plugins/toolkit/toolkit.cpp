@@ -116,12 +116,10 @@ struct Roots {
 int driver_version() {
   const std::string chosen = support::environment("TENURE_CUDA_DRIVER");
   void* driver = dlopen(chosen.empty() ? "libcuda.so.1" : chosen.c_str(), open_flags);
-  auto* get =
-      driver != nullptr
-          ? reinterpret_cast<decltype(&cuDriverGetVersion)>(dlsym(driver, "cuDriverGetVersion"))
-          : nullptr;
+  decltype(&cuDriverGetVersion) get = nullptr;
+  if (driver == nullptr || !support::find_symbol(driver, "cuDriverGetVersion", get)) return 0;
   int version = 0;
-  return get != nullptr && get(&version) == CUDA_SUCCESS ? version : 0;
+  return get(&version) == CUDA_SUCCESS ? version : 0;
 }
 
 std::vector<std::string> library_folders() {
@@ -199,8 +197,7 @@ SharedLibrary::SharedLibrary(const Package& package) : mapping_(open_library(pac
   identity_ = identity_of(path_) + identity_of(plugin.dli_fname);
 }
 
-void* SharedLibrary::symbol(const char* name) const {
-  if (void* found = dlsym(mapping_, name)) return found;
+void SharedLibrary::refuse_missing(const char* name) const {
   throw Unavailable(
       text("open {}: it has no {}; install the one from CUDA 12.4 or later", path_.string(), name));
 }

@@ -7,12 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "modules/support/symbols.hpp"
+
 namespace tenure::toolkit {
 
 /// A library, and the packages that hold it.
 struct Package {
   const char* title;
-  /// Without its version.
+  /// The file's name, without its version.
   const char* file;
   const char* pip;
   const char* conda;
@@ -20,7 +22,7 @@ struct Package {
   int version = 0;
 };
 
-/// It is never closed: these libraries keep threads and thread-local data.
+/// The library is never closed, because these libraries keep threads and thread-local data.
 class SharedLibrary {
  public:
   /// Throws `Unavailable`, with where it looked and what to install.
@@ -33,7 +35,7 @@ class SharedLibrary {
 
   template <class Function>
   void resolve(const char* name, Function*& function) const {
-    function = reinterpret_cast<Function*>(symbol(name));
+    if (!support::find_symbol(mapping_, name, function)) refuse_missing(name);
   }
 
   /// The first of `folders` in a toolkit that holds `file`, trying this library's own toolkit
@@ -42,14 +44,14 @@ class SharedLibrary {
                                                   const char* file) const;
 
  private:
-  [[nodiscard]] void* symbol(const char* name) const;
+  [[noreturn]] void refuse_missing(const char* name) const;
 
   void* mapping_ = nullptr;
   std::filesystem::path path_;
   std::string identity_;
 };
 
-/// Of a library that is no part of the toolkit: those in wheels, then those in prefixes.
+/// The copies of a library that is no part of the toolkit: first in wheels, then in prefixes.
 std::vector<std::filesystem::path> copies_of(const char* wheel, const char* file);
 
 /// `folder` below a toolkit's `targets`, for this machine.
@@ -84,7 +86,7 @@ std::string fetch(Program program, GetSize get_size, Get get) {
   return get(program, bytes.data()) == 0 ? bytes : std::string();
 }
 
-/// The same, without the terminator.
+/// Like `fetch`, without the terminator.
 template <class Program, class GetSize, class Get>
 std::string fetch_text(Program program, GetSize get_size, Get get) {
   std::string bytes = fetch(program, get_size, get);

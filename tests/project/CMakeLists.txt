@@ -5,7 +5,8 @@ if(NOT Python3_FOUND)
 endif()
 
 add_test(NAME project.layering COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/layering.py
-                                       ${PROJECT_SOURCE_DIR})
+                                       ${PROJECT_SOURCE_DIR} ${CMAKE_NM}
+                                       $<TARGET_OBJECTS:tenure> COMMAND_EXPAND_LISTS)
 
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/README.md)
 add_custom_command(OUTPUT manual.cpp DEPENDS extract_code.py ${pages}

@@ -1,21 +1,64 @@
-"""ROOT: checks the layers of docs/design.md."""
+"""ROOT NM OBJECT...: checks the layers of docs/design.md, in the sources and in the objects."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
-BELOW = {"core": set(), "plugin": {"core"}, "tensor": {"core"}}
+BELOW = {"locks": set(), "core": {"locks"}}
+BELOW |= {name: {"locks", "core"} for name in ("plugin", "tensor")}
+BELOW["inspection"] = {"locks", "core", "plugin"}
 BELOW["device"] = set(BELOW)
 BELOW |= {
     name: {"device", *BELOW["device"]} for name in ("dlpack", "graph", "compile", "communication")
 }
 BELOW["c"] = set(BELOW)
-# The folders of these modules. A file may include only its own part's headers.
-PARTS = {
-    "core": {"lifetime", "timeline", "collector", "inspection"},
-    "device": {"stream", "memory", "kernel", "order", "backend"},
-}
+# The folders of tenure.device, lowest first. Each uses only those before it.
+DEVICE_LAYERS = ["command", "code", "order", "backend", "memory", "api"]
+# The folders of these modules. A file may include only the headers of its own or a lower layer.
+PARTS = {"core": {"lifetime", "timeline", "collector"}, "device": set(DEVICE_LAYERS)}
 NVIDIA = re.compile(r"cuda|nccl|nvrtc|nvvm|nvJitLink")
+
+
+def layer_of(path):
+    """The position in DEVICE_LAYERS of a file, given as a tuple of its parts, or None."""
+    for index, layer in enumerate(DEVICE_LAYERS):
+        if path[-3:-1] == ("device", layer):
+            return index
+    return None
+
+
+def is_below(lower, upper):
+    layers = layer_of(lower), layer_of(upper)
+    return None not in layers and layers[0] < layers[1]
+
+
+def upward_uses(offered, wanted):
+    """Each argument maps a file to names: what the file defines, and what it uses."""
+    homes = {name: path for path, names in offered.items() for name in names}
+    for path, names in wanted.items():
+        for name in names - offered[path]:
+            if name in homes and is_below(path.parts, homes[name].parts):
+                yield f"{path}: uses {name}, of the higher layer {homes[name].parent.name}"
+
+
+def upward_imports(files):
+    def partitions(keyword):
+        pattern = rf"(?m)^(?:export )?{keyword}(:[\w.]+);"
+        return {path: set(re.findall(pattern, path.read_text())) for path in files}
+
+    return upward_uses(partitions("module tenure.device"), partitions("import "))
+
+
+def upward_calls(nm, objects):
+    """An implementation unit sees all of its module, so only its symbols show what it uses."""
+    defined, undefined = {}, {}
+    for path in objects:
+        listing = subprocess.check_output([nm, "--demangle", path], text=True)
+        defined[path] = set(re.findall(r"(?m) [TDB] (.*)", listing))
+        undefined[path] = set(re.findall(r"(?m) U (.*)", listing))
+    assert any(defined.values()) and any(undefined.values())
+    return upward_uses(defined, undefined)
 
 
 def faults(path, source):
@@ -33,7 +76,8 @@ def faults(path, source):
         if folder == "modules" and ((NVIDIA.match(header) and not for_nvcc) or top == "plugins"):
             yield f"only plugins include {header}"
         private = folder == top == "modules" and not rest.startswith("support/")
-        if private and tuple(header.split("/")[:-1]) != path[:-1]:
+        included = tuple(header.split("/"))
+        if private and included[:-1] != path[:-1] and not is_below(included, path):
             yield f"{header} is another part's"
         if folder == "modules" and path[-1].endswith(".cppm") and "export module" in source:
             if top in ("boost", "fmt", "modules", "nlohmann", "dlpack"):
@@ -53,7 +97,10 @@ def faults(path, source):
             yield f"{module} is another plugin's"
 
 
-def main(root):
+def main(root, nm, objects):
+    low, high = Path("device/command/a.cpp"), Path("device/api/b.cpp")
+    assert list(upward_uses({low: set(), high: {"f"}}, {low: {"f"}}))
+    assert not list(upward_uses({low: {"f"}, high: set()}, {high: {"f"}}))
     assert list(faults(("modules", "core", "a.cpp"), "#include <cuda.h>\n"))
     assert list(faults(("modules", "core", "a.cpp"), "import tenure.device;\n"))
     assert list(faults(("plugins", "graph", "a.cpp"), '#include "plugins/cuda/a.hpp"\n'))
@@ -74,7 +121,9 @@ def main(root):
         for path in files
         for fault in faults(path.relative_to(root).parts, path.read_text())
     ]
+    found += upward_imports([path for path in files if layer_of(path.parts) is not None])
+    found += upward_calls(nm, [path for path in objects if layer_of(path.parts) is not None])
     sys.exit("\n".join(found) or 0)
 
 
-main(Path(sys.argv[1]))
+main(Path(sys.argv[1]), sys.argv[2], [Path(each) for each in sys.argv[3:]])

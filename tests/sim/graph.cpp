@@ -194,6 +194,7 @@ CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* af
 CUresult cuGraphAddKernelNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
                               std::size_t count, const CUDA_KERNEL_NODE_PARAMS* params) {
   SIM_CALL(context, {
+    if (count > 1) sim::count("join");
     Node node{.graph = graph, .type = CU_GRAPH_NODE_TYPE_KERNEL, .after = {after, after + count}};
     configure(node, *params);
     *added = add_node(std::move(node));

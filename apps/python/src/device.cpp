@@ -97,15 +97,15 @@ class ForeignWork {
     Handle held = Operands(stream_, Operands::Last::yes).retained(uses_);
     const std::uintptr_t native = mark(held);  // The stream waits until they are ready.
     held_ = std::move(held);
-    loan_ = std::make_unique<tenure::detail::Loan>(
-        state_of(backend::Access::get(stream_, "enqueue")).batcher);
+    pause_ = std::make_unique<backend::Batcher::Pause>(
+        backend::Handles::get(stream_, "enqueue").batcher());
     return native;
   }
 
   /// Also after an exception, since some of the work may have been queued.
   void exit() {
     if (!held_) throw UsageError("enqueue: this block has not begun");
-    loan_.reset();
+    pause_.reset();
     (void)mark(std::exchange(held_, {}));
   }
 
@@ -119,7 +119,7 @@ class ForeignWork {
   Stream stream_;
   nb::tuple uses_;
   Handle held_;
-  std::unique_ptr<tenure::detail::Loan> loan_;
+  std::unique_ptr<backend::Batcher::Pause> pause_;
 };
 
 void bind_work(nb::class_<Stream, Handle>& stream) {

@@ -1,5 +1,5 @@
 /// Kernels, their arguments, and `Stream.launch`.
-#include "modules/support/source_name.hpp"
+#include "modules/support/names.hpp"
 // Last, since it imports.
 #include "api.hpp"
 
@@ -82,7 +82,7 @@ Handle retained_with_mode(nb::handle object, Operands& operands) {
 }
 
 const Parameter* parameter_for(const Kernel& kernel, std::size_t index) {
-  const auto& parameters = backend::Access::get(kernel, "launch").description().parameters;
+  const auto& parameters = backend::Handles::get(kernel, "launch").description().parameters;
   return index < parameters.size() ? &parameters[index] : nullptr;
 }
 
@@ -172,7 +172,7 @@ bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle
 void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
                    Operands& operands) {
   const std::size_t count =
-      backend::Access::get(kernel, "launch").description().parameter_sizes.size();
+      backend::Handles::get(kernel, "launch").description().parameter_sizes.size();
   if (count != values.size()) {
     throw UsageError(text("launch '{}': it takes {} arguments, but {} were given",
                           support::source_name(kernel.name()), count, values.size()));
@@ -238,8 +238,8 @@ void bind_launch(nb::module_& module) {
       METH_FASTCALL | METH_KEYWORDS,
       "launch($self, kernel, grid, block, /, *arguments, shared_bytes=0, cluster=None, "
       "cooperative=False, programmatic=False, priority=None, retain=None)\n--\n\n"
-      "Queues a kernel, and keeps its arguments alive until it has run. launch(executable) replays "
-      "a graph."};
+      "Queues a kernel, and keeps its arguments alive until it has run.\n\n"
+      "launch(executable) replays a graph."};
   const nb::handle type = nb::type<Stream>();
   type.attr("launch") = nb::steal(
       detail::checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method))

@@ -132,7 +132,7 @@ void restore_kernel(Kernel* self, nb::handle state) {
   const Kernel plain = without_gil([&] { return library.kernel(name); });
   // In the first release's pickles the code has no types, and only this text gives them.
   if (plain.inferred_signature() == nullptr && nb::len(state) > 4 && !state[4].is_none()) {
-    backend::Access::get(plain, "unpickle a kernel")
+    backend::Handles::get(plain, "unpickle a kernel")
         .assume(Signature::parse(nb::cast<std::string>(state[4])));
   }
   ::new (self) Kernel(with_signature(plain, signature));

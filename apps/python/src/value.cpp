@@ -1,6 +1,4 @@
 /// Python's numbers and bytes as values for a kernel. None is narrowed or guessed at silently.
-#include "modules/support/binary_float.hpp"
-// Last, since it imports.
 #include "binding.hpp"
 
 namespace tenure::python {
@@ -13,46 +11,28 @@ using Code = DType::Code;
 }
 
 template <class T>
-void add_low_bytes(ValueSink& sink, const T& value, DType dtype) {
-  static_assert(std::endian::native == std::endian::little);
-  sink.take(std::as_bytes(std::span(&value, 1)).first(dtype.bits / 8), dtype);
+std::optional<tenure::detail::Number> convert(const T& number, DType from, DType to) {
+  return tenure::detail::convert(std::as_bytes(std::span(&number, 1)), from, to);
 }
 
-void add_integer(ValueSink& sink, nb::handle value, DType dtype) {
-  if (!PyLong_Check(value.ptr())) refuse(value, dtype, "is no integer, but the type is");
-  const int spare = 64 - (dtype.code == Code::boolean ? 1 : dtype.bits);
-  std::uint64_t bits = 0;
-  bool fits = false;
-  if (dtype.code == Code::signed_integer) {
-    bits = static_cast<std::uint64_t>(PyLong_AsLongLong(value.ptr()));
-    fits = static_cast<std::int64_t>(bits << spare) >> spare == static_cast<std::int64_t>(bits);
-  } else {
-    bits = PyLong_AsUnsignedLongLong(value.ptr());
-    fits = bits << spare >> spare == bits;
+/// Reads a Python number as the widest type of its sort, and converts that to `dtype`.
+std::optional<tenure::detail::Number> convert(PyObject* value, DType dtype) {
+  if (PyComplex_Check(value)) {
+    const std::array parts{PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
+    return convert(parts, dtype::complex128, dtype);
   }
-  if (!fits || (bits == ~std::uint64_t{0} && PyErr_Occurred() != nullptr)) {
+  if (PyLong_Check(value)) {
+    int overflow = 0;
+    const long long small = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow == 0) return convert(small, dtype::int64, dtype);
+    const unsigned long long large = PyLong_AsUnsignedLongLong(value);
+    if (PyErr_Occurred() == nullptr) return convert(large, dtype::uint64, dtype);
     PyErr_Clear();
-    refuse(value, dtype, "does not fit in");
   }
-  add_low_bytes(sink, bits, dtype);
-}
-
-void add_floating(ValueSink& sink, nb::handle value, DType dtype) {
-  const bool is_complex = PyComplex_Check(value.ptr());
-  const bool wants_complex = dtype.code == Code::complex;
-  if (is_complex && !wants_complex) refuse(value, dtype, "is complex, but the type is");
-  const int width = wants_complex ? dtype.bits / 2 : dtype.bits;
-  const auto part = [&](double number) {
-    const auto bits = support::BinaryFloat(width, dtype.code == Code::bfloat).encode(number);
-    if (!bits || (number == -1 && PyErr_Occurred() != nullptr)) {
-      PyErr_Clear();
-      refuse(value, dtype, "does not fit in");
-    }
-    return *bits;
-  };
-  std::array<std::uint64_t, 2> words{part(PyComplex_RealAsDouble(value.ptr()))};
-  if (is_complex) words[width / 64] |= part(PyComplex_ImagAsDouble(value.ptr())) << (width % 64);
-  add_low_bytes(sink, words, dtype);
+  const double real = PyFloat_AsDouble(value);
+  if (real != -1 || PyErr_Occurred() == nullptr) return convert(real, dtype::float64, dtype);
+  PyErr_Clear();
+  return std::nullopt;
 }
 
 void add_number(ValueSink& sink, nb::handle value, const Parameter* parameter) {
@@ -67,16 +47,17 @@ void add_number(ValueSink& sink, nb::handle value, const Parameter* parameter) {
     throw UsageError("a number is not memory; pass a tensor, None or tenure.unmanaged(address)");
   }
   const DType dtype = parameter->dtype;
-  const int width = dtype.code == Code::complex ? dtype.bits / 2 : dtype.bits;
-  const bool plain = dtype.lanes == 1 && std::has_single_bit(dtype.bits) && width <= 64;
-  if (plain && width >= 8 &&
-      (dtype.code <= Code::unsigned_integer || dtype.code == Code::boolean)) {
-    add_integer(sink, value, dtype);
-  } else if (plain && width >= 16 && dtype.code != Code::opaque) {
-    add_floating(sink, value, dtype);
-  } else {
-    refuse(value, dtype, "must be given as bytes, for the type");
+  if (const std::optional<tenure::detail::Number> number = convert(value.ptr(), dtype)) {
+    return sink.take(std::span(*number).first(dtype.bits / 8), dtype);
   }
+  // Zero fits every type, so it shows whether this sort of number converts at all.
+  if (!convert(0, dtype::int32, dtype))
+    refuse(value, dtype, "must be given as bytes, for the type");
+  if (!PyLong_Check(value.ptr()) && !convert(0.0, dtype::float64, dtype)) {
+    refuse(value, dtype, "is no integer, but the type is");
+  }
+  const bool loses_part = PyComplex_Check(value.ptr()) && dtype.code != Code::complex;
+  refuse(value, dtype, loses_part ? "is complex, but the type is" : "does not fit in");
 }
 
 /// From a format of the `struct` module. Unknown for a record.

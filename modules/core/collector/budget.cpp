@@ -10,7 +10,7 @@
 
 namespace tenure::detail {
 
-Coverage& Budget::Account::exact() {
+Budget::Coverage& Budget::Account::exact() {
   auto first = claims.end();
   while (first != claims.begin() && !std::prev(first)->covered) --first;
   for (; first != claims.end(); ++first) {

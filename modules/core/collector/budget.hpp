@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "modules/core/collector/coverage.hpp"
+#include "modules/support/coverage.hpp"
 
 namespace tenure::detail {
 
@@ -19,6 +19,7 @@ namespace tenure::detail {
 /// exact figure is asked for. It has no lock of its own: the collector's guards it.
 class Budget {
  public:
+  using Coverage = support::Coverage;
   using Range = Coverage::Range;
 
   struct Claim {
@@ -27,7 +28,7 @@ class Budget {
     Range range{};
     /// Names a scarce thing, if there is one. Several claims may name one thing.
     const void* scarce = nullptr;
-    /// Whether it is in its account's `Coverage` yet.
+    /// Whether the claim is in its account's `Coverage` yet.
     bool covered = false;
   };
 
@@ -66,7 +67,7 @@ class Budget {
     /// Brings `coverage` up to date.
     Coverage& exact();
 
-    /// Those that are not covered yet come last.
+    /// Claims that are not covered yet come last.
     std::list<Claim> claims;
     std::size_t sum = 0;
     Coverage coverage;
@@ -79,7 +80,7 @@ class Budget {
   std::map<const void*, Account> accounts_;
   /// How many claims name each scarce thing.
   std::map<const void*, std::size_t> scarce_;
-  /// To use again, as the waiting room does its entries.
+  /// List nodes that are kept for reuse.
   std::list<Claim> spares_;
   std::atomic<bool> exceeded_{false};
 };

@@ -1,12 +1,11 @@
 module;
-#include <chrono>
 #include <cstddef>
-#include <functional>
 #include <limits>
 export module tenure.core:collection;
 
 import :handle;
 import :owner;
+import :stamps;
 
 export namespace tenure {
 
@@ -17,8 +16,8 @@ export namespace tenure {
 /// release or a `DeferralScope` they wait, but release nothing.
 void synchronize();
 
-/// The same, but work that has failed is left for the next `synchronize` to report: for an
-/// allocator that has run out, and must not throw for another device's failure.
+/// Like `synchronize`, but work that has failed is left for the next `synchronize` to report: for
+/// an allocator that has run out, and must not throw for another device's failure.
 void reclaim();
 
 // The next two throw `DeviceError` if the work failed. They return at once for an empty handle.
@@ -50,27 +49,33 @@ std::size_t set_pending_budget(std::size_t bytes) noexcept;
 void stop_background_collection() noexcept;
 
 namespace detail {
-/// Waits for the work so far on the timelines of one `TimelineOptions::domain`.
-void await_domain(const void* domain);
-/// Asks every timeline how far its work has come. It waits for nothing.
-void poll_timelines();
 
-/// For an allocator that has run out. Whenever more of the work enqueued so far has finished, it
-/// collects and asks `enough`. False if that is still false when all the work has finished. Given a
-/// `source`, the only work that counts is what that owner, or any dropped one, waits for.
-[[nodiscard]] bool reclaim_until(const std::function<bool()>& enough, Owner* source);
+/// The latest tick of each timeline of a `TimelineOptions::domain` that is not idle. Null stands
+/// for every domain.
+[[nodiscard]] Points unfinished_work(const void* domain = nullptr);
+/// The work that dropped owners wait for.
+[[nodiscard]] Points awaited_work();
+/// Blocks this thread until all of `points` have passed.
+void await(const Points& points);
 
 /// Whether more than the pending budget waits for any device. It takes no lock.
 [[nodiscard]] bool over_budget() noexcept;
-/// Waits as an enqueue on `domain` that brings new memory does.
-void wait_for_budget(const void* domain);
+
+// The next three do nothing inside a release, a callback or an enqueue.
+
+/// Makes memory that waits for an idle domain wait only for the work queued so far.
+void hurry_memory();
+/// Collects until work on `domain` that uses `uses` fits the pending budget.
+void wait_for_budget(const void* domain, OwnerList uses);
 /// Before making a `Holdings::scarce` thing: waits while 64 of them are pending, unless the pending
 /// budget is turned off.
 void wait_for_scarce();
 
-/// Has a background thread call `function` once, after `delay`. False if there is no such thread.
+/// Has a background thread call `function` once, after a delay. False if there is no such thread.
 /// The function must not throw, and must not be a plugin's.
-bool call_later(std::chrono::milliseconds delay, void (*function)());
+bool call_later(int seconds, void (*function)());
+/// Whether `stop_background_collection` has been called.
+[[nodiscard]] bool background_has_stopped() noexcept;
 }  // namespace detail
 
 }  // namespace tenure

@@ -15,21 +15,21 @@ module;
 #include <utility>
 #include <vector>
 
-#include "modules/core/collector/background.hpp"
 #include "modules/core/collector/budget.hpp"
 #include "modules/core/collector/releases.hpp"
 #include "modules/core/collector/waiting_room.hpp"
+#include "modules/support/background.hpp"
 #include "modules/support/backoff.hpp"
 #include "modules/support/per_process.hpp"
 module tenure.core;
 
 import :collector;
 import :release;
-import :track;
 
 namespace tenure::detail::collector {
 namespace {
 
+using support::Background;
 using Guard = std::unique_lock<Mutex<Lock::collector>>;
 
 enum class Reason : std::uint8_t { work, idleness, callback, slowness };
@@ -38,7 +38,7 @@ struct Parked {
   Owner* owner;
   Reason reason;
   Budget::Charge charge{};
-  /// The one timeline that has used it, if that is known. Only to be compared.
+  /// The one timeline that has used the owner, if that is known. Only to be compared.
   const Track* only_timeline = nullptr;
 };
 
@@ -48,13 +48,13 @@ bool release_next() noexcept;
 struct State {
   /// Never held across a call to a timeline, nor a release, so even a callback may take it.
   Mutex<Lock::collector> mutex;
-  /// A track leaves both before its timeline lets go of it.
+  /// A track is removed from the set and from the room before its timeline is destroyed.
   std::unordered_set<Track*> tracks;
   WaitingRoom<Track*, Parked> room;
   Budget budget;
   Releases releases;
   std::optional<DeviceError> failure;
-  /// The background has been roused since it last found the room empty.
+  /// The background thread has been woken since it last found the room empty.
   bool polling = false;
   bool stopped = false;
 
@@ -169,7 +169,7 @@ Background::Backlog poll_in_background() noexcept {
 /// How many owners this thread has parked.
 thread_local std::size_t parks = 0;
 
-/// True if it settled anything.
+/// Returns whether any owner was settled.
 bool sweep() {
   bool any = false;
   // Settling can park again: the owner on its next timeline, or what the owner depended on.
@@ -210,29 +210,31 @@ bool await_other_releases(const Track* only_for) {
     return state().releases.worth_waiting(only_for, asked, Releases::Clock::now());
   };
   if (!outstanding()) return false;
-  for (support::Backoff backoff; outstanding();) backoff.pause();
+  support::wait_until([&] { return !outstanding(); });
   return true;
 }
 
 bool may_collect() noexcept { return this_thread().deferrals == 0 && this_thread().callbacks == 0; }
 
-/// Collects while `held_up`, which is called with the lock held.
+/// Collects until `held_up`, which is called with the lock held, returns false.
 void collect_while(const void* domain, const std::function<bool()>& held_up) {
   Guard lock(state().mutex);
   if (!held_up()) return;
   lock.unlock();
-  const Traced range("wait for the pending budget");
-  support::Backoff backoff;
-  for (lock.lock(); held_up(); lock.lock()) {
-    const std::size_t limit = state().budget.limit();
+  observe_wait(Observer::Wait::budget, nullptr, [&] {
+    support::Backoff backoff;
+    for (lock.lock(); held_up(); lock.lock()) {
+      const std::size_t limit = state().budget.limit();
+      lock.unlock();
+      // The dropped owners may be waiting for a pending batch.
+      for (const Point& work : unfinished_work(domain)) Track::of(*work.timeline).lock_and_flush();
+      hurry_if_over(domain, limit);
+      if (domain != nullptr) hurry_if_over(nullptr, limit);
+      if (!sweep()) backoff.pause();
+    }
     lock.unlock();
-    // What is pending may wait for withheld work.
-    for (const Point& work : unfinished_work(domain)) Track::of(*work.timeline).lock_and_flush();
-    hurry_if_over(domain, limit);
-    if (domain != nullptr) hurry_if_over(nullptr, limit);
-    if (!sweep()) backoff.pause();
-  }
-  lock.unlock();
+    return true;
+  });
 }
 
 }  // namespace
@@ -246,29 +248,6 @@ void delist(Track& track) noexcept {
   const Guard lock(state().mutex);
   state().room.close(&track);
   state().tracks.erase(&track);
-}
-
-Points unfinished_work(const void* domain) {
-  Points points;
-  const Guard lock(state().mutex);
-  for (Track* track : state().tracks) {
-    if (!track->is_in(domain) || track->idle()) continue;
-    points.push_back({track->shared_from_this(), track->submitted()});
-  }
-  return points;
-}
-
-Points awaited_work() {
-  Points points;
-  const Guard lock(state().mutex);
-  const std::vector<const void*> domains = state().room.awaited_domains();
-  for (Track* track : state().tracks) {
-    const auto holds_track = [track](const void* domain) { return track->is_in(domain); };
-    const Tick last = std::ranges::any_of(domains, holds_track) ? track->submitted()
-                                                                : state().room.last_awaited(track);
-    if (!track->passed(last)) points.push_back({track->shared_from_this(), last});
-  }
-  return points;
 }
 
 void note_failure(const DeviceError& error) noexcept {
@@ -297,7 +276,7 @@ bool park(Owner& owner, Track& track, Tick tick, Parking how) noexcept {
 }
 
 bool park_until_idle(Owner& owner, const void* domain) noexcept {
-  // It counts too, or a host that stays ahead would never let the device become idle.
+  // This memory is charged too, or a host that stays ahead would never let the device become idle.
   const Budget::Claim memory = claim_of(owner, domain);
   Guard lock(state().mutex);
   if (is_idle(domain)) return false;
@@ -349,20 +328,43 @@ void collect(const Track* only_for) {
   for (int round = 0; round < 4 && await_other_releases(only_for); ++round) sweep();
 }
 
-bool over_budget() noexcept { return state().budget.exceeded(); }
+}  // namespace tenure::detail::collector
 
-void wait_for_budget(const void* domain, std::span<Owner* const> uses) {
+namespace tenure {
+
+using namespace detail::collector;
+
+detail::Points detail::unfinished_work(const void* domain) {
+  Points points;
+  const Guard lock(state().mutex);
+  for (Track* track : state().tracks) {
+    if (!track->is_in(domain) || track->idle()) continue;
+    points.push_back({track->shared_from_this(), track->submitted()});
+  }
+  return points;
+}
+
+detail::Points detail::awaited_work() {
+  Points points;
+  const Guard lock(state().mutex);
+  const std::vector<const void*> domains = state().room.awaited_domains();
+  for (Track* track : state().tracks) {
+    const auto holds_track = [track](const void* domain) { return track->is_in(domain); };
+    const Tick last = std::ranges::any_of(domains, holds_track) ? track->submitted()
+                                                                : state().room.last_awaited(track);
+    if (!track->passed(last)) points.push_back({track->shared_from_this(), last});
+  }
+  return points;
+}
+
+void detail::wait_for_budget(const void* domain, OwnerList uses) {
   if (!may_collect()) return;
   std::vector<Budget::Range> ranges;
   for (const Owner* owner : uses) ranges.push_back(claim_of(*owner, domain).range);
   collect_while(domain, [&] { return state().budget.holds_up(domain, ranges); });
 }
 
-void wait_for_scarce() {
-  if (may_collect()) collect_while(nullptr, [] { return state().budget.holds_up_scarce(); });
-}
-
-void hurry_memory() {
+void detail::hurry_memory() {
   if (!may_collect()) return;
   Guard lock(state().mutex);
   const std::vector<const void*> domains = state().room.awaited_domains();
@@ -370,30 +372,36 @@ void hurry_memory() {
   for (const void* domain : domains) hurry_if_over(domain, 0);
 }
 
+bool detail::over_budget() noexcept { return state().budget.exceeded(); }
+
+void detail::wait_for_scarce() {
+  if (may_collect()) collect_while(nullptr, [] { return state().budget.holds_up_scarce(); });
+}
+
 std::size_t pending_bytes() {
   const Guard lock(state().mutex);
   return state().budget.pending_bytes();
 }
 
-std::size_t set_budget(std::size_t bytes) noexcept {
+std::size_t set_pending_budget(std::size_t bytes) noexcept {
   const Guard lock(state().mutex);
   return state().budget.set_limit(bytes);
 }
 
-bool set_alarm(std::chrono::milliseconds delay, void (*function)()) {
-  return state().background.set_alarm(delay, function);
+bool detail::call_later(int seconds, void (*function)()) {
+  return state().background.set_alarm(std::chrono::seconds(seconds), function);
 }
 
-bool is_stopped() noexcept {
+bool detail::background_has_stopped() noexcept {
   const Guard lock(state().mutex);
   return state().stopped;
 }
 
-void stop() noexcept {
+void stop_background_collection() noexcept {
   if (const Guard lock(state().mutex); std::exchange(state().stopped, true)) return;
   state().background.stop();
   if (!may_collect()) return;
-  // These would have gone at their drops, and a process that is ending may have files to remove.
+  // Slow releases run now, because a process that is ending may have files to remove.
   Guard lock(state().mutex);
   const auto is_slow = [](const Parked& parked) { return parked.reason == Reason::slowness; };
   while (const std::optional<Parked> next = state().room.take_due(is_slow)) {
@@ -401,4 +409,4 @@ void stop() noexcept {
   }
 }
 
-}  // namespace tenure::detail::collector
+}  // namespace tenure

@@ -3,15 +3,12 @@
 /// checks every stamp afresh. A release could be early only if one of two answers were wrong: that
 /// a domain is idle, or that an owner was parked `in_order` for the timeline that asks.
 module;
-#include <chrono>
-#include <cstddef>
 #include <optional>
-#include <span>
 module tenure.core:collector;
 
 import :error;
 import :owner;
-import :progress;
+import :stamps;
 import :track;
 
 namespace tenure::detail::collector {
@@ -20,10 +17,6 @@ namespace tenure::detail::collector {
 
 void enlist(Track& track);
 void delist(Track& track) noexcept;
-/// The latest tick of every timeline in `domain` that is not idle. Null stands for all.
-[[nodiscard]] Points unfinished_work(const void* domain = nullptr);
-/// The work that parked owners wait for.
-[[nodiscard]] Points awaited_work();
 /// For the next `tenure::synchronize` to throw.
 void note_failure(const DeviceError& error) noexcept;
 [[nodiscard]] std::optional<DeviceError> take_failure();
@@ -47,8 +40,7 @@ void hand_over(Owner& owner) noexcept;
 /// For a release that may wait. Declines if the background threads have been stopped.
 [[nodiscard]] bool hand_over_slow(Owner& owner, const void* domain) noexcept;
 
-// Taking them out again. Inside a release, a callback or an enqueue, `collect_passed`, `collect`,
-// the two waits and `hurry_memory` do nothing.
+// Taking them out again. Inside a release, a callback or an enqueue, the last two do nothing.
 
 /// Gives back an owner whose release an enqueue on `track` can queue, or null.
 [[nodiscard]] Owner* take_in_order(Track& track) noexcept;
@@ -57,21 +49,5 @@ void collect_passed(Track& track) noexcept;
 /// Polls, and settles all that is due. Then waits a little for other threads' releases: for all of
 /// them or, given `only_for`, for those that a wait on that timeline should see done.
 void collect(const Track* only_for);
-/// Whether any device is over the pending budget. It takes no lock.
-[[nodiscard]] bool over_budget() noexcept;
-/// Collects until work on `domain` that uses `uses` fits the pending budget.
-void wait_for_budget(const void* domain, std::span<Owner* const> uses);
-/// Collects until the pending budget has room for one more scarce thing.
-void wait_for_scarce();
-/// Makes memory that waits for an idle domain wait only for the work queued so far.
-void hurry_memory();
-
-// See `pending_bytes`, `set_pending_budget`, `call_later` and `stop_background_collection`.
-
-[[nodiscard]] std::size_t pending_bytes();
-std::size_t set_budget(std::size_t bytes) noexcept;
-bool set_alarm(std::chrono::milliseconds delay, void (*function)());
-void stop() noexcept;
-[[nodiscard]] bool is_stopped() noexcept;
 
 }  // namespace tenure::detail::collector

@@ -1,20 +1,36 @@
+/// Handles: the counted references to owners, and the two owners that users make most.
 module;
 #include <concepts>
 #include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 export module tenure.core:handle;
 
-import :kind;
+import :error;
 import :owner;
 
-namespace tenure::detail {
-[[noreturn]] void refuse_empty(const char* operation);
-}
+namespace tenure {
 
-export namespace tenure {
+export template <class T>
+class Ref;
+
+namespace detail {
+
+[[noreturn]] void refuse_empty(const char* operation);
+
+/// Calls `enter` once for each of `starts` and all that they hold, nearest first. If `enter`
+/// returns false, that owner's edges are not followed. Returns the owners entered, in order. They
+/// are handles because another thread may cut an edge meanwhile.
+export std::vector<Handle> walk_edges(OwnerList starts, const std::function<bool(Owner&)>& enter);
+
+}  // namespace detail
 
 /// Keeps an owner alive. Devices, streams, memory, kernels and graphs are all handles. Copies of a
 /// handle may be made and dropped on any thread; dropping never throws and never waits for a
@@ -25,7 +41,7 @@ export namespace tenure {
 ///     buffer = {};               // Nothing is released: `copy` remains.
 ///
 /// An empty handle, default-constructed or moved from, throws `UsageError` when used.
-class Handle {
+export class Handle {
  public:
   inline Handle() noexcept = default;
   inline Handle(const Handle& other) noexcept : owner_(other.owner_) {
@@ -46,8 +62,8 @@ class Handle {
     return Handle(&owner);
   }
 
-  /// The same for a cache that holds no handle: empty if the last one has gone. The owner must have
-  /// called `allow_weak_access`, and the caller must keep its destructor from finishing.
+  /// `share` for a cache that holds no handle. Empty if the last handle has gone. The owner must
+  /// have called `allow_weak_access`, and the caller must keep its destructor from finishing.
   static Handle try_share(Owner& owner) noexcept;
 
   inline explicit operator bool() const noexcept { return owner_ != nullptr; }
@@ -69,7 +85,7 @@ class Handle {
     return from_native<T>(checked("get a native handle").native());
   }
 
-  /// That of the nearest owner of the named kind that this one depends on, itself included:
+  /// The native handle of the nearest owner of that kind which this one depends on, or of itself:
   /// `kernel.native<CUlibrary>("cuda.library")`. Throws `UsageError` if there is none.
   template <class T = void*>
   [[nodiscard]] T native(std::string_view kind) const {
@@ -112,7 +128,7 @@ class Handle {
 };
 
 /// A handle that knows its owner's type.
-template <class T>
+export template <class T>
 class Ref : public Handle {
  public:
   Ref() noexcept = default;
@@ -139,9 +155,112 @@ class Ref : public Handle {
 };
 
 /// Creates an owner and gives its first handle. Throws what the constructor does.
-template <std::derived_from<Owner> T, class... Arguments>
+export template <std::derived_from<Owner> T, class... Arguments>
 Ref<T> make_owner(Arguments&&... arguments) {
   return Ref<T>::create(std::forward<Arguments>(arguments)...);
 }
+
+export struct OwnOptions {
+  /// The kind `"user"` if not given.
+  std::optional<Kind> kind{};
+  /// The new owner's origin, which is released after it.
+  Handle keeps_alive{};
+  /// The memory that the value holds, for the pending budget and for snapshots.
+  MemoryRange memory{};
+};
+
+namespace detail {
+
+Kind user_kind();
+
+template <class T, class Action>
+class Value final : public Owner {
+ public:
+  Value(T& value, Action& action, OwnOptions& options)
+      : Owner(options.kind ? *options.kind : user_kind(), std::move(options.keeps_alive)),
+        value_(std::move(value)),
+        action_(std::move(action)),
+        memory_(options.memory) {}
+
+  ~Value() override {
+    try {
+      action_(value_);
+    } catch (...) {
+      report_current_exception();
+    }
+  }
+
+  T& value() noexcept { return value_; }
+  [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
+
+ private:
+  T value_;
+  [[no_unique_address]] Action action_;
+  MemoryRange memory_;
+};
+
+struct NoAction {
+  template <class T>
+  void operator()(T& /*value*/) const noexcept {}
+};
+
+}  // namespace detail
+
+/// A handle to a value of the user's. See `own`.
+export template <class T>
+class Owned : public Handle {
+ public:
+  Owned() noexcept = default;
+  template <class Action>
+  explicit Owned(Ref<detail::Value<T, Action>> owner) noexcept
+      : Handle(std::move(owner)),
+        value_(&static_cast<detail::Value<T, Action>*>(Handle::owner())->value()) {}
+
+  T& operator*() const {
+    (void)checked("read an owned value");
+    return *value_;
+  }
+  T* operator->() const { return &**this; }
+
+ private:
+  T* value_ = nullptr;
+};
+
+/// Puts a resource in the lifetime graph: `own(std::fopen(...), [](FILE* f) { std::fclose(f); })`.
+/// `release` runs exactly once, also if this call fails. What it throws goes to the error handler.
+export template <class T, std::invocable<T&> Action>
+Owned<T> own(T value, Action release, OwnOptions options = {}) {
+  static_assert(std::is_nothrow_move_constructible_v<T>, "wrap the value in a std::unique_ptr");
+  try {
+    return Owned<T>(make_owner<detail::Value<T, Action>>(value, release, options));
+  } catch (...) {
+    release(value);
+    throw;
+  }
+}
+
+/// Owns a value whose destructor is its release: `own(std::move(vector))`.
+export template <class T>
+Owned<T> own(T value, OwnOptions options = {}) {
+  return own(std::move(value), detail::NoAction{}, std::move(options));
+}
+
+/// A fixed set of handles that is retained at the cost of one: the pages behind a pointer table,
+/// say. When the group goes, each member waits only for the work that was enqueued with it.
+///
+///     const Group pages(buffers);
+///     stream.launch(gather, {.grid = 1, .block = 32, .retain = pages}, table);
+export class Group : public Handle {
+ public:
+  Group() noexcept = default;
+  /// Empty handles are skipped.
+  explicit Group(std::vector<Handle> members);
+  Group(std::initializer_list<Handle> members) : Group(std::vector<Handle>(members)) {}
+
+  template <std::ranges::forward_range Range>
+    requires std::convertible_to<std::ranges::range_reference_t<const Range>, Handle>
+  explicit Group(const Range& members)
+      : Group(std::vector<Handle>(std::ranges::begin(members), std::ranges::end(members))) {}
+};
 
 }  // namespace tenure

@@ -1,17 +1,70 @@
+/// Kinds, owners, handles and groups.
 module;
-#include <atomic>
+#include <cassert>
+#include <cstddef>
 #include <functional>
+#include <list>
+#include <mutex>
+#include <new>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "modules/support/text.hpp"
+#include "modules/support/thread_blocks.hpp"
 module tenure.core;
 
-import :census;
 import :release;
 
 namespace tenure {
+namespace {
+
+struct Kinds {
+  detail::Mutex<detail::Lock::leaf> mutex;
+  std::list<detail::KindRecord> records;
+};
+
+Kinds& kinds() {
+  static auto* const instance = new Kinds;
+  return *instance;
+}
+
+detail::KindRecord* intern(std::string_view name, KindOptions options) {
+  if (name.empty()) throw UsageError("register a kind: its name is empty");
+  const std::scoped_lock lock(kinds().mutex);
+  for (auto& record : kinds().records) {
+    if (record.name == name && record.options.release == options.release &&
+        record.options.needs_origin == options.needs_origin &&
+        record.options.recorded_only == options.recorded_only &&
+        record.options.may_wait == options.may_wait) {
+      ++record.registrations;
+      return &record;
+    }
+  }
+  kinds().records.push_back({.name = std::string(name), .options = options, .registrations = 1});
+  return &kinds().records.back();
+}
+
+}  // namespace
+
+Kind::Kind(std::string_view name, KindOptions options) : record_(intern(name, options)) {}
+
+Kind Kind::find(std::string_view name) {
+  const std::scoped_lock lock(kinds().mutex);
+  for (auto& record : kinds().records) {
+    if (record.registrations > 0 && record.name == name) return Kind(&record);
+  }
+  throw UsageError(text(
+      "unknown kind '{}': check the name, and that the plugin which registers it is loaded", name));
+}
+
+void Kind::unregister() const noexcept {
+  const std::scoped_lock lock(kinds().mutex);
+  if (record_->registrations > 0) --record_->registrations;
+}
+
 namespace {
 
 [[noreturn]] void refuse_missing_origin(Kind kind) {
@@ -47,11 +100,21 @@ Owner::~Owner() {
 void detail::introduce(Owner& owner) noexcept {
   if (owner.origin_ != nullptr) owner.note_edge_to(*owner.origin_);
   owner.for_each_owner([&owner](Owner& member) { owner.note_edge_to(member); });
-  if (any_lent) {
-    const MemoryRange memory = owner.memory_range();
-    if (memory.address != nullptr) link_to_lenders(owner, memory.address, memory.bytes);
-  }
-  if (Census::taking) Census::enter(owner);
+  tell_observers([&owner](Observer& each) { each.created(owner); });
+}
+
+void* Owner::operator new(std::size_t bytes) { return support::ThreadBlocks::allocate(bytes); }
+
+void Owner::operator delete(void* block, std::size_t bytes) noexcept {
+  support::ThreadBlocks::deallocate(block, bytes);
+}
+
+void* Owner::operator new(std::size_t bytes, std::align_val_t alignment) {
+  return ::operator new(bytes, alignment);
+}
+
+void Owner::operator delete(void* block, std::align_val_t alignment) noexcept {
+  ::operator delete(block, alignment);
 }
 
 void* Owner::native() {
@@ -70,8 +133,7 @@ void Owner::release_on(Timeline& /*timeline*/) {
       text("release in order: owners of kind '{}' must override release_on", kind_.name()));
 }
 
-bool Owner::leave_for_reuse(const detail::Progress& /*timeline*/,
-                            detail::Tick /*last_use*/) noexcept {
+bool Owner::recycle(const detail::Progress& /*timeline*/, detail::Tick /*last_use*/) noexcept {
   return false;
 }
 
@@ -85,5 +147,67 @@ void Owner::pass_stamps_to(Owner& held) {
 }
 
 void Owner::dropped() noexcept { detail::Disposal(*this).begin(); }
+
+Handle Handle::try_share(Owner& owner) noexcept {
+  assert(owner.weak_ && "the owner must call allow_weak_access");
+  for (std::size_t count = owner.count_; count != 0;) {
+    if (owner.count_.compare_exchange_weak(count, count + 1)) return Handle(&owner);
+  }
+  return {};
+}
+
+void Handle::keep_alive(const Handle& other) const {
+  (void)other.checked("add a dependency");
+  detail::add_kept_edge(checked("add a dependency"), other);
+}
+
+void Handle::set_label(std::string_view label) const {
+  detail::store_label(checked("set a label"), label);
+  detail::tell_observers([&](detail::Observer& each) { each.labelled(*owner_, label); });
+}
+
+std::string Handle::label() const { return detail::label_of(checked("get a label")); }
+
+Handle Handle::nearest(std::string_view kind) const {
+  Owner& start = checked("get a native handle");
+  Kind::find(kind);
+  const auto is_other = [kind](Owner& owner) { return owner.kind().name() != kind; };
+  for (const Handle& held : detail::walk_edges(std::span(&owner_, 1), is_other)) {
+    if (!is_other(*held.owner())) return held;
+  }
+  throw UsageError(text("get a native handle: this '{}' depends on no owner of kind '{}'",
+                        start.kind().name(), kind));
+}
+
+void detail::refuse_empty(const char* operation) {
+  throw UsageError(support::empty_handle(operation));
+}
+
+namespace {
+
+class Members final : public Owner {
+ public:
+  explicit Members(std::vector<Handle> members)
+      : Owner(group_kind()), members_(std::move(members)) {
+    std::erase_if(members_, [](const Handle& member) { return !member; });
+    for (const Handle& member : members_) inherit_readiness(*member.owner());
+  }
+
+ private:
+  static Kind group_kind() {
+    static const Kind kind("group", {.release = Release::at_drop});
+    return kind;
+  }
+
+  void for_each_owner(const Visitor& visit) const override {
+    for (const Handle& member : members_) visit(*member.owner());
+  }
+
+  std::vector<Handle> members_;
+};
+
+}  // namespace
+
+Group::Group(std::vector<Handle> members) : Handle(make_owner<Members>(std::move(members))) {}
 
 }  // namespace tenure

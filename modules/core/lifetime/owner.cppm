@@ -1,38 +1,83 @@
+/// A node of the lifetime graph: its kind, its edges and the `Owner` itself.
 module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <new>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
 export module tenure.core:owner;
 
-import :edges;
-import :kind;
-import :progress;
 import :stamps;
 
 namespace tenure {
 
-export class Timeline;
-export class Work;
+/// When an owner is released, once its last handle has gone. Its destructor never runs in a
+/// callback, or under one of Tenure's locks.
+export enum class Release : std::uint8_t {
+  /// When all the work that used it has finished.
+  after_use,
+  /// Like `after_use`, but if only the timeline that produced it still uses it, the release is
+  /// queued behind that work through `Owner::release_on`.
+  in_order,
+  /// After use, when its domain is also idle: for calls that stall other threads until then. It
+  /// implies `KindOptions::may_wait`.
+  when_idle,
+  /// At once: work does not need the owner itself. What it holds takes over its stamps. A
+  /// `Timeline` still waits for its own work.
+  at_drop,
+};
+
+export struct KindOptions {
+  Release release = Release::after_use;
+  /// The kind's code can be unloaded, so each owner must name an origin that keeps the code mapped.
+  bool needs_origin = false;
+  /// Such owners exist only within a graph, as its own memory does, so a `Work` refuses them.
+  bool recorded_only = false;
+  /// The destructor can wait, as many of a driver's calls can. So it never runs in a drop, but soon
+  /// after: on a background thread, or in a call that collects, such as `synchronize`. That holds
+  /// until `stop_background_collection`.
+  bool may_wait = false;
+};
 
 namespace detail {
-
-class Census;
-class Disposal;
-
-// Each of these parts of an owner guards its own state, so the core may use it directly.
-export inline Stamps& stamps_of(Owner& owner) noexcept;
-inline Edges& edges_of(Owner& owner) noexcept;
-/// Its handles and edges. Unless the caller has them all, that may change at any time.
-export inline std::size_t count_of(const Owner& owner) noexcept;
-/// Has the `Watcher` told of its release.
-export inline void watch(Owner& owner) noexcept;
-
-/// The last step of `make_owner`: notes the owner's edges, and lists it for snapshots.
-void introduce(Owner& owner) noexcept;
-
+struct KindRecord {
+  std::string name;
+  KindOptions options;
+  int registrations = 0;
+};
 }  // namespace detail
+
+/// A sort of owner: a name for people and a release rule. A copy is one pointer, valid for ever.
+///
+///     static const Kind kind("texture", {.release = Release::when_idle});
+///     auto texture = own(handle, destroy_texture, {.kind = kind});
+export class Kind {
+ public:
+  /// Registers the kind. The same name and options give the same kind again, and other options give
+  /// another kind of that name. Throws `UsageError` if the name is empty.
+  explicit Kind(std::string_view name, KindOptions options = {});
+
+  /// Throws `UsageError`, with the name, if no such kind is registered.
+  static Kind find(std::string_view name);
+
+  /// Undoes one registration. Owners of the kind are unaffected.
+  void unregister() const noexcept;
+
+  [[nodiscard]] inline const std::string& name() const noexcept { return record_->name; }
+  [[nodiscard]] inline const KindOptions& options() const noexcept { return record_->options; }
+
+ private:
+  explicit Kind(detail::KindRecord* record) noexcept : record_(record) {}
+
+  detail::KindRecord* record_;
+};
+
+export class Handle;
+export class Owner;
 
 /// The memory that an owner keeps from being reused.
 export struct MemoryRange {
@@ -41,6 +86,124 @@ export struct MemoryRange {
 };
 
 namespace detail {
+
+struct Junction;
+
+/// One owner's place in the lifetime graph. It answers two questions without a walk over all that
+/// the owner holds: could a new edge close a cycle, and which work reaches the owner?
+class Edges {
+ public:
+  inline Edges() noexcept = default;
+  Edges(const Edges&) = delete;
+  Edges& operator=(const Edges&) = delete;
+  inline ~Edges() {
+    if (extras != nullptr) free_extras();
+  }
+
+  /// Zero until the owner first gets a dependent. From then on it is below the rank of every
+  /// dependent that has one, so an edge that leads to a lower rank cannot close a cycle.
+  std::atomic<std::uint64_t> rank{0};
+
+  /// Null until the owner is in the routes, which list each owner's dependents.
+  std::atomic<Junction*> junction{nullptr};
+  /// One of the listed dependents, usually the latest. Null if there is none.
+  std::atomic<const Junction*> last_dependent{nullptr};
+  /// Whether the owner has ever cut an edge.
+  std::atomic<bool> has_cut{false};
+  // See `Owner::expect_many_dependents` and `Owner::stay_out_of_routes`.
+  bool lists_dependents = true;
+  bool is_listed = true;
+
+  [[nodiscard]] inline bool hides_dependents() const noexcept {
+    return !lists_dependents && rank != 0;
+  }
+  /// False if no work can have reached the owner through another.
+  [[nodiscard]] inline bool has_dependents() const noexcept {
+    return last_dependent != nullptr || hides_dependents();
+  }
+  /// Whether `note_edge` has anything to do for an edge from `dependent` to here.
+  [[nodiscard]] inline bool needs_note(const Edges& dependent) const noexcept {
+    if (rank == 0) return true;
+    if (!lists_dependents || !dependent.is_listed) return false;
+    const Junction* theirs = dependent.junction;
+    return theirs == nullptr || theirs != last_dependent;
+  }
+  /// Whether the ranks show that an edge from here to `owner` closes no cycle.
+  [[nodiscard]] inline bool may_hold(const Edges& owner) const noexcept {
+    // In this order: if this one gets its rank after the check, that will be the higher one.
+    const std::uint64_t below = owner.rank;
+    const std::uint64_t above = rank;
+    return below != 0 && (above == 0 || above > below);
+  }
+
+  /// The label, and the edges that `keep_alive` adds. Few owners have any, so it is made when
+  /// needed.
+  struct Extras;
+  std::atomic<Extras*> extras{nullptr};
+
+ private:
+  void free_extras() const noexcept;
+};
+
+/// Visits the origin, the members and what `keep_alive` named.
+export void for_each_edge(Owner& owner, const std::function<void(Owner&)>& visit);
+
+// Unlike a handle's functions, the next three also work on an owner that waits for its release.
+
+export [[nodiscard]] std::string label_of(Owner& owner);
+/// False if `keep_alive` was never called on the owner. True promises nothing.
+export [[nodiscard]] inline bool keeps_others(Owner& owner) noexcept;
+/// Visits what `keep_alive` named.
+export void for_each_kept(Owner& owner, const std::function<void(Owner&)>& visit);
+
+void store_label(Owner& owner, std::string_view label);
+
+/// Throws `UsageError` if `owner` leads to `dependent`. Otherwise ranks them for such an edge.
+void refuse_cycle(Owner& dependent, Owner& owner);
+/// Adds a `keep_alive` edge, in one step with the check of `refuse_cycle`.
+void add_kept_edge(Owner& dependent, const Handle& owner);
+
+// The routes list each owner's dependents. See routes.cpp.
+
+/// The owner's rank, which it is given now if it has none.
+std::uint64_t rank_of(Owner& owner) noexcept;
+/// Must be called for every edge, before work can use the edge. A second call does no harm.
+void note_edge(Owner& dependent, Owner& owner) noexcept;
+/// Gives `owner` the stamps of all unfinished work that reaches `holder` (invariant 9).
+void pass_stamps(Owner& holder, Owner& owner);
+/// The unfinished or failed work that may reach `owner`, which need have no handle left.
+export [[nodiscard]] Points work_reaching(Owner& owner);
+/// Gives `owner` the stamps of all unfinished or failed work that reaches it through other owners,
+/// as if that work had named it. Every wait for an owner's work begins with this. It may call
+/// `for_each_owner`, so hold no lock that any of those takes.
+void gather_stamps(Owner& owner);
+
+/// Makes work on `dependent` count as work on `owner` in waits, although there is no edge. The
+/// caller keeps the destructor of `owner` from beginning.
+export void add_route(Owner& dependent, Owner& owner) noexcept;
+/// Takes an owner that is ending out of the routes.
+void forget_routes(Owner& owner) noexcept;
+
+}  // namespace detail
+
+export class Timeline;
+export class Work;
+
+namespace detail {
+
+class Disposal;
+
+// Each of these parts of an owner guards its own state, so the core may use it directly.
+export inline Stamps& stamps_of(Owner& owner) noexcept;
+inline Edges& edges_of(Owner& owner) noexcept;
+/// Counts the owner's handles and edges. Unless the caller has them all, the count may change.
+export inline std::size_t count_of(const Owner& owner) noexcept;
+/// Has the observers told when the owner is recycled or released.
+export inline void observe(Owner& owner) noexcept;
+
+/// The last step of `make_owner`: notes the owner's edges, and tells the observers.
+void introduce(Owner& owner) noexcept;
+
 /// What an owner with no handle left keeps from the rest of the program, for the pending budget.
 export struct Holdings {
   /// With the padding, or the rest of the page.
@@ -49,6 +212,33 @@ export struct Holdings {
   const void* scarce = nullptr;
 };
 inline Holdings holdings_of(const Owner& owner) noexcept;
+
+/// A view of the owners in an array: of `Owner*`, or of records that begin with an `Owner* owner`.
+export class OwnerList {
+ public:
+  struct Iterator {
+    inline Owner* operator*() const noexcept { return *reinterpret_cast<Owner* const*>(at); }
+    inline void operator++() noexcept { at += stride; }
+    inline bool operator==(const Iterator& other) const noexcept { return at == other.at; }
+
+    const std::byte* at;
+    std::size_t stride;
+  };
+
+  template <class Record>
+  OwnerList(std::span<const Record> records) noexcept
+      : bytes_(std::as_bytes(records)),
+        stride_(sizeof(Record)) {  // NOLINT(bugprone-sizeof-expression)
+    if constexpr (std::is_class_v<Record>) static_assert(offsetof(Record, owner) == 0);
+  }
+
+  [[nodiscard]] inline Iterator begin() const noexcept { return {bytes_.data(), stride_}; }
+  [[nodiscard]] inline Iterator end() const noexcept { return {bytes_.data() + bytes_.size(), 0}; }
+
+ private:
+  std::span<const std::byte> bytes_;
+  std::size_t stride_;
+};
 }  // namespace detail
 
 /// A node of the lifetime graph. Derive from it, release the resource in the destructor, and create
@@ -83,7 +273,7 @@ export class Owner {
  protected:
   using Visitor = std::function<void(Owner&)>;
 
-  // For `make_owner` alone: see blocks.cpp.
+  // For `make_owner` alone. They cache blocks, which makes importing a tensor much cheaper.
   static void* operator new(std::size_t bytes);
   static void operator delete(void* block, std::size_t bytes) noexcept;
   static void* operator new(std::size_t bytes, std::align_val_t alignment);
@@ -146,33 +336,32 @@ export class Owner {
  private:
   friend class Handle;
   friend class Work;
-  friend class detail::Census;
   friend class detail::Disposal;
   friend detail::Stamps& detail::stamps_of(Owner& owner) noexcept;
   friend detail::Edges& detail::edges_of(Owner& owner) noexcept;
   friend std::size_t detail::count_of(const Owner& owner) noexcept;
   friend detail::Holdings detail::holdings_of(const Owner& owner) noexcept;
-  friend void detail::watch(Owner& owner) noexcept;
+  friend void detail::observe(Owner& owner) noexcept;
   friend void detail::introduce(Owner& owner) noexcept;
   friend void detail::for_each_edge(Owner& owner, const Visitor& visit);
   friend void detail::add_kept_edge(Owner& dependent, const Handle& owner);
 
   /// Whether using the owner would put memory in flight that no work has used yet. Only such work
   /// can make a backlog grow without end, so only it waits on the pending budget.
-  enum class Novelty : std::uint8_t {
-    /// It has not been used, so it would if it has any memory.
+  enum class NewMemory : std::uint8_t {
+    /// The owner has not been used, so any memory that it has is new.
     own,
-    /// It would, because it has gained an edge to an owner that would.
+    /// The owner has gained an edge to an owner that has new memory.
     inherited,
     none,
   };
 
-  /// `Release::in_order`, when only `timeline` still uses it: instead of a release, leaves the
-  /// resource to later work there. It must not touch the queue, which is not locked. If it returns
-  /// true the owner is treated as after `release_on`, and may be asked again.
-  virtual bool leave_for_reuse(const detail::Progress& timeline, detail::Tick last_use) noexcept;
+  /// Called for `Release::in_order` when only `timeline` still uses the owner. Return true to hand
+  /// the resource to later work on that timeline, in place of `release_on`. The queue is not
+  /// locked, and must not be touched. The core may call this function again after a true result.
+  virtual bool recycle(const detail::Progress& timeline, detail::Tick last_use) noexcept;
 
-  /// Unless overridden, the `memory_range`.
+  /// Returns `memory_range`, unless overridden.
   [[nodiscard]] virtual detail::Holdings holdings() const noexcept;
 
   inline void share() noexcept { ++count_; }
@@ -191,12 +380,13 @@ export class Owner {
   }
   inline void inherit_from(Owner& held) {
     if (!held.stamps_.known_ready()) inherit_producers(held);
-    if (held.brings_memory()) detail::publish(novelty_, Novelty::inherited);
+    if (held.brings_memory()) detail::publish(new_memory_, NewMemory::inherited);
   }
   void inherit_producers(Owner& held);
   [[nodiscard]] inline bool brings_memory() const noexcept {
-    const Novelty novelty = novelty_;
-    return novelty == Novelty::own ? memory_range().bytes != 0 : novelty == Novelty::inherited;
+    const NewMemory new_memory = new_memory_;
+    return new_memory == NewMemory::own ? memory_range().bytes != 0
+                                        : new_memory == NewMemory::inherited;
   }
 
   /// Handles and edges. Once it is zero it stays so, and one thread at a time has the owner.
@@ -209,14 +399,13 @@ export class Owner {
   /// The next in the dropping thread's list of deferred drops.
   Owner* next_dropped_ = nullptr;
 
-  std::atomic<Novelty> novelty_{Novelty::own};
-  std::atomic<bool> watched_{false};
+  std::atomic<NewMemory> new_memory_{NewMemory::own};
+  std::atomic<bool> observed_{false};
   std::uint8_t generation_;
   bool weak_ = false;
-  bool tracked_ = false;
   /// `release_on` has returned, so only the destructor is left to run.
   bool released_in_order_ = false;
-  /// Its memory is needed, so it no longer waits for its domain to be idle.
+  /// The owner's memory is needed, so the owner no longer waits for its domain to be idle.
   bool hurried_ = false;
   /// If the destructor runs without this, a constructor has thrown.
   bool releasing_ = false;
@@ -224,10 +413,13 @@ export class Owner {
 
 inline detail::Stamps& detail::stamps_of(Owner& owner) noexcept { return owner.stamps_; }
 inline detail::Edges& detail::edges_of(Owner& owner) noexcept { return owner.edges_; }
+inline bool detail::keeps_others(Owner& owner) noexcept {
+  return edges_of(owner).extras != nullptr;
+}
 inline std::size_t detail::count_of(const Owner& owner) noexcept { return owner.count_; }
 inline detail::Holdings detail::holdings_of(const Owner& owner) noexcept {
   return owner.holdings();
 }
-inline void detail::watch(Owner& owner) noexcept { publish(owner.watched_, true); }
+inline void detail::observe(Owner& owner) noexcept { publish(owner.observed_, true); }
 
 }  // namespace tenure

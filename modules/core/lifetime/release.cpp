@@ -1,8 +1,6 @@
 module;
 #include <algorithm>
-#include <atomic>
 #include <cassert>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -10,10 +8,8 @@ module;
 #include <vector>
 module tenure.core;
 
-import :census;
 import :collector;
 import :release;
-import :track;
 
 namespace tenure::detail {
 namespace {
@@ -32,13 +28,13 @@ void pass_failures_down(Owner& holder) noexcept try {
 
 }  // namespace
 
-struct Disposal::Use {
+struct Disposal::LastUse {
   /// Null if every use has finished.
   std::shared_ptr<Track> track;
   Tick tick = 0;
   /// Whether this is the only unfinished use.
   bool alone = false;
-  /// Whether its timeline produced the owner.
+  /// Whether that use's timeline produced the owner.
   bool on_producer = false;
   /// How many timelines have stamped the owner.
   int timelines = 0;
@@ -57,7 +53,7 @@ void Disposal::resume() noexcept {
 void Disposal::hurry() noexcept {
   try {
     // Stamps take the place of idleness, which `waits_anyway` relies on.
-    owner_.stamps_.add_uses(collector::unfinished_work(owner_.domain()));
+    owner_.stamps_.add_uses(unfinished_work(owner_.domain()));
     owner_.hurried_ = true;
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it waits as before.
   }
@@ -84,8 +80,8 @@ void Disposal::settle() noexcept {
 
 /// Gives one unfinished use, to park the owner for. It asks for a fence behind each of the others
 /// now, so that later work on those timelines does not delay the release.
-Disposal::Use Disposal::find_unfinished_use() noexcept {
-  Use use;
+Disposal::LastUse Disposal::find_unfinished_use() noexcept {
+  LastUse use;
   owner_.stamps_.for_each([&use](const Stamps::Reading& stamp) {
     ++use.timelines;
     if (stamp.finished) return;
@@ -102,11 +98,11 @@ Disposal::Use Disposal::find_unfinished_use() noexcept {
 bool Disposal::park_if_in_use() noexcept {
   const Release rule = owner_.kind().options().release;
   if (rule == Release::at_drop) pass_failures_down(owner_);
-  for (Use use = find_unfinished_use(); use.track; use = find_unfinished_use()) {
+  for (LastUse use = find_unfinished_use(); use.track; use = find_unfinished_use()) {
     if (rule == Release::at_drop && pass_stamps_down()) return false;
     if (rule == Release::in_order && use.alone) {
-      tell_watcher();  // Its memory may have a new tenant before its destructor runs.
-      if (try_reuse(use)) return false;
+      if (owner_.observed_) tell_observers([this](Observer& each) { each.recycling(owner_); });
+      if (try_recycle(use)) return false;
     }
     const bool in_order = rule == Release::in_order && use.alone && use.on_producer;
     if (in_order && try_release_in_order(use)) return false;
@@ -133,12 +129,12 @@ bool Disposal::pass_stamps_down() noexcept {
 
 /// The owner is about to go before its work has ended, so these must wait in its place.
 void Disposal::pass_stamps_to_kept() {
-  owner_.edges_.for_each_kept(
-      [this](Owner& kept) { kept.stamps_.add_uses(owner_.stamps_.unfinished_uses()); });
+  for_each_kept(owner_,
+                [this](Owner& kept) { kept.stamps_.add_uses(owner_.stamps_.unfinished_uses()); });
 }
 
-bool Disposal::try_reuse(const Use& use) noexcept {
-  if (!owner_.leave_for_reuse(*use.track, use.tick)) return false;
+bool Disposal::try_recycle(const LastUse& use) noexcept {
+  if (!owner_.recycle(*use.track, use.tick)) return false;
   try {
     pass_stamps_to_kept();
     if (Owner* origin = owner_.origin_; origin != nullptr && !waits_anyway(*origin, *use.track)) {
@@ -150,18 +146,18 @@ bool Disposal::try_reuse(const Use& use) noexcept {
   }
 }
 
-bool Disposal::try_release_in_order(const Use& use) noexcept {
+bool Disposal::try_release_in_order(const LastUse& use) noexcept {
   // A drop waits for no other thread (invariant 6), so if the lock is taken the owner is parked.
-  const std::unique_lock lock(use.track->mutex, std::try_to_lock);
+  const std::unique_lock lock(use.track->mutex_, std::try_to_lock);
   // The timeline exists for as long as any of its work is unfinished.
   return lock && !use.track->passed(use.tick) && use.track->always_usable() &&
-         !use.track->withholds() && release_in_order(*use.track);
+         !use.track->has_pending_batch() && release_in_order(*use.track);
 }
 
 void Disposal::release_during_enqueue(Track& track) noexcept {
   if (!release_in_order(track)) {
     // Not by `settle`, which would park it for another try at every enqueue.
-    const Use use = find_unfinished_use();
+    const LastUse use = find_unfinished_use();
     if (use.track && collector::park(owner_, *use.track, use.tick, {})) return;
   }
   resume();
@@ -177,14 +173,14 @@ bool Disposal::waits_anyway(const Owner& origin, const Track& track) noexcept {
 
 /// Queues the release behind the owner's last use. If that fails, the owner is as it was.
 bool Disposal::release_in_order(Track& track) noexcept {
-  assert(holds(Lock::timeline) && !track.withholds());
+  assert(holds(Lock::timeline) && !track.has_pending_batch());
   // The origin, such as a pool, must outlast the work and the queued release, so that gets a tick.
   Owner* origin = owner_.origin_;
   const bool stamps_origin = origin != nullptr && !waits_anyway(*origin, track);
   try {
     pass_stamps_to_kept();
     if (stamps_origin) origin->stamps_.reserve(track.shared_from_this());
-    owner_.release_on(track.timeline());
+    owner_.release_on(*track.timeline_);
   } catch (...) {
     return false;
   }
@@ -197,22 +193,14 @@ bool Disposal::release_in_order(Track& track) noexcept {
   try {
     track.end_tick();
   } catch (...) {  // NOLINT(bugprone-empty-catch)
-    // It has waited for the queue, so all is safe. A fault that lasts is thrown by the next
-    // enqueue.
+    // `end_tick` has waited for the queue, so all is safe. The next enqueue throws a lasting error.
   }
   return true;
 }
 
-void Disposal::tell_watcher() noexcept {
-  if (!owner_.watched_) return;
-  owner_.watched_ = false;
-  watcher.load()->released(owner_);
-}
-
 void Disposal::release() noexcept {
   assert(!holds_any_from(Lock::timeline) && this_thread().callbacks == 0);
-  if (owner_.tracked_) Census::leave(owner_);
-  tell_watcher();
+  if (owner_.observed_) tell_observers([this](Observer& each) { each.released(owner_); });
   // The origin may be all that keeps the destructor's code mapped, so it is dropped from here, in
   // the core, once that code has returned (invariant 7).
   Owner* origin = owner_.origin_;

@@ -1,7 +1,6 @@
 module tenure.core:release;
 
 import :owner;
-import :progress;
 import :thread;
 import :track;
 
@@ -33,18 +32,17 @@ class Disposal {
   static void settle_deferred(ThreadState& thread) noexcept;
 
  private:
-  struct Use;
+  struct LastUse;
 
   void settle() noexcept;
-  [[nodiscard]] Use find_unfinished_use() noexcept;
+  [[nodiscard]] LastUse find_unfinished_use() noexcept;
   [[nodiscard]] bool park_if_in_use() noexcept;
   [[nodiscard]] bool pass_stamps_down() noexcept;
-  [[nodiscard]] bool try_reuse(const Use& use) noexcept;
+  [[nodiscard]] bool try_recycle(const LastUse& use) noexcept;
   void pass_stamps_to_kept();
-  [[nodiscard]] bool try_release_in_order(const Use& use) noexcept;
+  [[nodiscard]] bool try_release_in_order(const LastUse& use) noexcept;
   [[nodiscard]] static bool waits_anyway(const Owner& origin, const Track& track) noexcept;
   [[nodiscard]] bool release_in_order(Track& track) noexcept;
-  void tell_watcher() noexcept;
   void release() noexcept;
 
   Owner& owner_;

@@ -14,11 +14,8 @@ module;
 #include <utility>
 #include <vector>
 
-#include "modules/support/intervals.hpp"
 #include "modules/support/per_process.hpp"
 module tenure.core;
-
-import :collector;
 
 namespace tenure::detail {
 
@@ -29,21 +26,15 @@ struct Junction {
   Owner* owner = nullptr;
   /// Keeps the junction for as long as the owner lives.
   std::shared_ptr<Junction> self;
-  /// It may have too many: repeats, dependents that have gone, and edges that have been cut.
+  /// May also list repeats, dependents that have gone, and edges that have been cut.
   boost::container::small_vector<std::shared_ptr<Junction>, 2> dependents;
-  /// The memory that has been lent to other libraries. It only grows, and is read with no lock.
-  std::atomic<std::uintptr_t> lent_begin{UINTPTR_MAX};
-  std::atomic<std::uintptr_t> lent_end{0};
 };
-
-std::atomic<bool> any_lent{false};
 
 namespace {
 
 /// An owner that has a junction cannot finish its destructor while the mutex is held.
 struct Table {
   Mutex<Lock::routes> mutex;
-  support::Intervals<Junction*> lent;
   /// False once a link has been lost for want of memory.
   bool complete = true;
 };
@@ -52,11 +43,6 @@ Table& table() { return support::per_process<Table>(); }
 
 /// Guarded by the table's mutex. It starts high, since ranks are also lowered.
 std::uint64_t last_rank = std::uint64_t{1} << 63U;
-
-std::pair<std::uintptr_t, std::uintptr_t> bounds_of(MemoryRange memory) noexcept {
-  const auto begin = reinterpret_cast<std::uintptr_t>(memory.address);
-  return {begin, begin + memory.bytes};
-}
 
 // The table's mutex is held for the next three.
 
@@ -119,7 +105,7 @@ Points work_above(Owner& start, const Follows& follows) {
     Owner& held = *open.back();
     open.pop_back();
     // If some dependents are unknown, any work at all may have come by way of them.
-    if (!table().complete || edges_of(held).hides_dependents()) return collector::unfinished_work();
+    if (!table().complete || edges_of(held).hides_dependents()) return unfinished_work();
     if (edges_of(held).last_dependent == nullptr) continue;
     Junction& junction = *edges_of(held).junction;
     prune(junction);
@@ -147,48 +133,12 @@ std::uint64_t rank_of(Owner& owner) noexcept {
 
 void note_edge(Owner& dependent, Owner& owner) noexcept {
   rank_of(owner);
-  if (!edges_of(owner).needs_note(edges_of(dependent))) return;
+  if (edges_of(owner).needs_note(edges_of(dependent))) add_route(dependent, owner);
+}
+
+void add_route(Owner& dependent, Owner& owner) noexcept {
   const std::scoped_lock lock(table().mutex);
   link(dependent, owner);
-}
-
-bool note_lent_memory(Owner& owner, const void* address, std::size_t bytes) {
-  auto [begin, end] = bounds_of({address, bytes});
-  const Junction* known = edges_of(owner).junction;
-  if (bytes == 0 || (known != nullptr && known->lent_begin <= begin && end <= known->lent_end)) {
-    return false;
-  }
-  // All of it at once, so that an export of another part has nothing to do.
-  if (const MemoryRange whole = owner.memory_range(); whole.address != nullptr) {
-    begin = std::min(begin, bounds_of(whole).first);
-    end = std::max(end, bounds_of(whole).second);
-  }
-  const std::scoped_lock lock(table().mutex);
-  Junction& junction = junction_of(owner);
-  begin = std::min<std::uintptr_t>(begin, junction.lent_begin);
-  end = std::max<std::uintptr_t>(end, junction.lent_end);
-  table().lent.insert(begin, end, &junction);
-  if (junction.lent_end != 0) table().lent.erase(junction.lent_begin, junction.lent_end, &junction);
-  any_lent = true;
-  junction.lent_begin = begin;
-  junction.lent_end = end;
-  return true;
-}
-
-std::pair<std::uintptr_t, std::uintptr_t> lent_range(Owner& owner) noexcept {
-  const Junction* junction = edges_of(owner).junction;
-  if (junction == nullptr) return {};
-  return {junction->lent_begin, junction->lent_end};
-}
-
-void link_to_lenders(Owner& owner, const void* address, std::size_t bytes) noexcept {
-  if (bytes == 0) return;
-  const auto [begin, end] = bounds_of({address, bytes});
-  const std::scoped_lock lock(table().mutex);
-  table().lent.for_each(begin, end, [&owner](Junction* lender) {
-    if (lender->owner != &owner) link(owner, *lender->owner);
-    return true;
-  });
 }
 
 void pass_stamps(Owner& holder, Owner& owner) {
@@ -232,10 +182,6 @@ void gather_stamps(Owner& owner) {
 void forget_routes(Owner& owner) noexcept {
   const std::scoped_lock lock(table().mutex);
   Junction& junction = *edges_of(owner).junction;
-  if (junction.lent_end != 0) {
-    table().lent.erase(junction.lent_begin, junction.lent_end, &junction);
-    any_lent = !table().lent.empty();
-  }
   junction.owner = nullptr;
   junction.dependents.clear();
   const std::shared_ptr<Junction> last = std::move(junction.self);

@@ -1,3 +1,4 @@
+/// What each thread is in the middle of.
 module;
 #include <pthread.h>
 
@@ -33,6 +34,8 @@ bool detail::inside_drop() noexcept { return thread_state.settling && !thread_st
 bool detail::is_called_back() noexcept {
   return thread_state.settling || thread_state.callbacks != 0;
 }
+
+bool detail::defers_releases() noexcept { return thread_state.deferrals > 0; }
 
 bool detail::inside_enqueue() noexcept { return thread_state.enqueuing; }
 

@@ -15,14 +15,15 @@ namespace detail {
 struct ThreadState {
   /// How many `CallbackScope`s are open.
   int callbacks = 0;
-  /// While it is positive, owners that lose their last handle are only put on `dropped`.
+  /// While this count is positive, owners that lose their last handle are only put on `dropped`.
   int deferrals = 0;
   Owner* dropped = nullptr;
-  /// Whether it holds a timeline's lock for a `Work`.
+  /// Whether the thread holds a timeline's lock for a `Work`.
   bool enqueuing = false;
-  /// Whether it is settling owners, which it does at the end of its outermost deferral.
+  /// Whether the thread is settling owners, which it does at the end of its outermost deferral.
   bool settling = false;
-  /// Whether it is there to collect, and so may run a release that `KindOptions::may_wait`.
+  /// Whether the thread was asked to collect, and so may run a release that
+  /// `KindOptions::may_wait`.
   bool collecting = false;
 };
 
@@ -41,12 +42,14 @@ inline void end_deferral(ThreadState& thread) noexcept {
 void require_free_thread(const char* operation);
 
 /// Goes up in a forked child. What an earlier generation made is never used or released there.
-std::uint8_t process_generation() noexcept;
+export std::uint8_t process_generation() noexcept;
 
 /// Whether this thread is releasing on behalf of a drop, which must not wait (invariant 6).
 export [[nodiscard]] bool inside_drop() noexcept;
 /// Whether this thread is in a release or a callback, which Tenure has put in its place.
 export [[nodiscard]] bool is_called_back() noexcept;
+/// Whether this thread is in a `DeferralScope`, a release or an enqueue.
+export [[nodiscard]] bool defers_releases() noexcept;
 /// Whether this thread holds a timeline's lock for a `Work`, and so may not wait for work.
 export [[nodiscard]] bool inside_enqueue() noexcept;
 
@@ -84,8 +87,8 @@ export void require_outside_callback(const char* operation);
 
 /// Turns handles into the `void*` of a C callback, which must be `drop_in_callback`.
 export [[nodiscard]] void* into_callback_data(std::vector<Handle> handles);
-/// Drops those handles. Its code is the core's, so a plugin can give it to a driver and still be
-/// unloaded.
+/// Drops the handles of `into_callback_data`. The code is the core's, so a plugin can give it to a
+/// driver and still be unloaded.
 export void drop_in_callback(void* data) noexcept;
 
 }  // namespace tenure

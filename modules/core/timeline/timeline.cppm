@@ -6,45 +6,37 @@ export module tenure.core:timeline;
 
 import :error;
 import :handle;
-import :kind;
 import :owner;
-import :progress;
+import :stamps;
 import :thread;
 
 namespace tenure {
 
 namespace detail {
 
-class Track;
-export class PatientWork;
+export class Fences;
+export class Track;
 
-/// Keeps `handle` alive for all that the queue has been given so far, by anyone. Unlike a `Work` it
-/// does so even while the queue is diverted: the next `Work` that is committed takes it over.
-export void hold_for_earlier_work(Timeline& timeline, const Handle& handle);
-/// Commits an empty `Work` if `hold_for_earlier_work` is waiting for one.
-export void stamp_held(Timeline& timeline);
+/// A batch's commands that have their ticks and stamps, but are not on the queue yet. No fence
+/// covers them, so all that they use stays alive. Whatever needs the queue's real position flushes
+/// them first. A drop or a poll never does.
+export class PendingBatch {
+ public:
+  /// Puts the commands on the queue, in order, and leaves out any that fail. The timeline is
+  /// locked.
+  virtual void flush() noexcept = 0;
 
-/// Blocks this thread until `point` has passed.
-export void await(const Point& point);
-/// Whether `point` has passed. It asks the queue, unless another thread is enqueuing there.
-export [[nodiscard]] bool poll(const Point& point) noexcept;
-/// Has the next enqueue find out how far the work has come.
-export void request_poll(Timeline& timeline) noexcept;
-/// The latest tick of each timeline of a `TimelineOptions::domain` that is not idle.
-export [[nodiscard]] Points unfinished_work_in(const void* domain);
-/// `Timeline::report_failure`, for any thread and with no lock.
-export void report_failure(Progress& timeline, const DeviceError& error) noexcept;
+ protected:
+  ~PendingBatch() = default;
+};
 
-/// Makes later work on `timeline` wait for `point`, or else this thread. False, with nothing done,
-/// if the queue is diverted. Throws `DeviceError` if that work is found to have failed.
-export [[nodiscard]] bool order_after(Timeline& timeline, const Point& point);
-/// Has the work so far fenced before any more is queued, because others are likely to wait for it.
-export void expect_waiters(Timeline& timeline) noexcept;
+/// Whether a `Work` begins by flushing the timeline's pending batch.
+export enum class Flush : std::uint8_t { first, later };
 
-export [[nodiscard]] const std::shared_ptr<Progress>& progress_of(Timeline& timeline) noexcept;
-/// Throws as an enqueue would where none is allowed. Then says, without asking the queue, whether
-/// it could be diverted now.
-export [[nodiscard]] bool may_be_diverted(Timeline& timeline);
+export inline const std::shared_ptr<Progress>& progress_of(Timeline& timeline) noexcept;
+
+/// Flushes each timeline whose pending batch uses `owner`, by any route.
+export void flush_uses(Owner& owner);
 /// Says that an earlier tick produces `product`, which no other thread knows yet. It does not touch
 /// the queue, and does nothing if that tick has passed.
 export void produce_at(const std::shared_ptr<Progress>& timeline, Tick tick, Owner& product);
@@ -55,7 +47,7 @@ export void produce_at(const std::shared_ptr<Progress>& timeline, Tick tick, Own
 export using Fence = std::uintptr_t;
 
 export struct TimelineOptions {
-  /// Others can see the queue, so they may destroy or divert it at any time: see `expose`.
+  /// Others can see the queue, so they may destroy or capture it at any time: see `expose`.
   bool exposed = false;
   /// Timelines that share a device name it here, for `Release::when_idle` and the pending budget.
   const void* domain = nullptr;
@@ -91,7 +83,7 @@ export class Timeline : public Owner {
   [[nodiscard]] bool idle();
 
   /// Makes later work wait for the work enqueued so far, on any timeline, that uses `owner`,
-  /// also through a group, a graph or the like. While the queue is diverted it does nothing.
+  /// also through a group, a graph or the like. Does nothing during a capture.
   void follow(Owner& owner);
 
   /// Call before others can see the queue. From now on it is touched only during a user's call on
@@ -112,11 +104,11 @@ export class Timeline : public Owner {
   virtual bool passed(Fence fence) = 0;
   /// Frees a fence that the core has no more use for.
   virtual void discard(Fence fence) noexcept;
-  /// Whether work would now be recorded for later, as in a capture, instead of run. Asked only of
-  /// an exposed timeline and after `Work::divert`.
-  virtual bool diverted();
+  /// Whether work would now be recorded into a graph instead of run. The core asks only an exposed
+  /// timeline, and any timeline after `Work::prepare_for_capture`.
+  virtual bool capturing();
 
-  /// Call it from `record` or `passed` on finding that the work has failed. Then
+  /// Call this from `record` or `passed` on finding that the work has failed. Then
   /// `tenure::synchronize` throws `error`, and so does a wait for an owner that the work named.
   void report_failure(const DeviceError& error) noexcept;
 
@@ -129,20 +121,20 @@ export class Timeline : public Owner {
   virtual void finish() = 0;
 
  private:
-  friend class Work;
   friend class detail::Track;
-  friend void detail::hold_for_earlier_work(Timeline& timeline, const Handle& handle);
-  friend void detail::stamp_held(Timeline& timeline);
+  friend class detail::Fences;
   friend const std::shared_ptr<detail::Progress>& detail::progress_of(Timeline& timeline) noexcept;
 
   void destroy() noexcept final;
   void close() noexcept;
 
-  [[nodiscard]] detail::Track& track() const noexcept;
-
-  /// The `Track`, as stamps share it.
+  /// The timeline's `Track`, which stamps share.
   const std::shared_ptr<detail::Progress> progress_;
 };
+
+inline const std::shared_ptr<detail::Progress>& detail::progress_of(Timeline& timeline) noexcept {
+  return timeline.progress_;
+}
 
 /// One enqueue. Construct it, queue the work, then `commit`: no other thread's enqueue comes
 /// between. Without a commit nothing is stamped, so work that has been queued must be committed.
@@ -160,32 +152,38 @@ export class Work {
   /// Work that takes no time and makes `product` usable: an allocation, or the import of what the
   /// queue is still writing. The first use on any other timeline will wait for it.
   Work(Timeline& timeline, Owner& product);
+  // For Tenure's own streams, which may have a pending batch.
+  Work(Timeline& timeline, detail::OwnerList uses, detail::Flush flush);
+  Work(Timeline& timeline, Owner& product, detail::Flush flush);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   ~Work();
 
-  /// If so, nothing is locked or will be stamped. What records the work must retain `uses`, and
-  /// must itself keep the recording from ending meanwhile.
-  [[nodiscard]] inline bool diverted() const noexcept { return diverted_; }
+  /// True if the queue is being captured. Then nothing is locked or will be stamped. The capture
+  /// must retain `uses`, and must itself keep from ending meanwhile.
+  [[nodiscard]] inline bool capturing() const noexcept { return capturing_; }
 
-  /// Announces that what is about to be queued may divert the queue; it diverts nothing itself. It
-  /// fences the earlier work, which cannot be done afterwards. Commit only if the queue still runs.
-  void divert();
+  /// Call this before anything that may put the queue in a capture. It fences the earlier work,
+  /// which cannot be done afterwards. Commit only if the queue still runs its work.
+  void prepare_for_capture();
 
+  /// Call this before `commit` if `batch` keeps the work for now. `batch` must outlast its flush.
+  void add_to(detail::PendingBatch& batch) noexcept;
+  /// Puts the pending batch, if there is one, on the queue.
+  void flush();
+
+  /// The part of `commit` that cannot fail, for a caller that must stamp under a lock of its own.
+  void stamp() noexcept;
   /// Stamps `uses`. It can throw only after that, on an exposed timeline that cannot be fenced.
   void commit();
 
  private:
-  friend class detail::PatientWork;
-
-  enum class Flushing : std::uint8_t { first, never };
-
-  Work(Timeline& timeline, Owner* product, std::span<Owner* const> uses, Flushing flushing);
+  Work(Timeline& timeline, Owner* product, detail::OwnerList uses, detail::Flush flush);
   void begin();
   void lock();
   void unlock() noexcept;
-  [[nodiscard]] bool has_chores() const noexcept;
-  void do_chores();
+  [[nodiscard]] bool should_collect() const noexcept;
+  void collect();
   [[nodiscard]] bool prepared() const noexcept;
   void prepare();
   [[nodiscard]] bool wait_for(const detail::Points& producers);
@@ -194,10 +192,11 @@ export class Work {
   detail::Track& track_;
   detail::ThreadState& thread_;
   Owner* product_;
-  std::span<Owner* const> uses_;
-  Flushing flushing_;
+  detail::OwnerList uses_;
+  detail::Flush flush_;
   bool locked_ = false;
-  bool diverted_ = false;
+  bool capturing_ = false;
+  bool stamped_ = false;
 };
 
 }  // namespace tenure

@@ -1,20 +1,78 @@
 module;
-#include <atomic>
+#include <algorithm>
 #include <cassert>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
-#include "modules/core/timeline/fences.hpp"
 #include "modules/support/backoff.hpp"
+#include "modules/support/room.hpp"
 #include "modules/support/text.hpp"
 module tenure.core;
 
-import :track;
+import :collector;
 
 namespace tenure::detail {
+
+void Fences::add(Timeline& queue, Tick latest) {
+  assert(marks_.empty() || marks_.back().tick <= latest);
+  // Room first, so that a fence is never lost after it has been recorded, nor when it is retired.
+  support::make_room(marks_);
+  spares_.reserve(marks_.capacity());
+  const Fence fence = queue.record(spares_.empty() ? 0 : spares_.back());
+  if (!spares_.empty()) spares_.pop_back();
+  marks_.push_back({.tick = latest, .fence = fence});
+  last_moves_ = false;
+}
+
+void Fences::move_up(Timeline& queue, Tick latest) {
+  if (last_moves_ && !marks_.empty()) {
+    marks_.back() = {.tick = latest, .fence = queue.record(marks_.back().fence)};
+  } else {
+    add(queue, latest);
+    last_moves_ = true;
+  }
+}
+
+void Fences::pin_for(Tick tick) noexcept {
+  if (marks_.size() < 2 || marks_[marks_.size() - 2].tick < tick) pin();
+}
+
+std::optional<Fence> Fences::behind(Tick tick) const noexcept {
+  const auto mark = std::ranges::lower_bound(marks_, tick, {}, &Mark::tick);
+  return mark != marks_.end() ? std::optional(mark->fence) : std::nullopt;
+}
+
+Tick Fences::poll(Timeline& queue) const {
+  if (marks_.empty()) return 0;
+  const auto passed = [&](const Mark& mark) { return queue.passed(mark.fence); };
+  if (passed(marks_.back())) return marks_.back().tick;
+  const auto open = std::partition_point(marks_.begin(), marks_.end() - 1, passed);
+  return open != marks_.begin() ? (open - 1)->tick : 0;
+}
+
+Tick Fences::sample(Timeline& queue) {
+  assert(crowded());
+  sample_at_ = marks_.size() + sample_interval;
+  const Mark middle = marks_[marks_.size() / 2];
+  return queue.passed(middle.fence) ? middle.tick : 0;
+}
+
+void Fences::retire(Tick completed) noexcept {
+  auto open = marks_.begin();
+  for (; open != marks_.end() && open->tick <= completed; ++open) spares_.push_back(open->fence);
+  marks_.erase(marks_.begin(), open);
+  sample_at_ = marks_.size() + sample_interval;
+}
+
+void Fences::discard_all(Timeline& queue) noexcept {
+  for (const Mark& mark : marks_) queue.discard(mark.fence);
+  for (const Fence fence : spares_) queue.discard(fence);
+  *this = {};
+}
 
 Track::Track(Timeline& timeline, TimelineOptions options)
     : identity(&timeline),
@@ -22,10 +80,6 @@ Track::Track(Timeline& timeline, TimelineOptions options)
       generation_(process_generation()),
       exposed_(options.exposed),
       timeline_(&timeline) {}
-
-Fence Track::Queue::record(Fence spare) { return track.timeline_->record(spare); }
-bool Track::Queue::passed(Fence fence) { return track.timeline_->passed(fence); }
-void Track::Queue::discard(Fence fence) noexcept { track.timeline_->discard(fence); }
 
 void Track::require_usable(const char* operation) const {
   if (generation_ != process_generation()) {
@@ -47,45 +101,31 @@ bool Track::take_request(Request what) noexcept {
   return true;
 }
 
-void Track::expose() {
-  flush();
-  fence();  // The last chance: from here on the queue may be gone whenever no call is made on it.
-  exposed_ = true;
+bool Track::may_be_capturing() const {
+  if (!usable(this_thread())) require_usable("enqueue");
+  return !always_usable() && !has_pending_batch();
 }
 
-bool Track::diverted() {
+bool Track::capturing() {
   assert(holds(Lock::timeline));
-  // Whatever begins a diversion flushes first.
-  if (!always_usable() && !withholds()) publish(maybe_diverted_, timeline_->diverted());
-  return maybe_diverted_;
-}
-
-void Track::prepare_to_divert() {
-  assert(!withholds());
-  fence();
-  maybe_diverted_ = true;
-}
-
-void Track::withhold(Withheld& keeper) noexcept {
-  assert(holds(Lock::timeline) && !maybe_diverted_ && (!withholds() || withheld_ == &keeper));
-  if (withholds()) return;
-  before_withheld_ = submitted();
-  withheld_ = &keeper;
+  // Whatever begins a capture flushes first.
+  if (!always_usable() && !has_pending_batch()) publish(maybe_capturing_, timeline_->capturing());
+  return maybe_capturing_;
 }
 
 void Track::flush() {
   assert(holds(Lock::timeline));
-  Withheld* keeper = withheld_;
-  if (keeper == nullptr) return;
-  keeper->flush();
-  withheld_ = nullptr;
+  PendingBatch* batch = pending_batch_;
+  if (batch == nullptr) return;
+  batch->flush();
+  pending_batch_ = nullptr;
   if (exposed_) fence_latest();
 }
 
 void Track::lock_and_flush() {
-  if (!withholds()) return;
+  if (!has_pending_batch()) return;
   require_usable("submit a batch");
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(mutex_);
   flush();
 }
 
@@ -98,18 +138,14 @@ Tick Track::begin_tick() noexcept {
 
 void Track::end_tick() {
   assert(holds(Lock::timeline) && this_thread().deferrals > 0);
-  if (holds_handles()) stamp_held();
-  if (exposed_ && !withholds()) fence_latest();
-}
-
-void Track::stamp_held() noexcept {
   for (const Handle& handle : held_) stamps_of(*handle.owner()).mark_used(*this, submitted());
   held_.clear();
+  if (exposed_ && !has_pending_batch()) fence_latest();
 }
 
 void Track::fence_latest() {
   try {
-    fences_.move_up(queue_, submitted());
+    fences_.move_up(*timeline_, submitted());
   } catch (...) {
     // There may be no later chance to touch this queue.
     timeline_->finish();
@@ -122,23 +158,34 @@ void Track::fence() {
   assert(holds(Lock::timeline));
   // The work on an exposed queue was fenced as it was queued.
   const Tick last = last_queued();
-  if (!exposed_ && !passed(last) && !fences_.behind(last)) fences_.add(queue_, last);
+  if (!exposed_ && !passed(last) && !fences_.behind(last)) fences_.add(*timeline_, last);
   fences_.pin();
 }
 
-void Track::hold_for_next_tick(const Handle& handle) {
-  assert(holds(Lock::timeline));
+void Track::hold_for_earlier_work(const Handle& handle) {
+  require_usable("enqueue");
+  const std::scoped_lock lock(mutex_);
   stamps_of(*handle.owner()).reserve(shared_from_this());
   // The timeline must stay too, or there would be no next tick.
   if (held_.empty()) held_.push_back(Handle::share(*timeline_));
   held_.push_back(handle);
 }
 
+void Track::stamp_held() {
+  require_usable("enqueue");
+  if (const std::scoped_lock lock(mutex_); held_.empty()) return;
+  Work(*timeline_, std::span<Owner* const>()).commit();
+}
+
+void Track::report_failure(const DeviceError& error) noexcept {
+  if (fail(error)) collector::note_failure(error);
+}
+
 void Track::poll() {
   assert(holds(Lock::timeline));
   if (idle()) return;
   if (!exposed_) fence();
-  advance(fences_.poll(queue_));
+  advance(fences_.poll(*timeline_));
 }
 
 bool Track::poll_in_passing() {
@@ -147,7 +194,7 @@ bool Track::poll_in_passing() {
   if (take_request(poll_now)) {
     poll();
   } else if (fences_.crowded()) {
-    advance(fences_.sample(queue_));
+    advance(fences_.sample(*timeline_));
   }
   return completed() != before;
 }
@@ -161,25 +208,29 @@ void Track::advance(Tick tick) noexcept {
 
 void Track::try_poll() noexcept {
   try {
-    const std::unique_lock lock(mutex, std::try_to_lock);
+    const std::unique_lock lock(mutex_, std::try_to_lock);
     lock ? poll() : request(poll_now);
   } catch (...) {
     report_current_exception();
   }
 }
 
+bool Track::poll_for(Tick tick) {
+  if (passed(tick)) return true;
+  const std::scoped_lock lock(mutex_);
+  if (tick > last_queued()) flush();
+  poll();
+  if (passed(tick)) return true;
+  if (!fences_.behind(tick)) {
+    throw Error("wait for work: it could not be fenced; synchronize its stream instead");
+  }
+  fences_.pin_for(tick);  // Or another thread's enqueues could keep the fence moving for ever.
+  return false;
+}
+
 void Track::await(Tick tick) {
   require_usable("wait for work");
-  for (support::Backoff backoff; !passed(tick); backoff.pause()) {
-    const std::scoped_lock lock(mutex);
-    if (tick > last_queued()) flush();
-    poll();
-    if (passed(tick)) return;
-    if (!fences_.behind(tick)) {
-      throw Error("wait for work: it could not be fenced; synchronize its stream instead");
-    }
-    fences_.pin_for(tick);  // Or another thread's enqueues could keep it moving for ever.
-  }
+  support::wait_until([&] { return poll_for(tick); });
 }
 
 bool Track::order_after(const Point& point) {
@@ -188,11 +239,11 @@ bool Track::order_after(const Point& point) {
   producer.require_usable("wait for work");
   {
     // This queue's lock too, so that no capture of it begins between the check and the wait.
-    const std::scoped_lock both(mutex, producer.mutex);
-    if (diverted()) return false;
+    const std::scoped_lock both(mutex_, producer.mutex_);
+    if (capturing()) return false;
     producer.require_success(point.tick);
     if (producer.passed(point.tick)) return true;
-    // What this queue withholds will now wait too. That only delays it: the producer cannot be
+    // This queue's pending batch will now wait too, which only delays it: the producer cannot be
     // waiting for work that has not been flushed.
     if (point.tick > producer.last_queued()) producer.flush();
     if (!producer.fences_.behind(point.tick)) producer.fence();
@@ -202,13 +253,6 @@ bool Track::order_after(const Point& point) {
   producer.await(point.tick);
   producer.require_success(point.tick);
   return true;
-}
-
-void Track::shut() noexcept {
-  const std::scoped_lock lock(mutex);
-  fences_.discard_all(queue_);
-  timeline_ = nullptr;
-  close();
 }
 
 }  // namespace tenure::detail

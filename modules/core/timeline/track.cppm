@@ -1,28 +1,76 @@
+/// The core's side of each timeline: its fences, and when its queue may be touched.
 module;
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
+export module tenure.core:track;
 
-#include "modules/core/timeline/fences.hpp"
-module tenure.core:track;
-
+import tenure.locks;
 import :error;
 import :handle;
-import :locks;
 import :owner;
-import :progress;
+import :stamps;
 import :thread;
 import :timeline;
-import :withholding;
 
-namespace tenure::detail {
+export namespace tenure::detail {
 
-/// The core's side of a `Timeline`: it decides when the queue may be touched, and turns fences into
-/// progress. It is a separate object because stamps keep it after the timeline's code has gone.
+/// The fences in one queue, each with the last tick that was queued before it. So when a fence has
+/// passed, so has its tick: this is the only way, but for a wait, that a tick is known to be done.
 ///
-/// Its invariant: every tick that is on the queue is followed by a fence, or the queue is private,
-/// so that one can still be recorded at any time (invariant 5). No fence covers a withheld tick.
+/// The timeline's lock guards the fences.
+class Fences {
+ public:
+  /// Records a fence behind the work up to `latest`, which is all that the queue has been given.
+  void add(Timeline& queue, Tick latest);
+  /// Like `add`, but if the last fence came from `move_up` and is not pinned, it is recorded again,
+  /// at the new place. So a busy queue that nothing waits for needs one fence, and no query.
+  void move_up(Timeline& queue, Tick latest);
+  /// Keeps the last fence where it is, because something waits for it.
+  inline void pin() noexcept { last_moves_ = false; }
+  /// Pins the last fence only if it is the first fence behind `tick`.
+  void pin_for(Tick tick) noexcept;
+
+  /// The first fence behind `tick`, if there is one.
+  [[nodiscard]] std::optional<Fence> behind(Tick tick) const noexcept;
+
+  /// Asks the queue for the last tick whose fence has passed. Zero if there is none.
+  [[nodiscard]] Tick poll(Timeline& queue) const;
+  /// Whether so many fences have gathered that an enqueue should call `sample`.
+  [[nodiscard]] inline bool crowded() const noexcept { return marks_.size() >= sample_at_; }
+  /// Like `poll`, but asks about just one fence, which is old enough to be cheap to ask about.
+  [[nodiscard]] Tick sample(Timeline& queue);
+
+  /// Keeps the fences up to `completed` for reuse.
+  void retire(Tick completed) noexcept;
+  void discard_all(Timeline& queue) noexcept;
+
+ private:
+  struct Mark {
+    Tick tick;
+    Fence fence;
+  };
+
+  /// Asking about recent work costs a third of a launch, so enqueues ask once per this many fences.
+  static constexpr std::size_t sample_interval = 32;
+
+  /// Oldest first.
+  std::vector<Mark> marks_;
+  std::vector<Fence> spares_;
+  bool last_moves_ = false;
+  std::size_t sample_at_ = sample_interval;
+};
+
+/// Decides when a timeline's queue may be touched, and turns fences into progress. It is separate
+/// from the `Timeline` because stamps keep the track after the timeline's code has been unloaded.
+///
+/// The invariant: every tick that is on the queue is followed by a fence, or the queue is private,
+/// so that one can still be recorded at any time (invariant 5). No fence covers a pending batch.
+///
+/// The caller of a public function does not hold the timeline's lock.
 class Track final : public Progress, public std::enable_shared_from_this<Track> {
  public:
   /// What other threads can ask of the next enqueue, without taking the lock.
@@ -31,7 +79,7 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
     fence_first = 1,
     /// Owners are parked whose release can be queued here.
     release_in_order = 2,
-    /// The collector could not get the lock, so poll for it.
+    /// Find out how far the work has come.
     poll_now = 4,
   };
 
@@ -41,15 +89,10 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
   [[nodiscard]] static inline Track& of(Progress& progress) noexcept {
     return static_cast<Track&>(progress);
   }
-  [[nodiscard]] static inline Track& of(Timeline& timeline) noexcept { return timeline.track(); }
-
-  // Without the lock.
-
-  /// Throws `UsageError` in a forked child, in a callback and inside an enqueue.
-  void require_usable(const char* operation) const;
-  [[nodiscard]] inline bool usable(const ThreadState& thread) const noexcept {
-    return thread.callbacks == 0 && !thread.enqueuing && generation_ == process_generation();
+  [[nodiscard]] static inline Track& of(Timeline& timeline) noexcept {
+    return of(*progress_of(timeline));
   }
+
   /// Whether the timeline belongs to `wanted`. Null stands for every domain.
   [[nodiscard]] inline bool is_in(const void* wanted) const noexcept {
     return wanted == nullptr || domain == wanted;
@@ -59,96 +102,93 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
     return (requests_ & what) != 0;
   }
   [[nodiscard]] inline bool exposed() const noexcept { return exposed_; }
-  /// Whether the queue is certain to exist and to run what it is given, even outside a user's call.
-  [[nodiscard]] inline bool always_usable() const noexcept { return !exposed_ && !maybe_diverted_; }
+  /// Throws as an enqueue would where none is allowed. Then says, without asking the queue, whether
+  /// the queue could be in a capture now.
+  [[nodiscard]] bool may_be_capturing() const;
   /// Whether the latest ticks are not on the queue yet.
-  [[nodiscard]] inline bool withholds() const noexcept { return withheld_ != nullptr; }
-  /// Does nothing unless it `withholds`.
+  [[nodiscard]] inline bool has_pending_batch() const noexcept { return pending_batch_ != nullptr; }
+  /// Puts the pending batch, if there is one, on the queue.
   void lock_and_flush();
-  /// Whether an enqueue has polled since this was last asked.
+  /// Whether an enqueue has polled since the last call of this function.
   [[nodiscard]] inline bool was_busy() noexcept { return busy_.exchange(false); }
-  /// `poll`, or `poll_now` if another thread has the lock. Errors go to the handler.
+  /// Polls, or requests a poll if another thread has the lock. Errors go to the handler.
   void try_poll() noexcept;
+  /// Flushes if need be and polls, and returns whether `tick` has passed. If not, `tick` has a
+  /// fence that later work will not move.
+  [[nodiscard]] bool poll_for(Tick tick);
   /// Blocks this thread until `tick` has passed.
   void await(Tick tick);
-  /// Makes later work here wait for `point`. False, with nothing done, if this queue is diverted.
-  /// Throws if that work is found to have failed.
+  /// Makes later work here wait for `point`, or else this thread. Returns false, with nothing done,
+  /// if this queue is being captured. Throws `DeviceError` if the work at `point` has failed.
   [[nodiscard]] bool order_after(const Point& point);
-  /// Gives the fences back, as the timeline is released.
-  void shut() noexcept;
+  /// `Timeline::report_failure`, for any thread.
+  void report_failure(const DeviceError& error) noexcept;
 
-  // With the lock held.
+  /// Keeps `handle` alive for all that the queue has been given so far, by anyone. Unlike a `Work`,
+  /// this is possible while the queue is being captured: the next tick stamps the handle.
+  void hold_for_earlier_work(const Handle& handle);
+  /// Commits an empty `Work` if `hold_for_earlier_work` is waiting for a tick.
+  void stamp_held();
 
-  /// Whether `what` was requested. It no longer is.
+  /// The timeline's address, only to be compared: the timeline may have been released.
+  Owner* const identity;
+  const void* const domain;
+
+ private:
+  friend class tenure::Timeline;
+  friend class tenure::Work;
+  friend class Disposal;
+
+  /// Throws `UsageError` in a forked child, in a callback and inside an enqueue.
+  void require_usable(const char* operation) const;
+  [[nodiscard]] inline bool usable(const ThreadState& thread) const noexcept {
+    return thread.callbacks == 0 && !thread.enqueuing && generation_ == process_generation();
+  }
+  /// Whether the queue is certain to exist and to run what it is given, even outside a user's call.
+  [[nodiscard]] inline bool always_usable() const noexcept {
+    return !exposed_ && !maybe_capturing_;
+  }
+
+  // The rest need the lock.
+
+  /// Returns whether `what` was requested, and clears the request.
   [[nodiscard]] bool take_request(Request what) noexcept;
-  [[nodiscard]] inline Timeline& timeline() const noexcept { return *timeline_; }
-  void expose();
-  /// Whether work would now be recorded for later instead of run.
-  [[nodiscard]] bool diverted();
-  /// Call it before the queue may become diverted, when it can no longer be fenced.
-  void prepare_to_divert();
-
-  /// The ticks from now on are withheld, until `flush`.
-  void withhold(Withheld& keeper) noexcept;
-  /// Puts what is withheld on the queue, and then throws what its keeper does.
+  /// Whether work would now be recorded into a graph instead of run.
+  [[nodiscard]] bool capturing();
+  /// Puts the pending batch on the queue.
   void flush();
-
   /// Gives a tick to what has just been queued. The caller stamps owners, then calls `end_tick`.
   [[nodiscard]] Tick begin_tick() noexcept;
   /// Fences an exposed queue. If that throws, it has waited for the work instead.
   void end_tick();
   /// Makes sure that the work on the queue has a fence that later work will not move.
   void fence();
-  /// Keeps `handle` until the next tick, and stamps it with that.
-  void hold_for_next_tick(const Handle& handle);
-  [[nodiscard]] inline bool holds_handles() const noexcept { return !held_.empty(); }
-
+  void fence_latest();
   /// Finds out exactly how far the work has come.
   void poll();
-  [[nodiscard]] inline bool should_poll_in_passing() const noexcept {
-    return requested(poll_now) || fences_.crowded();
-  }
   /// An enqueue's share of the polling. True if more work is now known to have ended.
   bool poll_in_passing();
   void advance(Tick tick) noexcept;
+  [[nodiscard]] inline Tick last_queued() const noexcept {
+    return has_pending_batch() ? before_batch_ : submitted();
+  }
 
   /// Makes enqueue, stamp and fence one step (invariant 4). It is held across the driver's calls,
   /// so a drop only ever tries it.
-  Mutex<Lock::timeline> mutex;
-  /// The timeline, only to be compared: it may have gone.
-  Owner* const identity;
-  const void* const domain;
-
- private:
-  /// Lets `Fences` call the timeline's protected functions.
-  struct Queue final : Fences::Queue {
-    inline explicit Queue(Track& of) noexcept : track(of) {}
-    Fence record(Fence spare) override;
-    bool passed(Fence fence) override;
-    void discard(Fence fence) noexcept override;
-    Track& track;
-  };
-
-  void stamp_held() noexcept;
-  void fence_latest();
-  [[nodiscard]] inline Tick last_queued() const noexcept {
-    return withholds() ? before_withheld_ : submitted();
-  }
-
+  Mutex<Lock::timeline> mutex_;
   const std::uint8_t generation_;
   std::atomic<std::uint8_t> requests_{0};
   std::atomic<bool> busy_{false};
 
   // Changed only under the lock.
   std::atomic<bool> exposed_;
-  std::atomic<bool> maybe_diverted_{false};
-  std::atomic<Withheld*> withheld_{nullptr};
+  std::atomic<bool> maybe_capturing_{false};
+  std::atomic<PendingBatch*> pending_batch_{nullptr};
 
   // Guarded by the lock.
   Timeline* timeline_;  // Null once closed.
-  Queue queue_{*this};
   Fences fences_;
-  Tick before_withheld_ = 0;
+  Tick before_batch_ = 0;
   std::vector<Handle> held_;
 };
 

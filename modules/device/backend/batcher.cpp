@@ -1,23 +1,70 @@
 module;
-#include <atomic>
+#include <cassert>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
-#include <functional>
 #include <mutex>
 #include <span>
 #include <thread>
+#include <unordered_set>
 #include <utility>
-#include <variant>
 #include <vector>
+
+#include "modules/support/per_process.hpp"
 module tenure.device;
 
-namespace tenure::detail {
+namespace tenure::backend {
+namespace {
+
+constinit ServiceLookup cuda_batches("batch.cuda");
+
+/// The recorders of all streams. The mutex keeps a listed recorder's destructor from going on.
+struct Recorders {
+  detail::Mutex<detail::Lock::batch_recorders> mutex;
+  std::unordered_set<BatchRecorder*> all;
+};
+
+Recorders& recorders() { return support::per_process<Recorders>(); }
+
+/// Empty without the graph plugin, and then a batch's commands go to the driver directly.
+Ref<BatchRecorder> create_recorder(Device& device) try {
+  return cuda_batches.get<Batches>()->create_recorder(device.gpu("begin a batch"));
+} catch (const Unavailable&) {
+  return {};
+}
+
+}  // namespace
+
+void BatchRecorder::list() {
+  const std::scoped_lock lock(recorders().mutex);
+  recorders().all.insert(this);
+}
+
+void BatchRecorder::unlist() noexcept {
+  const std::scoped_lock lock(recorders().mutex);
+  recorders().all.erase(this);
+}
+
+void BatchRecorder::forget_everywhere(std::uint64_t code) noexcept {
+  const std::scoped_lock lock(recorders().mutex);
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): any order will do.
+  for (BatchRecorder* recorder : recorders().all) recorder->forget(code);
+}
 
 bool Batcher::open(bool exclusive) {
+  if (!stream_.traits().can_batch) return false;
+  const bool is_first = recorder_ == nullptr;
+  Ref<BatchRecorder> created = is_first ? create_recorder(stream_.device()) : Ref<BatchRecorder>();
+  if (is_first && !created) return false;
+  if (created) stream_.inherit_readiness(*created);
   const std::scoped_lock lock(mutex_);
+  if (!recorder_handle_) {
+    recorder_ = created.get();
+    recorder_handle_ = std::move(created);
+  }
   if (depth_ != 0 && thread_ != std::this_thread::get_id()) return false;
   thread_ = std::this_thread::get_id();
-  if (depth_++ == 0) ++turn_;
+  if (depth_++ == 0) ++batches_;
   if (exclusive) ++exclusive_depth_;
   return true;
 }
@@ -30,61 +77,51 @@ void Batcher::close(bool exclusive) {
     if (depth_ == 0) thread_ = std::thread::id();
   }
   // Any enqueue flushes, and queues the frees that were waiting for that.
-  (void)Work(timeline_, std::span<Owner* const>());
+  (void)Work(stream_, std::span<Owner* const>());
   hold({}, 0);
   throw_any_failure();
 }
 
-bool Batcher::takes_commands() const noexcept {
-  return thread_ == std::this_thread::get_id() && lent_ == 0 &&
-         (exclusive_depth_ != 0 || !is_exposed(timeline_));
+bool Batcher::may_take(const Command& command) const noexcept {
+  // What only retains needs no place on the queue, so it joins the run from any thread.
+  if (command.as<Nothing>() != nullptr) return true;
+  if (thread_ != std::this_thread::get_id()) return false;
+  // No node can copy between two GPUs that cannot reach each other.
+  if (const auto* copy = command.as<Copy>()) return copy->to_device == nullptr;
+  return command.as<Launch>() != nullptr || command.as<Fill>() != nullptr;
 }
 
-bool Batcher::submit(const backend::Command& command, const Admission* admission) {
-  const auto is = [&command]<class... Kinds>(Kinds...) {
-    return (std::holds_alternative<Kinds>(command.operation) || ...);
-  };
-  const bool mine = thread_ == std::this_thread::get_id();
-  // What only retains needs no place on the queue, so from any thread it joins the run.
-  const bool retains = is(backend::Nothing());
-  if (!retains && !(mine && is(backend::Launch(), backend::Copy(), backend::Fill()))) {
-    return false;
+bool Batcher::add(Work& work, const Command& command) {
+  assert(holds(detail::Lock::timeline));
+  if (command.as<Nothing>() != nullptr) return true;
+  // Asked under the lock, since another thread may close the batch or expose the stream.
+  if (thread_ == std::this_thread::get_id() && pauses_ == 0 &&
+      (exclusive_depth_ != 0 || !detail::Track::of(stream_).exposed())) {
+    Barrier barrier(stream_.needs_barrier_, command);
+    if (recorder_.load()->add(command, barrier.needed())) {
+      barrier.placed();
+      work.add_to(*this);
+      ++run_length_;
+      return true;
+    }
   }
-  const auto* copy = std::get_if<backend::Copy>(&command.operation);
-  if (copy != nullptr && copy->to_device != nullptr) return false;  // No node can do it.
-  PatientWork work(timeline_, command.uses);
-  if (work.diverted()) return false;
-  if (admission != nullptr && !(*admission)(false)) return true;
-  if (retains) {
-    work.commit();
-    return true;
-  }
-  // Others may wait for an admitted tick, so it is taken even if the command is not.
-  const auto leave = [&] {
-    if (admission != nullptr) work.commit();
-  };
-  bool added = false;
-  try {
-    // Asked under the lock, since another thread may close the batch or expose the stream.
-    added = takes_commands() && add(command);
-  } catch (...) {
-    leave();
-    throw;
-  }
-  if (!added) {
-    count({.direct = 1});
-    leave();
-    return false;
-  }
-  work.withhold(*this);
-  work.commit();
-  if (++run_length_ == longest_run) work.flush();
-  return true;
+  count({.direct = 1});
+  work.flush();
+  return false;
 }
 
 void Batcher::flush() noexcept {
   run_length_ = 0;
-  count(issue_run());
+  bool failed = false;
+  count(recorder_.load()->flush(stream_.queue(), batches_, [&](const Command& command) {
+    try {
+      stream_.issue(command, {.barrier = failed});
+    } catch (...) {
+      note_failure();
+      // The command that failed may have been the barrier.
+      stream_.needs_barrier_ = failed = true;
+    }
+  }));
 }
 
 void Batcher::count(const BatchStatistics& more) noexcept {
@@ -120,13 +157,13 @@ void Batcher::hold(Handle handle, std::size_t bytes) {
   if (held_bytes_ += bytes; held_bytes_ > most_bytes) {
     lock.unlock();
     try {
-      detail::flush(timeline_);
+      detail::Track::of(stream_).lock_and_flush();
     } catch (...) {
       note_failure();
     }
     lock.lock();
   }
-  const bool pending = withholds(timeline_);
+  const bool pending = detail::Track::of(stream_).has_pending_batch();
   held_.erase(held_.begin(),
               pending ? held_.begin() + static_cast<std::ptrdiff_t>(flushed_) : held_.end());
   flushed_ = 0;
@@ -139,4 +176,4 @@ BatchStatistics Batcher::statistics() const {
   return statistics_;
 }
 
-}  // namespace tenure::detail
+}  // namespace tenure::backend

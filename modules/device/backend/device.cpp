@@ -1,79 +1,85 @@
 module;
 #include <cstddef>
-#include <cstdint>
-#include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "modules/support/text.hpp"
 module tenure.device;
 
-namespace tenure::backend {
+namespace tenure {
+namespace {
 
-Device::Device(Kind kind, Handle&& origin, Place place)
+constinit backend::ServiceLookup cuda_platform("device.cuda");
+constinit backend::ServiceLookup host_platform("device.host");
+
+Kind own_kind(bool stalls_when_destroyed) {
+  return Kind("allocator",
+              {.release = stalls_when_destroyed ? Release::when_idle : Release::after_use});
+}
+
+Kind kind_for(Release release, bool frees_slowly) {
+  if (release == Release::at_drop) {
+    throw UsageError("create an allocator: memory cannot be released at_drop; use after_use");
+  }
+  return Kind("buffer", {.release = release, .may_wait = frees_slowly});
+}
+
+}  // namespace
+
+Allocator::Allocator(AllocatorOptions options, detail::AllocatorTraits traits)
+    : Owner(own_kind(options.stalls_when_destroyed), std::move(options.keeps_alive)),
+      place_(options.place),
+      traits_(traits),
+      buffer_kind_(kind_for(options.release, traits.frees_slowly)) {
+  expect_many_dependents();
+}
+Allocator::~Allocator() = default;
+void Allocator::trim(std::size_t /*keep*/) {}
+MemoryStatistics Allocator::statistics() { return {}; }
+std::size_t Allocator::free_bytes() { return unlimited; }
+detail::Holdings Allocator::occupied_by(MemoryRange given) const noexcept {
+  return {.memory = given};
+}
+
+int Allocator::open_descriptor(void* /*data*/) { return -1; }
+
+bool Allocator::grow(void* /*data*/, std::size_t /*bytes*/) {
+  throw UsageError(
+      "grow a buffer: its resource cannot; allocate it from device.create_virtual_memory");
+}
+
+const void* Allocator::domain() const noexcept {
+  if (const auto* upstream = dynamic_cast<const Allocator*>(origin())) return upstream->domain();
+  return dynamic_cast<const backend::Device*>(origin());
+}
+
+backend::Device::Device(Kind kind, Handle&& origin, Place place)
     : Owner(kind, std::move(origin)), place_(place) {
   expect_many_dependents();
 }
 
-void Device::unsupported(const char* operation) const {
+backend::Gpu& backend::Device::gpu(const char* operation) {
+  if (!is_host()) return static_cast<Gpu&>(*this);
   throw UsageError(
       text("{}: the {} device cannot do that; it needs a GPU", operation, to_string(place_)));
 }
 
-Ref<Library> Device::load(std::span<const std::byte> /*image*/) { unsupported("load code"); }
-int Device::attribute(int /*which*/) const { unsupported("get a device attribute"); }
-void* Device::scratch() const noexcept { return nullptr; }
-MemoryResource Device::create_pool(const PoolOptions& /*options*/) { unsupported("create a pool"); }
-MemoryResource Device::create_virtual_memory(std::size_t /*capacity*/) {
-  unsupported("create virtual memory");
-}
-MemoryResource Device::plain_memory() { unsupported("get plain memory"); }
-MemoryResource Device::managed_memory() { unsupported("get managed memory"); }
-MemoryResource Device::shareable_memory() { unsupported("get shareable memory"); }
-MemoryResource Device::imported_memory(int /*descriptor*/) { unsupported("import memory"); }
-std::vector<Ref<Partition>> Device::create_partitions(std::span<const int> /*multiprocessors*/) {
-  unsupported("partition a device");
-}
-void Device::prefetch(void* /*queue*/, MemoryRange /*memory*/, Place /*to*/) {
-  unsupported("prefetch");
-}
-void Device::advise(MemoryRange /*memory*/, Advice /*advice*/, Place /*place*/) {
-  unsupported("advise");
-}
-TensorMap::Descriptor Device::encode(const Tensor& /*tensor*/,
-                                     const TensorMapOptions& /*options*/) {
-  unsupported("make a tensor map");
-}
-bool Device::can_access_peer(Place /*peer*/) const { return false; }
-void Device::enable_peer_access(Device& /*peer*/) { unsupported("enable peer access"); }
-Ref<Stream> Device::wrap_stream(void* /*native*/, Ownership /*ownership*/) {
-  unsupported("use a native stream");
-}
-Ref<Event> Device::wrap_event(void* /*native*/, Ownership /*ownership*/) {
-  unsupported("use a native event");
-}
-Ref<Library> Device::wrap_library(void* /*native*/, Ownership /*ownership*/) {
-  unsupported("use a native library");
-}
-// NOLINTBEGIN(performance-unnecessary-value-param): overriders keep these.
-Ref<Kernel> Device::wrap_known_kernel(void* native, std::size_t /*parameters*/) {
-  return wrap_kernel(native, {});
+backend::Lease<backend::GpuPlatform> backend::gpu_platform() {
+  return cuda_platform.get<GpuPlatform>();
 }
 
-Ref<Kernel> Device::wrap_kernel(void* /*native*/, Handle /*owner*/) {
-  unsupported("use a native kernel");
-}
-void Device::set_recorder(std::uint64_t /*capture*/, Ref<Recorder> /*recorder*/) {
-  unsupported("capture");
-}
-// NOLINTEND(performance-unnecessary-value-param)
-
-CoreDumpSettings Platform::core_dump_settings(Device* /*device*/) {
-  throw UsageError("get core-dump settings: this back end has none");
-}
-void Platform::set_core_dump_settings(const CoreDumpSettings& /*settings*/, Device* /*device*/) {
-  throw UsageError("set core-dump settings: this back end has none");
+int backend::gpu_count() {
+  try {
+    return gpu_platform()->count();
+  } catch (const Unavailable&) {
+    return 0;
+  }
 }
 
-}  // namespace tenure::backend
+Ref<backend::Device> backend::device_at(Place place) {
+  detail::start_tracing();
+  const bool on_host = place.space == Space::host || place.space == Space::pinned;
+  return on_host ? host_platform.get<Platform>()->device(0) : gpu_platform()->device(place.ordinal);
+}
+
+}  // namespace tenure

@@ -1,89 +1,318 @@
+/// A command's way through a stream. Start at `submit`.
 module;
-#include <atomic>
+#include <algorithm>
+#include <array>
+#include <cassert>
+#include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
-#include <string>
-#include <variant>
+#include <utility>
+#include <vector>
 
-#include "modules/support/per_process.hpp"
+#include "modules/device/order/tracker.hpp"
 module tenure.device;
 
-std::recursive_mutex& tenure::detail::capture_membership_mutex() {
-  return support::per_process<std::recursive_mutex>();
-}
+import :ordering;
 
 namespace tenure::backend {
 
-Event::Event(Kind kind, Device& device) : Owner(kind, Handle::share(device)), device_(device) {}
-void* Event::native_for_graph() noexcept { return nullptr; }
-bool Event::may_divert() const noexcept { return false; }
+using detail::Conflict;
+using detail::OrderedCommand;
 
-Stream::Stream(Kind kind, Device& device, void* queue, bool exposed, bool varies_by_thread)
-    : Timeline(kind, Handle::share(device), {.exposed = exposed, .domain = &device}),
-      Sink(device),
-      queue_(queue),
-      varies_by_thread_(varies_by_thread) {
-  static std::atomic<std::uint64_t> last_lane{0};
-  state_.order.lane = ++last_lane;
-  state_.shelves = detail::make_shelves(*this);
+namespace {
+
+/// A wait for an event that was recorded in a capture makes a running stream join that capture.
+bool may_join_capture(const Command& command) noexcept {
+  const auto* wait = command.as<Wait>();
+  return wait != nullptr && (wait->event->is_captured() || wait->event->is_exposed());
 }
 
-Stream::~Stream() {
-  detail::end_order(*this);
-  if (state_.shelves) detail::close(*state_.shelves);
-}
-
-bool Stream::is_borrowed() const noexcept { return false; }
-std::uint64_t Stream::capture_id() { return 0; }
-Stream& Stream::for_this_thread() { return *this; }
-
-void Stream::issue_diverted(const Command& /*command*/) {
-  throw UsageError("enqueue: this back end cannot record work");
-}
+}  // namespace
 
 void Stream::submit(const Command& command) {
-  if (!state_.order.ordered && !detail::checking)
-    return detail::try_submit(*this, command, nullptr);
-  detail::submit_in_order(*this, command, [&](const detail::Admission& admission) {
-    detail::try_submit(*this, command, &admission);
-  });
+  if (!is_followed()) return submit_unordered(command);
+  // Refuses a host call, before the footprint takes any lock.
+  (void)detail::Track::of(*this).may_be_capturing();
+  OrderedCommand order(*this, command);
+  do {
+    // To the race check, retaining an event is the same as waiting for it.
+    if (wait_outside_capture(command)) return submit({Nothing{}, command.accesses});
+    if (is_ordered()) wait_for_conflicts(order);
+  } while (!try_submit(command, &order));
+  order.finish();
+}
+
+void Stream::submit_unordered(const Command& command) {
+  while (!try_submit(command, nullptr)) {
+    if (wait_outside_capture(command)) return submit_unordered({Nothing{}, command.accesses});
+  }
+}
+
+/// The enqueue protocol. Returns false, with nothing queued, if the stream's capture has just
+/// ended, if the command may make the stream join a capture, or if conflicting work must be waited
+/// for.
+bool Stream::try_submit(const Command& command, OrderedCommand* order) {
+  const bool batched = batcher_.is_open() && batcher_.may_take(command);
+  // Locks the timeline, and makes the stream wait for the producers of what the command uses.
+  Work work(*this, command.accesses, batched ? detail::Flush::later : detail::Flush::first);
+  if (work.capturing()) return add_to_capture(command, order);
+  if (may_join_capture(command) || (order != nullptr && !order->admit())) return false;
+  try {
+    std::unique_lock<Replay::Mutex> unchanged;
+    if (const auto* replay = command.as<Replay>()) unchanged = std::unique_lock(*replay->unchanged);
+    if (!batched || !batcher_.add(work, command)) issue_in(0, command);
+    work.stamp();
+  } catch (...) {
+    // Others may wait for an admitted tick, and foreign code may have queued part of its work.
+    if (order != nullptr || command.as<Foreign>() != nullptr) work.commit();
+    throw;
+  }
+  work.commit();
+  if (batcher_.run_length_ == Batcher::longest_run) work.flush();
+  return true;
+}
+
+/// `capture` is the id of the stream's capture, or zero if the command will run.
+void Stream::issue_in(std::uint64_t capture, const Command& command) {
+  Barrier barrier(barrier_flag(capture != 0), command);
+  issue(command, {.barrier = barrier.needed(), .captured = capture != 0});
+  barrier.placed();
+  if (const auto* record = command.as<Record>()) record->event->capture_id_ = capture;
+  // A programmatic launch would make this edge programmatic too, and so overtake the wait.
+  if (capture != 0 && command.as<Wait>() != nullptr) require_barrier(true);
+}
+
+// Captures.
+
+bool Stream::add_to_capture(const Command& command, OrderedCommand* order) {
+  Ref<Capture> ours;
+  CaptureInfo info;
+  if (const CaptureLock lock = lock_capture(); capture_ != nullptr) {
+    ours = Ref<Capture>::share(*capture_);
+  } else {
+    info = capture_info();
+    ours = Capture::find(info.id);  // Raw calls may have forked the stream from Tenure's capture.
+  }
+  if (ours) return ours->add(*this, command, order);
+  if (!info.capturing) return false;
+
+  // The capture is another library's. Its raw replays will wait for nothing, so the host waits
+  // here.
+  require_capturable(info, command);
+  std::vector<Handle> used;
+  for (const Access& access : command.accesses) {
+    wait_until_ready(used.emplace_back(Handle::share(*access.owner)));
+  }
+  if (traits_.partition) used.push_back(traits_.partition);
+  if (!used.empty()) attach_to_foreign_graph(info.graph, std::move(used));
+  issue_in(info.id, command);
+  return true;
+}
+
+void Stream::require_capturable(const CaptureInfo& capture, const Command& command) {
+  if (command.as<Replay>() != nullptr) {
+    throw UsageError("replay a graph: the stream is being captured; use graph.embed instead");
+  }
+  if (!capture.valid) {
+    throw UsageError("enqueue: an earlier error has spoilt the stream's capture; end the capture");
+  }
+  if (command.as<Wait>() != nullptr && !may_join_capture(command)) {
+    throw UsageError(
+        "wait in a capture: the event was recorded outside it; wait before the capture begins");
+  }
+}
+
+/// If the command may make this running stream join a capture, issues the command and returns true.
+/// The caller must then still retain the event.
+bool Stream::wait_outside_capture(const Command& command) {
+  if (!may_join_capture(command) || !runs_its_work()) return false;
+  const DeferralScope deferral;
+  const Ref<Capture> ours = Capture::find(command.as<Wait>()->event->capture_id_);
+  std::unique_lock<decltype(Capture::mutex_)> holds_off_the_end;
+  if (ours) holds_off_the_end = std::unique_lock(ours->mutex_);
+  Work work(*this, command.accesses, detail::Flush::first);
+  if (work.capturing()) return false;
+  work.prepare_for_capture();
+  CaptureLock lock = lock_capture();
+  issue(command, {});
+  const CaptureInfo joined = capture_info();
+  lock.unlock();
+  if (joined.capturing) require_barrier(true);
+  if (ours && joined.id == ours->id_) ours->add_member(*this);
+  return true;
+}
+
+/// In a forked child the result holds no lock, since the mutex may never come free there. The back
+/// end refuses such a child itself.
+Stream::CaptureLock Stream::lock_capture() {
+  return generation_ == detail::process_generation() ? CaptureLock(capture_mutex_) : CaptureLock();
+}
+
+/// Needs `lock_capture`. Returns `capture_`, which is first cleared if a raw call has ended it.
+Capture* Stream::own_capture() {
+  if (capture_ == nullptr || capture_->ending_) return capture_;
+  const bool others_can_end_it = detail::Track::of(*capture_->origin_stream()).exposed();
+  if (others_can_end_it && !queue_is_capturing()) capture_ = nullptr;
+  return capture_;
+}
+
+Stream::CaptureLock Stream::lock_outside_capture(const char* refusal) {
+  require_outside_callback("use a stream");
+  CaptureLock lock = lock_capture();
+  if (own_capture() != nullptr || queue_is_capturing()) throw UsageError(refusal);
+  return lock;
+}
+
+bool Stream::capturing() {
+  const CaptureLock lock = lock_capture();
+  return own_capture() != nullptr || queue_is_capturing();
+}
+
+bool Stream::runs_its_work() {
+  return !detail::Track::of(*this).may_be_capturing() || !capturing();
+}
+
+bool Stream::makes_lasting_node() {
+  require_outside_callback("enqueue");
+  return capturing();
+}
+
+std::uint64_t Stream::capture_id() {
+  require_outside_callback("use a stream");
+  const CaptureLock lock = lock_capture();
+  return own_capture() != nullptr ? capture_->id_ : capture_info().id;
+}
+
+Ref<Capture> Stream::capture() {
+  const CaptureLock lock = lock_capture();
+  return own_capture() != nullptr ? Ref<Capture>::share(*capture_) : Ref<Capture>();
+}
+
+Stream* running_stream(Sink& sink) {
+  auto* stream = dynamic_cast<Stream*>(&sink);
+  return stream != nullptr && stream->runs_its_work() ? stream : nullptr;
+}
+
+// Ordered streams.
+
+void Stream::wait_for_conflicts(OrderedCommand& order) {
+  for (const Conflict& conflict : order.conflicts) {
+    if (!queue_wait(conflict)) break;
+    order.note_wait(conflict);
+  }
+  order.conflicts.clear();
+  Capture::join_conflicting(*this, order);
+
+  // For some copies a wait by the stream is not enough, and this thread must wait.
+  const auto* copy = order.footprint.command.as<Copy>();
+  if (copy == nullptr || !(copy->blocks || copy->reads_at_once) || capturing()) return;
+  const auto from = reinterpret_cast<order::Address>(copy->from);
+  const std::array source{order::ByteAccess{.begin = from, .end = from + copy->bytes}};
+  for (const Conflict& conflict : detail::conflicts_with_host(
+           copy->waits_in_driver() ? order.footprint.spans() : std::span(source))) {
+    detail::await({conflict.point});
+    conflict.point.timeline->require_success(conflict.point.tick);
+  }
+}
+
+/// False if the stream is being captured. Throws if the awaited work is known to have failed.
+bool Stream::queue_wait(const Conflict& conflict) {
+  const detail::Point& point = conflict.point;
+  if (point.timeline->passed(point.tick)) {
+    point.timeline->require_success(point.tick);
+    return true;
+  }
+  auto& producer = static_cast<Device&>(*conflict.device.owner());
+  if (producer.is_host() == device().is_host()) return detail::Track::of(*this).order_after(point);
+  if (capturing()) return false;
+
+  // The host and a GPU have no fences in common, so a relay waits in this stream's place.
+  Stream& relay = [&]() -> Stream& {
+    const DeferralScope deferral;
+    const std::scoped_lock lock(relays_mutex_);
+    const auto is_there = [&](const Ref<Stream>& each) { return &each->device() == &producer; };
+    const auto found = std::ranges::find_if(relays_, is_there);
+    return found != relays_.end() ? **found : *relays_.emplace_back(producer.create_stream({}));
+  }();
+  // The relay takes its fence now. A later fence could cover work that waits for this stream.
+  (void)detail::Track::of(relay).order_after(point);
+  wait_across(relay, point);
+  return true;
+}
+
+void Stream::order_export(const Tensor& tensor, bool begins) {
+  if (begins && detail::checking) detail::LockedChecker()->follow_uses(*this, *tensor.owner());
+  const detail::Mode mode = tensor.is_read_only() ? detail::Mode::reads : detail::Mode::writes;
+  Access access{tensor.owner(), detail::extent_of(tensor, mode)};
+  access.extent.unchecked = true;  // Nothing says what the other library does.
+  // A deleter runs at any time, and the work that it ends is not the work of a capture.
+  const Command position{Nothing{.joins_captures = begins}, {&access, 1}};
+  if (is_ordered()) return submit(position);
+  if (!begins) return;
+  // This stream's own work is not followed, but it sees all that ordered streams did to the bytes.
+  const detail::Footprint footprint(position, false);
+  for (const Conflict& conflict : detail::conflicts_with_host(footprint.spans())) {
+    (void)queue_wait(conflict);
+  }
+}
+
+void Stream::note_product(Owner& product) {
+  if (!detail::checking) return;
+  if (const Ref<Capture> ours = capture()) return ours->note_product(*this, product);
+  const detail::LockedChecker checker;
+  if (detail::checking) checker->produce(*this, product);
+}
+
+// The stream's life, and its memory.
+
+Event::Event(Kind kind, Device& device) : Owner(kind, Handle::share(device)), device_(device) {}
+
+Stream::Stream(Kind kind, Device& device, StreamTraits traits)
+    : OrderedTimeline(kind, Handle::share(device), {.exposed = traits.exposed, .domain = &device},
+                      traits.ordered, traits.borrowed_id),
+      Sink(device),
+      traits_(std::move(traits)) {}
+
+Stream::~Stream() {
+  assert(capture_ == nullptr && "a capture keeps its streams alive");
+  if (memory_cache_) memory_cache_->close();
+}
+
+void Stream::for_each_owner(const Visitor& visit) const {
+  if (traits_.partition) visit(*traits_.partition.owner());
+  if (BatchRecorder* recorder = batcher_.recorder_) visit(*recorder);
+}
+
+const std::shared_ptr<MemoryCache>& Stream::memory_cache(
+    std::shared_ptr<MemoryCache> (*create)(Timeline&)) {
+  if (has_memory_cache_) return memory_cache_;
+  const std::scoped_lock lock(memory_mutex_);
+  if (!memory_cache_) memory_cache_ = create(*this);
+  has_memory_cache_ = true;
+  return memory_cache_;
+}
+
+void Stream::make_room_to_stage(std::size_t bytes, std::size_t limit) {
+  assert(bytes <= limit);
+  const std::shared_ptr<detail::Progress>& timeline = progress_of(*this);
+  for (std::unique_lock lock(memory_mutex_);; lock.lock()) {
+    for (; !staged_.empty() && timeline->passed(staged_.front().tick); staged_.pop_front()) {
+      staged_bytes_ -= staged_.front().bytes;
+    }
+    if (staged_bytes_ + bytes <= limit) return;
+    const detail::Tick oldest = staged_.front().tick;
+    lock.unlock();
+    detail::Track::of(*timeline).await(oldest);
+    tenure::collect();
+  }
+}
+
+void Stream::count_staged(std::size_t bytes) {
+  const std::scoped_lock lock(memory_mutex_);
+  staged_.push_back({progress_of(*this)->submitted(), bytes});
+  staged_bytes_ += bytes;
 }
 
 }  // namespace tenure::backend
-
-void tenure::detail::try_submit(backend::Stream& stream, const backend::Command& command,
-                                const Admission* admission) {
-  StreamState& state = stream.state_;
-  if (state.batcher != nullptr && state.batcher->is_open() &&
-      state.batcher->submit(command, admission)) {
-    return;
-  }
-  Work work(stream, command.uses);
-  if (admission != nullptr && !(*admission)(work.diverted())) return;
-  if (work.diverted()) return stream.issue_diverted(command);
-  const auto* wait = std::get_if<backend::Wait>(&command.operation);
-  const bool may_divert = wait != nullptr && wait->event->may_divert();
-  try {
-    if (may_divert) work.divert();
-    stream.issue(command);
-  } catch (...) {
-    // Foreign code may have queued part of its work, and others may wait for an admitted tick.
-    if (admission != nullptr || std::holds_alternative<backend::Foreign>(command.operation))
-      work.commit();
-    throw;
-  }
-  if (may_divert) {
-    const std::scoped_lock lock(state.capture_mutex);
-    // Tells the capture that it has a fork, and which event must last as long as it does.
-    if (stream.is_capturing())
-      return stream.issue_diverted({.operation = backend::Nothing{}, .uses = command.uses});
-  }
-  work.commit();
-}
-
-void tenure::detail::throw_batch_failure(backend::Stream& stream) {
-  if (Batcher* batcher = state_of(stream).batcher) batcher->throw_failure();
-}

@@ -1,155 +1,488 @@
-/// Streams and events, as a device plugin implements them.
+/// Streams, and what a command meets on its way through one: a batch, a capture and the back end.
 module;
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <thread>
+#include <vector>
 export module tenure.device:backend.stream;
 
 import tenure.tensor;
-import :backend.batcher;
 import :buffer;
 import :command;
-import :memory;
+import :options;
 import :order;
-import :reuse;
 
-export namespace tenure::detail {
+namespace tenure {
 
-/// The memory of a capture that reuses what it drops.
-class CaptureMemory : public Owner {
- public:
-  /// For `stream`, which is in the capture, from one of Tenure's pools.
-  virtual Buffer allocate(Timeline& stream, const MemoryResource& pool, std::size_t bytes) = 0;
+export class Allocator;
 
- protected:
-  using Owner::Owner;
-};
+export namespace backend {
+class Capture;
+class Stream;
+}  // namespace backend
 
-/// A stream's uploads that are still in pinned memory, oldest first.
-struct Staging {
-  struct Chunk {
-    Tick tick;
-    std::size_t bytes;
-  };
+namespace detail {
+class OrderedCommand;
+struct Conflict;
+}  // namespace detail
 
-  std::mutex mutex;
-  std::list<Chunk> chunks;
-  std::size_t bytes = 0;
-};
-
-/// What the built-in plugins and this module keep between them about one stream.
-struct StreamState {
-  /// Held to begin or end a capture of the stream, and for every call to the driver that must not
-  /// race with that. A user's code runs under it in a capture, and may take the timeline's lock. So
-  /// a thread that holds that lock waits for this one only if the stream is not being captured.
-  std::recursive_mutex capture_mutex;
-  /// Also held to end a capture. It is all that asking whether there is one needs.
-  std::mutex ending_mutex;
-  /// Memory has been freed or reused in the stream's order since the last command that waits for
-  /// all earlier kernels to end. It is cleared only under the timeline's lock.
-  std::atomic<bool> freed_since_barrier{false};
-  /// The same within a capture.
-  std::atomic<bool> reused_in_capture{false};
-  /// Guarded by `capture_mutex`.
-  CaptureMemory* capture_memory = nullptr;
-
-  /// Null if the stream has no batches. The back end sets it as it makes the stream.
-  Batcher* batcher = nullptr;
-  std::shared_ptr<Shelves> shelves;
-  OrderState order;
-  Staging staging;
-};
-
-/// One try at `Stream::submit`. Without an admission it is neither ordered nor checked.
-void try_submit(backend::Stream& stream, const backend::Command& command,
-                const Admission* admission);
-
-/// Ends a user's wait for the stream. See `Batcher::throw_failure`.
-void throw_batch_failure(backend::Stream& stream);
-
-/// Held, before any `capture_mutex`, while a stream joins a capture and while a capture ends. So
-/// the one that ends it knows every stream that it must lock.
-std::recursive_mutex& capture_membership_mutex();
-
-}  // namespace tenure::detail
-
-export namespace tenure::backend {
+export namespace backend {
 
 class Event : public Owner {
  public:
   [[nodiscard]] inline Device& device() const noexcept { return device_; }
   virtual bool done() = 0;
   virtual void synchronize() = 0;
-  virtual std::chrono::duration<double> since(Event& start) = 0;
-  /// The native handle for a graph node. Unlike `native` it exposes nothing.
-  virtual void* native_for_graph() noexcept;
-  /// Whether waiting for it could draw a stream into a capture.
-  [[nodiscard]] virtual bool may_divert() const noexcept;
+  virtual double seconds_since(Event& start) = 0;
+  /// The driver's handle, for a command or a node. Unlike `native`, this does not expose the event.
+  [[nodiscard]] virtual void* handle() const noexcept = 0;
+  /// Whether other libraries can see the event, and so may have recorded it in a capture.
+  [[nodiscard]] virtual bool is_exposed() const noexcept = 0;
+  /// Whether Tenure's latest record of the event was in a capture.
+  [[nodiscard]] inline bool is_captured() const noexcept { return capture_id_ != 0; }
 
  protected:
   Event(Kind kind, Device& device);
 
  private:
+  friend class Stream;
+
   Device& device_;
+  std::atomic<std::uint64_t> capture_id_{0};
 };
 
-class Stream : public Timeline, public Sink {
+/// Keeps one stream's run: the batched commands that are not on the queue yet. The graph plugin
+/// implements it. `add` and `flush` are called with the timeline locked.
+class BatchRecorder : public Owner {
  public:
-  /// Enqueues the command and stamps its uses, or hands it to the capture in progress.
-  void submit(const Command& command) final;
+  /// Copies a launch, copy or fill to the end of the run. False if the command cannot be a node.
+  /// See `IssueOptions` for `barrier`.
+  virtual bool add(const Command& command, bool barrier) = 0;
+  /// Replays the run on `queue`, or else gives its commands to `issue` one by one. Then empties the
+  /// run. `batch` tells one outermost batch from the next.
+  virtual BatchStatistics flush(void* queue, std::uint64_t batch,
+                                const std::function<void(const Command&)>& issue) noexcept = 0;
 
-  /// The native handle, for use during a `Work`. Unlike `native` it exposes nothing.
-  [[nodiscard]] inline void* queue() const noexcept { return queue_; }
-  virtual bool done() = 0;
-  [[nodiscard]] inline bool is_capturing() { return diverted(); }
-  [[nodiscard]] inline bool makes_lasting_node() final {
-    require_outside_callback("enqueue");
-    return is_capturing();
-  }
-  /// Tells one capture from another. Zero if there is none, or the back end cannot say.
-  [[nodiscard]] virtual std::uint64_t capture_id();
-  /// Whether it is another library's to destroy.
-  [[nodiscard]] virtual bool is_borrowed() const noexcept;
-
-  /// Set if the handle names a different queue on each thread: see `for_this_thread`.
-  [[nodiscard]] inline bool varies_by_thread() const noexcept { return varies_by_thread_; }
-  /// The stream that it names now, which is valid until this thread's next such call.
-  virtual Stream& for_this_thread();
-
- protected:
-  Stream(Kind kind, Device& device, void* queue, bool exposed, bool varies_by_thread = false);
-  ~Stream() override;
-
-  /// Puts the operation on the queue.
-  virtual void issue(const Command& command) = 0;
-  /// The same while the stream is diverted: what records the operation must retain its uses.
-  /// The timeline is not locked, so if the recording has ended meanwhile, `submit` it again.
-  virtual void issue_diverted(const Command& command);
-
- private:
-  friend inline detail::StreamState& state_of(Stream& stream) noexcept { return stream.state_; }
-  friend void detail::try_submit(backend::Stream& stream, const backend::Command& command,
-                                 const detail::Admission* admission);
-
-  detail::StreamState state_;
-  void* queue_;
-  bool varies_by_thread_;
-};
-
-/// Keeps what the commands of one capture use. A graph plugin registers it with the device.
-class Recorder : public Owner {
- public:
-  /// Calls `issue`, which puts `command` on `stream`, and retains what it uses.
-  virtual void capture(Stream& stream, const Command& command,
-                       const std::function<void()>& issue) = 0;
+  /// Destroys every recorder's executables that launch this code, before the code is unloaded.
+  static void forget_everywhere(std::uint64_t code) noexcept;
 
  protected:
   using Owner::Owner;
+
+  /// Call `list` last in the constructor, and `unlist` in the destructor. Both can wait.
+  void list();
+  void unlist() noexcept;
+
+ private:
+  virtual void forget(std::uint64_t code) noexcept = 0;
 };
 
-}  // namespace tenure::backend
+/// One stream's batches: which thread's commands are kept back, and for how long.
+class Batcher final : private detail::PendingBatch {
+ public:
+  /// Long enough to spread a replay's cost, and short enough to keep the device fed.
+  static constexpr std::size_t longest_run = 32;
+
+  /// While one exists, the user may mix raw work with Tenure's commands, so batches keep nothing
+  /// back.
+  class Pause {
+   public:
+    inline explicit Pause(Batcher& batcher) noexcept : batcher_(batcher) { ++batcher_.pauses_; }
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    inline ~Pause() { --batcher_.pauses_; }
+
+   private:
+    Batcher& batcher_;
+  };
+
+  /// False if the stream cannot batch, or if another thread has a batch open on it.
+  [[nodiscard]] bool open(bool exclusive);
+  void close(bool exclusive);
+  [[nodiscard]] inline bool is_open() const noexcept { return thread_ != std::thread::id(); }
+
+  /// Keeps `handle` until soon after the commands so far are on the queue. Other libraries cannot
+  /// reuse its `bytes` meanwhile, so a large total ends the run early.
+  void hold(Handle handle, std::size_t bytes);
+  /// On the batch's own thread, throws the error of a command that the driver has refused.
+  void throw_failure();
+  [[nodiscard]] BatchStatistics statistics() const;
+
+ private:
+  friend class Stream;
+
+  inline explicit Batcher(Stream& stream) noexcept : stream_(stream) {}
+
+  /// Whether `add` is worth trying. Needs no lock.
+  [[nodiscard]] bool may_take(const Command& command) const noexcept;
+  /// Adds the command to the run. If that is not possible, flushes the run and returns false.
+  [[nodiscard]] bool add(Work& work, const Command& command);
+  void flush() noexcept override;
+  void note_failure() noexcept;
+  void throw_any_failure();
+  void count(const BatchStatistics& more) noexcept;
+
+  Stream& stream_;
+  /// Null until the first batch. Then `recorder_handle_` keeps it for as long as the stream lives.
+  std::atomic<BatchRecorder*> recorder_{nullptr};
+  /// Guarded by the timeline's lock.
+  std::size_t run_length_ = 0;
+
+  /// Guards the rest, although the atomics may be read without it.
+  mutable detail::Mutex<detail::Lock::leaf> mutex_;
+  Handle recorder_handle_;
+  std::atomic<std::thread::id> thread_;
+  /// Counts the outermost batches.
+  std::atomic<std::uint64_t> batches_{0};
+  int depth_ = 0;
+  std::atomic<int> exclusive_depth_{0};
+  std::atomic<int> pauses_{0};
+  /// The first error that has not been thrown yet.
+  std::exception_ptr failure_;
+  /// See `hold`. The first `flushed_` handles are no longer needed.
+  std::vector<Handle> held_;
+  std::size_t flushed_ = 0;
+  std::size_t held_bytes_ = 0;
+  BatchStatistics statistics_;
+};
+
+/// A capture that Tenure began. Its one lock is held for each whole command and for the end. So a
+/// command is either wholly in the graph or runs, and no two threads are ever inside the driver
+/// with the capture's graph, which the driver does not guard. The graph plugin derives from it.
+class Capture : public Owner {
+ public:
+  void begin();
+  /// Ends the capture, whether this function returns or throws.
+  void end();
+  void abandon() noexcept;
+
+  /// Allocates for `stream`, which is in the capture. Empty unless the capture reuses memory.
+  [[nodiscard]] Buffer allocate(Stream& stream, Allocator& pool, std::size_t bytes);
+
+ protected:
+  Capture(Kind kind, Stream& origin);
+  ~Capture() override;
+
+  /// Gives the driver a command. Call it from `record`.
+  void issue(Stream& stream, const Command& command) const;
+
+ private:
+  friend class Stream;
+  /// The accesses of the captured commands, for ordered streams and the race check.
+  struct Log;
+
+  // No other call that concerns the capture overlaps with the next five.
+  virtual void begin_native() = 0;
+  /// Must call `issue`, and make the graph retain what the command uses.
+  virtual void record(Stream& stream, const Command& command) = 0;
+  /// If this throws, `discard_native` is called next.
+  virtual void end_native() = 0;
+  virtual void discard_native() noexcept = 0;
+  /// `allocate`, with the lock held.
+  virtual Buffer allocate_temporary(Stream& stream, Allocator& pool, std::size_t bytes) = 0;
+
+  /// Empty unless the driver's capture with this id is one of Tenure's, and has not ended.
+  [[nodiscard]] static Ref<Capture> find(std::uint64_t id);
+  /// Makes an ordered stream join any capture that has work in conflict with its command.
+  static void join_conflicting(Stream& stream, const detail::OrderedCommand& order);
+  /// False, with nothing done, if `stream` is no longer in this capture.
+  [[nodiscard]] bool add(Stream& stream, const Command& command, detail::OrderedCommand* order);
+  void note_product(Stream& stream, Owner& product);
+
+  [[nodiscard]] inline Timeline* origin_stream() const { return static_cast<Timeline*>(origin()); }
+
+  // The rest need the lock.
+  void add_member(Stream& stream);
+  bool wait_for_conflicts(Stream& stream, const detail::OrderedCommand& order);
+  void log(Stream& stream, detail::OrderedCommand& order);
+  void stop_queries() noexcept;
+  void close() noexcept;
+
+  /// Recursive, because a user's `enqueue` function may drop an export, which enqueues.
+  detail::Mutex<detail::Lock::capture, std::recursive_mutex> mutex_;
+  std::uint64_t id_ = 0;
+  /// Set by `stop_queries`.
+  std::atomic<bool> ending_{false};
+  /// The origin, and then each stream that has joined. The capture keeps them alive.
+  std::vector<Stream*> members_;
+  /// Whether the log has an ordered stream's access. Read without the lock.
+  std::atomic<bool> has_ordered_work_{false};
+  /// Null once the capture has ended.
+  std::unique_ptr<Log> log_;
+};
+
+/// The blocks that a stream has dropped and keeps for its next allocations. See memory/.
+class MemoryCache {
+ public:
+  /// The stream is being released, and so has no work left.
+  virtual void close() noexcept = 0;
+
+ protected:
+  ~MemoryCache() = default;
+};
+
+struct IssueOptions {
+  /// No kernel of the command may start before all earlier kernels have ended.
+  bool barrier = false;
+  bool captured = false;
+};
+
+/// What never changes about a stream.
+struct StreamTraits {
+  /// The native handle. Null on the host.
+  void* queue = nullptr;
+  /// The native context in which the stream's kernels run. Null on the host.
+  void* context = nullptr;
+  /// Empty unless the stream belongs to one of Tenure's partitions.
+  Handle partition{};
+  /// See `OrderedTimeline::borrowed_id`.
+  std::uint64_t borrowed_id = 0;
+  bool exposed = false;
+  bool ordered = false;
+  bool can_batch = false;
+  /// The handle names a different queue on each thread: see `Stream::for_this_thread`.
+  bool varies_by_thread = false;
+};
+
+class Stream : public detail::OrderedTimeline, public Sink {
+ public:
+  /// The only way to enqueue a command. It orders the command, hands it to the capture, the batch
+  /// or the back end, and stamps the owners of its accesses.
+  void submit(const Command& command) final;
+  /// Another library's work on this stream may use `tensor` from now on, or has stopped using it.
+  void order_export(const Tensor& tensor, bool begins);
+  /// Tells the race check that the first use of `product` elsewhere waits for the work so far.
+  void note_product(Owner& product);
+
+  [[nodiscard]] inline const StreamTraits& traits() const noexcept { return traits_; }
+  /// The native handle, for use during a `Work`. Unlike `native`, this does not expose the stream.
+  [[nodiscard]] inline void* queue() const noexcept { return traits_.queue; }
+  [[nodiscard]] inline Batcher& batcher() noexcept { return batcher_; }
+  virtual bool done() = 0;
+  /// Whether another library will destroy the queue.
+  [[nodiscard]] virtual bool is_borrowed() const noexcept = 0;
+  /// The stream that a per-thread handle names now. Valid until this thread's next such call.
+  virtual Stream& for_this_thread() = 0;
+
+  [[nodiscard]] inline bool is_capturing() { return capturing(); }
+  /// `!is_capturing()`, but throws where no enqueue is allowed, and seldom asks the driver.
+  [[nodiscard]] bool runs_its_work();
+  [[nodiscard]] bool makes_lasting_node() final;
+  /// The driver's id for the stream's capture, or zero if there is none.
+  [[nodiscard]] std::uint64_t capture_id();
+  /// Empty unless the stream is in a capture that Tenure began.
+  [[nodiscard]] Ref<Capture> capture();
+
+  /// A programmatic launch can start while earlier kernels still run, even across a free and an
+  /// event. So call this when memory is freed or reused: the next kernel then gets a barrier.
+  inline void require_barrier(bool in_capture) noexcept {
+    if (!barrier_flag(in_capture)) barrier_flag(in_capture) = true;
+  }
+  [[nodiscard]] inline std::atomic<bool>& barrier_flag(bool in_capture) noexcept {
+    return in_capture ? needs_barrier_in_capture_ : needs_barrier_;
+  }
+
+  /// The stream's cache of dropped blocks, which `create` makes at the first call.
+  const std::shared_ptr<MemoryCache>& memory_cache(
+      std::shared_ptr<MemoryCache> (*create)(Timeline&));
+  /// Waits until `bytes` more of staged uploads fit under `limit`.
+  void make_room_to_stage(std::size_t bytes, std::size_t limit);
+  /// Counts staged bytes until the stream's work so far has finished.
+  void count_staged(std::size_t bytes);
+
+ protected:
+  struct CaptureInfo {
+    bool capturing = false;
+    /// False after an error has invalidated the capture. The id and the graph are then unknown.
+    bool valid = false;
+    std::uint64_t id = 0;
+    void* graph = nullptr;
+  };
+  using CaptureLock = std::unique_lock<detail::Mutex<detail::Lock::stream_capture>>;
+
+  Stream(Kind kind, Device& device, StreamTraits traits);
+  ~Stream() override;
+
+  /// For a driver call that is illegal in a capture. Throws `UsageError(refusal)` during a capture,
+  /// and otherwise keeps the stream out of Tenure's captures for as long as the result is held.
+  [[nodiscard]] CaptureLock lock_outside_capture(const char* refusal);
+
+ private:
+  friend class Batcher;
+  friend class Capture;
+
+  /// Gives the operation to the queue.
+  virtual void issue(const Command& command, IssueOptions options) = 0;
+  // The next two ask the driver. They are never called while a capture of this stream begins or
+  // ends.
+  [[nodiscard]] virtual bool queue_is_capturing() = 0;
+  [[nodiscard]] virtual CaptureInfo capture_info() = 0;
+  /// Makes another library's native graph, and its executables, keep `handles` alive.
+  virtual void attach_to_foreign_graph(void* graph, std::vector<Handle> handles) = 0;
+  /// Makes later work wait for `point`, which is on the host if this stream is on a GPU, or the
+  /// reverse. `relay` is a stream of that other device, and has just been made to wait for `point`.
+  /// If the awaited work fails, this stream must fail too.
+  virtual void wait_across(Stream& relay, const detail::Point& point) = 0;
+
+  bool capturing() final;
+  void for_each_owner(const Visitor& visit) const final;
+
+  [[nodiscard]] bool try_submit(const Command& command, detail::OrderedCommand* order);
+  void submit_unordered(const Command& command);
+  void issue_in(std::uint64_t capture, const Command& command);
+  [[nodiscard]] bool add_to_capture(const Command& command, detail::OrderedCommand* order);
+  [[nodiscard]] bool wait_outside_capture(const Command& command);
+  void wait_for_conflicts(detail::OrderedCommand& order);
+  [[nodiscard]] bool queue_wait(const detail::Conflict& conflict);
+  [[nodiscard]] CaptureLock lock_capture();
+  [[nodiscard]] Capture* own_capture();
+  static void require_capturable(const CaptureInfo& capture, const Command& command);
+
+  const StreamTraits traits_;
+  const std::uint8_t generation_ = detail::process_generation();
+  Batcher batcher_{*this};
+  /// Cleared only under the timeline's lock, or the capture's.
+  std::atomic<bool> needs_barrier_{false};
+  std::atomic<bool> needs_barrier_in_capture_{false};
+
+  /// Guards `capture_`, and is held for each driver call that asks about a capture or enters one.
+  detail::Mutex<detail::Lock::stream_capture> capture_mutex_;
+  /// Set while the stream is in a capture that Tenure began.
+  Capture* capture_ = nullptr;
+
+  /// For each device of the other sort, the stream there that waits in this stream's place.
+  std::vector<Ref<Stream>> relays_;
+  detail::Mutex<detail::Lock::relays> relays_mutex_;
+
+  struct StagedUpload {
+    detail::Tick tick;
+    std::size_t bytes;
+  };
+  /// Guards the rest.
+  detail::Mutex<detail::Lock::leaf> memory_mutex_;
+  std::atomic<bool> has_memory_cache_{false};
+  std::shared_ptr<MemoryCache> memory_cache_;
+  /// Oldest first.
+  std::list<StagedUpload> staged_;
+  std::size_t staged_bytes_ = 0;
+};
+
+/// Every stream of the host device.
+class HostStream : public Stream {
+ public:
+  /// Inside a `Work`, queues a task that sets `flag` to 1. A GPU cannot skip what it has been
+  /// given, so the task runs even if this stream has failed, and then marks `waiter` as failed too.
+  virtual void signal(std::uint32_t& flag, std::shared_ptr<detail::Progress> waiter) = 0;
+
+ protected:
+  using Stream::Stream;
+};
+
+/// A host function. A back end calls `run` with its address, on a thread of its own. The call is
+/// listed until it has run, so that an exit can wait for it.
+class HostCall final : public Owner {
+ public:
+  /// `sink` is what the call will be given to.
+  [[nodiscard]] static Ref<HostCall> create(Sink& sink, std::function<void()> function);
+  HostCall(std::function<void()> function, bool on_gpu);
+  ~HostCall() override;
+
+  static void run(void* call) noexcept;
+  /// Whether any GPU's streams or graphs hold a host call.
+  [[nodiscard]] static bool any_on_gpu() noexcept;
+
+ private:
+  std::function<void()> function_;
+  bool on_gpu_;
+};
+
+/// Null unless `sink` is a stream that is not being captured.
+[[nodiscard]] Stream* running_stream(Sink& sink);
+
+}  // namespace backend
+
+export namespace detail {
+
+/// Waits for the host calls that are queued, and for all the work of host streams. After 10
+/// seconds, or `TENURE_EXIT_SECONDS`, the remaining calls are given up, and never run. The error
+/// handler gets their names, and the names of calls that were skipped because earlier work failed.
+///
+/// An exit calls this function. So should an interpreter, before it ends.
+void finish_host_work() noexcept;
+
+/// Says that host work may be queued on `device`, or behind its work.
+void finish_host_work_at_exit(const backend::Device& device);
+
+// Work that another library ends early, as NCCL does when a rank has died. The work's queue sees
+// nothing wrong, so the user must be told in another way.
+
+/// A new owner that has the stamps of all unfinished work that reaches `holder`, through groups and
+/// executables too.
+[[nodiscard]] Handle witness_of(Owner& holder);
+/// The unfinished work that reaches `holder`. A background thread polls it from now on.
+[[nodiscard]] Points unfinished_work_on(Owner& holder);
+/// Whether `point` has passed. It asks the queue, unless another thread is enqueuing there.
+[[nodiscard]] bool poll(const Point& point) noexcept;
+/// Removes the points that are known to have passed, without waiting.
+void remove_finished(Points& points) noexcept;
+
+/// While one exists, graphs that hold `cause` are not replayed. If any work that reaches `cause` is
+/// unfinished, the user's next wait throws `error`, and so does the next for each such timeline.
+class Interruption {
+ public:
+  /// `cause` must outlive the interruption. With `unseen_work` it may have work that Tenure knows
+  /// nothing of.
+  Interruption(Owner& cause, const DeviceError& error, bool unseen_work);
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption();
+
+  [[nodiscard]] inline bool cut_work_short() const noexcept { return cut_work_short_; }
+
+ private:
+  Owner& cause_;
+  bool cut_work_short_ = false;
+};
+
+/// While this flag is false, the next two have nothing to do.
+extern std::atomic<bool> any_interruption;
+
+/// Throws an error that is owed, after a wait for `subject`: a timeline, an owner that work has
+/// named, or with null everything. A release is not the user's wait, and is passed over.
+void throw_interruption(Owner* subject);
+/// Throws if `holder` leads to the cause of an `Interruption`.
+void refuse_interrupted(Owner& holder);
+
+}  // namespace detail
+
+/// Takes a stream's need for a barrier if the command can meet it, and puts the need back unless
+/// `placed` is called.
+class Barrier {
+ public:
+  inline Barrier(std::atomic<bool>& flag, const backend::Command& command) noexcept
+      : flag_(flag),
+        needed_(flag &&
+                (command.as<backend::Launch>() != nullptr ||
+                 command.as<backend::Foreign>() != nullptr) &&
+                flag.exchange(false)) {}
+  Barrier(const Barrier&) = delete;
+  Barrier& operator=(const Barrier&) = delete;
+  inline ~Barrier() {
+    if (needed_) flag_ = true;
+  }
+
+  [[nodiscard]] inline bool needed() const noexcept { return needed_; }
+  inline void placed() noexcept { needed_ = false; }
+
+ private:
+  std::atomic<bool>& flag_;
+  bool needed_;
+};
+
+}  // namespace tenure

@@ -1,3 +1,4 @@
+/// Sources of buffers, and the memory that they keep in reserve.
 module;
 #include <concepts>
 #include <cstddef>
@@ -5,87 +6,12 @@ module;
 export module tenure.device:memory;
 
 import tenure.tensor;
+import :backend.device;
+import :backend.stream;
 import :buffer;
+import :options;
 
 export namespace tenure {
-
-struct MemoryStatistics {
-  /// Given out and not yet returned.
-  std::size_t used_bytes = 0;
-  /// Held from the system, in use or not.
-  std::size_t reserved_bytes = 0;
-  std::size_t peak_reserved_bytes = 0;
-};
-
-struct AllocatorOptions {
-  Place place{};
-  /// `in_order` if it allocates and frees in stream order, `when_idle` if freeing stalls the
-  /// device.
-  Release release = Release::after_use;
-  /// Released after the allocator: its device, or the resource that it draws on.
-  Handle keeps_alive{};
-  /// Its destructor stalls the device, so it too waits until that is idle.
-  bool stalls_when_destroyed = false;
-};
-
-namespace detail {
-
-/// What the built-in plugins and this module keep between them about one allocator.
-struct AllocatorState {
-  Kind buffer_kind;
-  // A pool of Tenure's own sets these in its constructor.
-  bool is_pool = false;
-  /// Whether streams may keep what they drop: see reuse.cppm.
-  bool reuses = false;
-  std::size_t max_bytes = unlimited;
-  /// Set if other processes can map its memory. It gives a new descriptor for an allocation.
-  int (*open_descriptor)(Owner& allocator, void* data) = nullptr;
-};
-
-}  // namespace detail
-
-/// Derive from this to supply memory, and use it through `MemoryResource(make_owner<Mine>(...))`.
-/// It outlives its buffers. It is called on any thread, never in a callback, and never for 0 bytes.
-///
-/// `stream` is null unless the release rule is `in_order`. If not null, it is a native stream that
-/// is not being captured, and the call takes effect in its order.
-class Allocator : public Owner {
- public:
-  /// Memory aligned to 256 bytes. If there is not enough it gives null, or throws `OutOfMemory`.
-  virtual void* allocate(std::size_t bytes, void* stream) = 0;
-  /// With no stream, no work uses the memory any more.
-  virtual void deallocate(void* data, std::size_t bytes, void* stream) = 0;
-  /// Makes an allocation at least `bytes` long where it is; false if there is not enough memory.
-  /// `deallocate` then gets the largest size. Unless overridden it throws `UsageError`.
-  virtual bool grow(void* data, std::size_t bytes);
-  /// Returns unused memory to the system, keeping up to `keep` bytes in all.
-  virtual void trim(std::size_t keep);
-  [[nodiscard]] virtual MemoryStatistics statistics();
-
-  [[nodiscard]] inline Place place() const noexcept { return place_; }
-  /// What `when_idle` waits for: the device that `keeps_alive` is or draws on, or else all devices.
-  [[nodiscard]] const void* domain() const noexcept override;
-
- protected:
-  explicit Allocator(AllocatorOptions options);
-  ~Allocator() override;
-
-  /// For the message when memory runs out: the bytes that the system has free, if known.
-  [[nodiscard]] virtual std::size_t free_bytes();
-
- private:
-  friend class MemoryResource;
-  friend inline detail::Holdings holdings_for(const Allocator& self, MemoryRange given) noexcept {
-    return self.occupied_by(given);
-  }
-  friend inline detail::AllocatorState& state_of(Allocator& self) noexcept { return self.state_; }
-
-  /// What an allocation really takes, for the pending budget. Unless overridden, `given` itself.
-  [[nodiscard]] virtual detail::Holdings occupied_by(MemoryRange given) const noexcept;
-
-  Place place_;
-  detail::AllocatorState state_;
-};
 
 /// A source of buffers. See also `Stream::allocate`.
 class MemoryResource : public Handle {
@@ -116,9 +42,56 @@ class MemoryResource : public Handle {
   friend class Stream;
 
   [[nodiscard]] Allocator& allocator(const char* operation) const;
-  /// In the order of `stream`, if that is not null and the allocator can.
-  [[nodiscard]] Buffer allocate_on(Timeline* stream, std::size_t bytes) const;
-  [[noreturn]] static void give_up(Allocator& source, std::size_t bytes);
 };
 
 }  // namespace tenure
+
+export namespace tenure::detail {
+
+/// Allocates in the order of `stream`, if that is not null and the allocator can.
+[[nodiscard]] Buffer allocate(Allocator& source, backend::Stream* stream, std::size_t bytes);
+
+// A stream caches what it drops for its next allocations. The stream's own order makes that safe,
+// as it does a free in stream order, and the driver need not hear of it. A pool whose traits say
+// `reuses` calls these four, which concern all streams.
+
+/// Frees the cached blocks, in each stream's order.
+void free_cached(Allocator& pool);
+/// Frees the cached blocks at once. Call it first in the pool's destructor.
+void forget_cached(Allocator& pool) noexcept;
+/// Frees the blocks that no work uses and that have been cached since the last call. Returns their
+/// size.
+std::size_t free_expired(Allocator& pool);
+/// The bytes that the pool has given out, and that no buffer has.
+[[nodiscard]] std::size_t idle_bytes(const Allocator& pool);
+
+/// Gives back reserved memory that the program has stopped using. Time is cut into intervals of 5
+/// seconds, and memory that was unused for a whole interval goes. A background thread calls this
+/// function at the end of each interval.
+void expire_unused_memory() noexcept;
+
+/// A second base class for an `Allocator` that keeps memory in reserve.
+class Expiring {
+ public:
+  Expiring(const Expiring&) = delete;
+  Expiring& operator=(const Expiring&) = delete;
+
+ protected:
+  /// `self` is the allocator, which must call `allow_weak_access`.
+  explicit Expiring(Owner& self) noexcept;
+  virtual ~Expiring();
+
+  /// Call it when the reserve may have grown.
+  void schedule_expiry() noexcept;
+
+ private:
+  friend void expire_unused_memory() noexcept;
+
+  /// Ends an interval, and gives back what was unused throughout. If it returns false or throws, it
+  /// is not called again until after `schedule_expiry`.
+  virtual bool expire() = 0;
+
+  Owner& self_;
+};
+
+}  // namespace tenure::detail

@@ -1,21 +1,22 @@
+/// The race check: finding races, describing them, and turning the check on.
 module;
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <cstdint>
-#include <map>
+#include <mutex>
 #include <span>
 #include <string>
-#include <unordered_map>
+#include <unordered_set>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "modules/device/order/tracker.hpp"
+#include "modules/support/paths.hpp"
+#include "modules/support/per_process.hpp"
 #include "modules/support/text.hpp"
 module tenure.device;
 
-import :checker;
+import :ordering;
 
 namespace tenure::detail {
 namespace {
@@ -27,130 +28,124 @@ constexpr std::size_t most_reports = 16;
 /// Nothing tells when a borrowed queue has been destroyed.
 constexpr std::size_t most_borrowed = 4096;
 
-template <class Operation>
-const Operation* operation_of(const Footprint& footprint) noexcept {
-  return footprint.command != nullptr ? std::get_if<Operation>(&footprint.command->operation)
-                                      : nullptr;
-}
-
 /// The uses of memory that `owner` has exported, by way of other libraries' views.
 std::vector<Moment> uses_of_exports(order::Tracker& tracker, Owner& owner) {
   std::vector<Moment> moments;
   const auto [begin, end] = lent_range(owner);
   if (begin >= end) return moments;
-  const order::Access all{.begin = begin, .end = end, .writes = true};
-  for (const order::Use* use : tracker.conflicts(0, all)) {
-    if (use->access.tenant != &owner) moments.push_back(use->moment);
+  const order::ByteAccess all{.begin = begin, .end = end, .writes = true};
+  for (const order::Entry* use : tracker.conflicts(0, all)) {
+    if (use->access.allocation != &owner) moments.push_back(use->moment);
   }
   return moments;
 }
 
-std::string place_of(const order::Access& access) {
+std::string place_of(const order::ByteAccess& access) {
   return access.argument < 0 ? *access.command
                              : text("argument {} of {}", access.argument, *access.command);
 }
 
 }  // namespace
 
-order::Lane Checker::lane_of(backend::Stream& stream) {
-  OrderState& state = state_of(stream).order;
-  if (!lanes_.try_emplace(state.lane, Lane{.stream = &stream, .ordered = state.ordered}).second)
-    return state.lane;
-  state.checked = true;
-  if (state.queue_id == 0) return state.lane;
-  const Moment before = std::exchange(borrowed_[state.queue_id], {.lane = state.lane});
-  tracker_.follow(state.lane, tracker_.knows(before.lane) ? tracker_.now(before.lane) : before);
+order::QueueId Checker::queue_of(OrderedTimeline& stream) {
+  const order::QueueId queue = stream.number();
+  const StreamInfo info{.stream = &stream, .ordered = stream.is_ordered()};
+  if (!queues_.try_emplace(queue, info).second || stream.borrowed_id() == 0) return queue;
+  const Moment before = std::exchange(borrowed_[stream.borrowed_id()], {.queue = queue});
+  tracker_.follow(queue, tracker_.knows(before.queue) ? tracker_.now(before.queue) : before);
   if (borrowed_.size() > most_borrowed) borrowed_.erase(borrowed_.begin());
-  return state.lane;
+  return queue;
 }
 
 Checker::History& Checker::history_of(Owner& owner) {
-  watch(owner);
+  observe(owner);
   return histories_[&owner];
 }
 
 void Checker::keep_latest(std::vector<Moment>& moments, const Moment& moment) {
-  if (const auto known = std::ranges::find(moments, moment.lane, &Moment::lane);
+  if (const auto known = std::ranges::find(moments, moment.queue, &Moment::queue);
       known != moments.end()) {
     if (moment.position >= known->position) *known = moment;
     return;
   }
-  std::erase_if(moments, [this](const Moment& each) { return !lanes_.contains(each.lane); });
+  std::erase_if(moments, [this](const Moment& each) { return !queues_.contains(each.queue); });
   moments.push_back(moment);
 }
 
-void Checker::follow_producers(order::Lane lane, const Owner& owner) {
+void Checker::follow_producers(order::QueueId queue, const Owner& owner) {
   const auto history = histories_.find(&owner);
   if (history == histories_.end()) return;
-  for (const Moment& producer : history->second.producers) tracker_.follow(lane, producer);
+  for (const Moment& producer : history->second.producers) tracker_.follow(queue, producer);
 }
 
-void Checker::command(backend::Stream& stream, order::Position position, const Footprint& footprint,
-                      Reports& reports) {
-  const order::Lane lane = lane_of(stream);
+Moment Checker::command(OrderedTimeline& stream, order::Position position,
+                        const Footprint& footprint, Reports& reports) {
+  const order::QueueId queue = queue_of(stream);
   // The driver orders the replays of one executable.
-  if (footprint.is_replay) follow_uses(stream, *footprint.named().front());
+  const std::span<const backend::Access> named = footprint.command.accesses;
+  if (footprint.command.as<backend::Replay>() != nullptr) follow_uses(stream, *named.front().owner);
   const auto follow_unless_recorded = [&](Owner* owner) {
-    if (std::ranges::count(footprint.recorded(), owner) == 0) follow_producers(lane, *owner);
+    if (std::ranges::count(footprint.recorded(), owner) == 0) follow_producers(queue, *owner);
   };
-  std::ranges::for_each(footprint.named(), follow_unless_recorded);
+  std::ranges::for_each(named, follow_unless_recorded, &backend::Access::owner);
   std::ranges::for_each(footprint.reached(), follow_unless_recorded, &Handle::owner);
 
   // Ordered streams have been made to wait for each other's conflicts.
-  std::span<const order::Access> accesses = footprint.exact();
-  for (const order::Access& span :
-       lanes_.at(lane).ordered ? footprint.spans() : accesses.first(0)) {
-    for (const order::Use* use : tracker_.conflicts(lane, span)) {
-      if (lanes_.at(use->moment.lane).ordered) tracker_.follow(lane, use->moment);
+  std::span<const order::ByteAccess> accesses = footprint.exact();
+  for (const order::ByteAccess& span :
+       queues_.at(queue).ordered ? footprint.spans() : accesses.first(0)) {
+    for (const order::Entry* use : tracker_.conflicts(queue, span)) {
+      if (queues_.at(use->moment.queue).ordered) tracker_.follow(queue, use->moment);
     }
   }
-  for (const order::Access& access : accesses) {
-    watch(*static_cast<Owner*>(access.tenant));
-    for (const order::Use* use : tracker_.conflicts(lane, access)) {
-      if (reports.size() < most_reports) reports.push_back(describe(lane, access, *use));
+  for (const order::ByteAccess& access : accesses) {
+    observe(*static_cast<Owner*>(access.allocation));
+    for (const order::Entry* use : tracker_.conflicts(queue, access)) {
+      if (reports.size() < most_reports) reports.push_back(describe(queue, access, *use));
     }
   }
 
   // Such a source has been read when the call returns.
-  const auto* copy = operation_of<backend::Copy>(footprint);
+  const auto* copy = footprint.command.as<backend::Copy>();
   if (copy != nullptr && copy->reads_at_once) {
-    std::vector<order::Access> queued(accesses.begin(), accesses.end());
-    std::erase_if(queued, [&](const order::Access& each) {
+    std::vector<order::ByteAccess> queued(accesses.begin(), accesses.end());
+    std::erase_if(queued, [&](const order::ByteAccess& each) {
       return !each.writes && each.begin == reinterpret_cast<order::Address>(copy->from);
     });
-    tracker_.record(lane, position, queued);
+    tracker_.record(queue, position, queued);
   } else {
-    tracker_.record(lane, position, accesses);
+    tracker_.record(queue, position, accesses);
   }
-  const Moment now = tracker_.now(lane);
-  for (Owner* owner : footprint.named()) keep_latest(history_of(*owner).uses, now);
+  const Moment now = tracker_.now(queue);
+  for (const backend::Access& access : named) keep_latest(history_of(*access.owner).uses, now);
   for (const Handle& held : footprint.reached()) keep_latest(history_of(*held.owner()).uses, now);
   for (Owner* event : footprint.recorded()) history_of(*event).producers = {now};
+  return now;
 }
 
-void Checker::host_access(const order::Access& access, Reports& reports) {
-  for (const order::Use* use : tracker_.conflicts(0, access)) {
+void Checker::host_access(const order::ByteAccess& access, Reports& reports) {
+  for (const order::Entry* use : tracker_.conflicts(0, access)) {
     if (reports.size() < most_reports) reports.push_back(describe(0, access, *use));
   }
 }
 
-void Checker::produce(backend::Stream& stream, Owner& product) {
-  keep_latest(history_of(product).producers, tracker_.now(lane_of(stream)));
+void Checker::produce(OrderedTimeline& stream, Owner& product) {
+  keep_latest(history_of(product).producers, tracker_.now(queue_of(stream)));
 }
 
-void Checker::follow_uses(backend::Stream& stream, Owner& owner) {
-  const order::Lane lane = lane_of(stream);
-  for (const Moment& use : history_of(owner).uses) tracker_.follow(lane, use);
-  for (const Moment& use : uses_of_exports(tracker_, owner)) tracker_.follow(lane, use);
+void Checker::follow_uses(OrderedTimeline& stream, Owner& owner) {
+  const order::QueueId queue = queue_of(stream);
+  for (const Moment& use : history_of(owner).uses) tracker_.follow(queue, use);
+  for (const Moment& use : uses_of_exports(tracker_, owner)) tracker_.follow(queue, use);
 }
 
-std::vector<Moment> Checker::awaited(Watcher::Wait what, Owner* subject) {
-  if (what == Watcher::Wait::everything) return tracker_.now();
-  if (what == Watcher::Wait::timeline) {
-    return {tracker_.now(lane_of(static_cast<backend::Stream&>(*subject)))};
+std::vector<Moment> Checker::awaited(Observer::Wait what, Owner* subject) {
+  if (what == Observer::Wait::everything) return tracker_.now();
+  if (what == Observer::Wait::timeline) {
+    return {tracker_.now(queue_of(static_cast<OrderedTimeline&>(*subject)))};
   }
   const History& history = history_of(*subject);
-  if (what == Watcher::Wait::producers) return history.producers;
+  if (what == Observer::Wait::producers) return history.producers;
   std::vector<Moment> moments = uses_of_exports(tracker_, *subject);
   moments.insert(moments.end(), history.producers.begin(), history.producers.end());
   moments.insert(moments.end(), history.uses.begin(), history.uses.end());
@@ -170,58 +165,127 @@ void Checker::released(Owner& owner, std::span<Owner* const> heirs) {
   }
 }
 
-void Checker::closed(backend::Stream& stream) noexcept {
-  const auto lane = lanes_.find(state_of(stream).order.lane);
-  if (lane == lanes_.end()) return;
-  lane->second.label = label_of(stream);
-  lane->second.stream = nullptr;
-  if (const auto queue = borrowed_.find(state_of(stream).order.queue_id);
-      queue != borrowed_.end() && queue->second.lane == lane->first) {
-    queue->second = tracker_.now(lane->first);
+void Checker::closed(OrderedTimeline& stream) noexcept {
+  const auto queue = queues_.find(stream.number());
+  if (queue == queues_.end()) return;
+  queue->second.label = label_of(stream);
+  queue->second.stream = nullptr;
+  if (const auto borrowed = borrowed_.find(stream.borrowed_id());
+      borrowed != borrowed_.end() && borrowed->second.queue == queue->first) {
+    borrowed->second = tracker_.now(queue->first);
   }
-  tracker_.close(lane->first);
-  if (!tracker_.knows(lane->first)) lanes_.erase(lane);
+  tracker_.close(queue->first);
+  if (!tracker_.knows(queue->first)) queues_.erase(queue);
   if (++closings_ % order::Tracker::most_closed != 0) return;
-  std::erase_if(lanes_, [this](const auto& each) {
+  std::erase_if(queues_, [this](const auto& each) {
     return each.second.stream == nullptr && !tracker_.knows(each.first);
   });
 }
 
-std::string Checker::label_of_lane(order::Lane lane) const {
-  const Lane& known = lanes_.at(lane);
+std::string Checker::label_of_queue(order::QueueId queue) const {
+  const StreamInfo& known = queues_.at(queue);
   return known.stream != nullptr ? label_of(*known.stream) : known.label;
 }
 
-/// Lane zero is the host.
-Report Checker::describe(order::Lane lane, const order::Access& later,
-                         const order::Use& earlier) const {
-  const auto name = [this](order::Lane of) {
-    const std::string label = label_of_lane(of);
+/// Queue zero is the host.
+Report Checker::describe(order::QueueId queue, const order::ByteAccess& later,
+                         const order::Entry& earlier) const {
+  const auto name = [this](order::QueueId of) {
+    const std::string label = label_of_queue(of);
     return label.empty() ? text("stream {}", of) : text("stream '{}'", label);
   };
-  const order::Access& first = earlier.access;
-  const std::string other = name(earlier.moment.lane);
+  const order::ByteAccess& first = earlier.access;
+  const std::string other = name(earlier.moment.queue);
   const order::Address begin = std::max(later.begin, first.begin);
-  std::string memory = label_of(*static_cast<Owner*>(later.tenant));
-  if (memory.empty()) memory = label_of(*static_cast<Owner*>(first.tenant));
+  std::string memory = label_of(*static_cast<Owner*>(later.allocation));
+  if (memory.empty()) memory = label_of(*static_cast<Owner*>(first.allocation));
   const std::string bytes = text(
       "{}{} bytes at {:#x}{}", later.lattice || first.lattice ? "some of the " : "",
       std::min(later.end, first.end) - begin, begin, memory.empty() ? "" : " of '" + memory + "'");
   const std::string before =
       text("{} on {} {}", place_of(first), other, first.writes ? "writes" : "reads");
   const std::string first_place =
-      place_of(first) + '\n' + label_of_lane(earlier.moment.lane) + '\n';
-  if (lane == 0) {
+      place_of(first) + '\n' + label_of_queue(earlier.moment.queue) + '\n';
+  if (queue == 0) {
     return {first_place + (later.writes ? "host write" : "host read"),
             text("the host {} {}, which {}, and has not waited for that; synchronize {} first{}",
                  later.writes ? "may write" : "reads", bytes, before, other,
                  later.writes && !first.writes ? ", or ask for const values" : "")};
   }
-  return {first_place + place_of(later) + '\n' + label_of_lane(lane),
+  return {first_place + place_of(later) + '\n' + label_of_queue(queue),
           text("{} on {} {} {}, which {}, and nothing orders the two; make {} wait for {} between "
                "them, or make both ordered",
-               place_of(later), name(lane), later.writes ? "writes" : "reads", bytes, before,
-               name(lane), other)};
+               place_of(later), name(queue), later.writes ? "writes" : "reads", bytes, before,
+               name(queue), other)};
 }
 
 }  // namespace tenure::detail
+
+namespace tenure {
+namespace detail {
+namespace {
+
+struct State {
+  Mutex<Lock::order> mutex;
+  Checker checker;
+  std::unordered_set<std::string> reported;
+};
+
+State& state() { return support::per_process<State>(); }
+
+void check_host_access(Owner& owner, MemoryRange memory, bool writes) {
+  if (memory.bytes == 0 || is_called_back()) return;
+  const auto begin = reinterpret_cast<order::Address>(memory.address);
+  Reports reports;
+  LockedChecker()->host_access(
+      {.begin = begin, .end = begin + memory.bytes, .allocation = &owner, .writes = writes},
+      reports);
+  deliver(reports);
+}
+
+[[maybe_unused]] const bool read_environment = [] {
+  const std::string asked = support::environment("TENURE_CHECK");
+  return !asked.empty() && asked != "0" && check_races(true);
+}();
+
+}  // namespace
+
+constinit std::atomic<bool> checking{false};
+
+LockedChecker::LockedChecker() : lock_(state().mutex) {}
+Checker* LockedChecker::operator->() const noexcept { return &state().checker; }
+
+void deliver(const Reports& reports) {
+  for (const Report& report : reports) {
+    if (const std::scoped_lock lock(state().mutex); !state().reported.insert(report.places).second)
+      continue;
+    try {
+      throw Error("check: " + report.message);
+    } catch (const Error&) {
+      report_current_exception();
+    }
+  }
+}
+
+void report_empty_handle(const char* operation) {
+  if (!checking) return;
+  const std::string message =
+      text("{}: a handle is empty, so it retains nothing; was it moved from?", operation);
+  deliver({{message, message}});
+}
+
+}  // namespace detail
+
+bool check_races(bool on) {
+  if (on) detail::start_observing();
+  detail::State& state = detail::state();
+  const std::scoped_lock lock(state.mutex);
+  if (detail::checking == on) return on;
+  // While the check is off it hears of no release, so it must begin afresh.
+  state.checker = {};
+  state.reported.clear();
+  detail::host_access_check = on ? detail::check_host_access : nullptr;
+  return detail::checking.exchange(on);
+}
+
+}  // namespace tenure

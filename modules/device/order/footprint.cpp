@@ -1,57 +1,33 @@
 module;
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
-#include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <memory>
 #include <memory_resource>
-#include <mutex>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
-#include "modules/device/order/access.hpp"
+#include "modules/device/order/log.hpp"
 module tenure.device;
 
-import :footprint;
+import :ordering;
 
 namespace tenure::detail {
 namespace {
 
 using Title = std::shared_ptr<const std::string>;
 
-Kind mark_kind() {
-  static const Kind kind("marked", {.release = Release::at_drop});
-  return kind;
-}
-
-/// What `reads` and `writes` make of a handle.
-class Mark final : public Owner {
- public:
-  Mark(Handle memory, Extent marked, const Layout* gaps)
-      : Owner(mark_kind(), std::move(memory)),
-        extent(marked),
-        layout(marked.sparse ? std::optional(*gaps) : std::nullopt) {}
-
-  [[nodiscard]] Owner& memory() const noexcept { return *origin(); }
-
-  const Extent extent;
-  const std::optional<Layout> layout;
-};
-
 bool ends_at_drop(const Owner& owner) noexcept {
   return owner.kind().options().release == Release::at_drop;
 }
 
 const Title& title_of(const backend::Command& command) {
-  if (const auto* launch = std::get_if<backend::Launch>(&command.operation)) {
-    return launch->kernel->description().facts->title;
+  if (const auto* launch = command.as<backend::Launch>()) {
+    return launch->kernel->description().title;
   }
   // In the order of the variant.
   static const auto* const titles = [] {
@@ -65,16 +41,9 @@ const Title& title_of(const backend::Command& command) {
   return (*titles)[command.operation.index()];
 }
 
-Mode mode_of(const backend::Kernel& kernel, std::size_t index) {
-  const std::vector<Parameter>& parameters = kernel.description().parameters;
-  const bool is_const = !parameters.empty() && parameters[index].form != Parameter::Form::value &&
-                        !parameters[index].writes;
-  return is_const ? Mode::reads : Mode::writes;
-}
-
 bool uses_variables(const backend::Kernel& kernel) noexcept {
-  const KernelFacts& facts = *kernel.description().facts;
-  return !facts.variables.empty() || (facts.library && facts.library->has_globals);
+  const backend::Kernel::Description& code = kernel.description();
+  return !code.variables.empty() || (code.library && code.library->has_globals());
 }
 
 bool covers(MemoryRange whole, MemoryRange part) noexcept {
@@ -98,112 +67,92 @@ std::shared_ptr<const order::Lattice> lattice_of(const Layout& layout) {
 
 }  // namespace
 
-Handle mark(Handle memory, Extent extent, const Layout* layout) {
-  return memory ? Handle(make_owner<Mark>(std::move(memory), extent, layout)) : Handle();
-}
-
 Anchored::~Anchored() = default;
 
-Footprint::Footprint(const backend::Command& given, bool exact)
-    : command(&given), is_exact(exact), named_(given.uses) {
+Footprint::Footprint(const backend::Command& given, bool exact) : command(given), is_exact(exact) {
   spans_.reserve(usual_uses);
-  if (exact) title_ = title_of(given);
-  const auto* launch = std::get_if<backend::Launch>(&given.operation);
-  const backend::Kernel* kernel = launch != nullptr ? launch->kernel : nullptr;
-  if (kernel != nullptr) begin_launch(*kernel);
-  for_each_extent(given,
-                  [this, kernel](std::size_t index, const Extent& extent, const Layout* layout) {
-                    add(*named_[index], extent, layout, kernel);
-                  });
-  end_launch();
-}
-
-Footprint::Footprint(Owner& executable, std::span<const NodeUse> uses, bool exact)
-    : is_exact(exact), is_replay(true), only_named_(&executable), named_(&only_named_, 1) {
-  const std::string label = exact ? label_of(executable) : "";
-  const std::string replay = label.empty() ? "a replay" : "the replay of '" + label + "'";
-  const backend::Kernel* last = nullptr;
-  for (const NodeUse& use : uses) {
-    const auto* kernel = static_cast<const backend::Kernel*>(use.kernel.owner());
-    // A launch's first use is its kernel.
-    const bool begins_launch = use.owner.owner() == kernel && use.extent.mode == Mode::nothing;
-    if (begins_launch || kernel != last) end_launch();
-    if (exact && (kernel != last || !title_)) {
-      title_ = std::make_shared<std::string>(
-          kernel != nullptr ? *kernel->description().facts->title + " in " + replay : replay);
-    }
-    if (begins_launch) begin_launch(*kernel);
-    last = kernel;
-    if (exact) reached_.push_back(use.owner);
-    add(*use.owner.owner(), use.extent, nullptr, kernel);
-  }
-  end_launch();
-}
-
-Footprint::Footprint(const Tensor& tensor, bool exact)
-    : is_exact(exact), only_named_(tensor.owner()), named_(&only_named_, 1) {
-  add_range(*tensor.owner(), extent_of(tensor, tensor.is_read_only() ? Mode::reads : Mode::writes),
-            nullptr);
-  exact_.clear();
-}
-
-void Footprint::add(Owner& owner, Extent extent, const Layout* layout,
-                    const backend::Kernel* kernel) {
-  if (extent.mode == Mode::nothing) return;
-  if (extent.mode == Mode::records_event) {
-    if (is_exact) recorded_.push_back(&owner);
+  if (const auto* replay = command.as<backend::Replay>()) {
+    add_nodes(*replay->graph);
     return;
   }
-  if (extent.whole) return add_held(owner, extent, false);
+  if (exact) title_ = title_of(command);
+  const auto* launch = command.as<backend::Launch>();
+  add_all(launch != nullptr ? launch->kernel : nullptr, command.accesses);
+}
+
+void Footprint::add_nodes(const backend::Launchable& graph) {
+  const std::string label = is_exact ? label_of(*command.accesses.front().owner) : "";
+  const std::string replay = label.empty() ? "a replay" : "the replay of '" + label + "'";
+  backend::GraphAccesses all = graph.accesses();
+  reached_ = std::move(all.owners);
+  std::span<const backend::Access> rest = all.accesses;
+  for (const auto [kernel, count] : all.nodes) {
+    if (is_exact) {
+      title_ = std::make_shared<std::string>(
+          kernel != nullptr ? *kernel->description().title + " in " + replay : replay);
+    }
+    add_all(kernel, rest.first(count));
+    rest = rest.subspan(count);
+  }
+}
+
+void Footprint::add_all(const backend::Kernel* kernel, std::span<const backend::Access> accesses) {
+  if (kernel != nullptr && uses_variables(*kernel)) launched_ = kernel;
+  for (const backend::Access& access : accesses) add(access);
+  if (launched_ == nullptr) return;
+  add_variables(*launched_, !writes_no_variable_, said_reads_);
+  launched_ = nullptr;
+  writes_no_variable_ = false;
+  said_reads_.clear();
+}
+
+void Footprint::add(const backend::Access& access) {
+  const Extent& extent = access.extent;
+  if (extent.mode == Mode::none) return;
+  if (extent.mode == Mode::records_event) {
+    if (is_exact) recorded_.push_back(access.owner);
+    return;
+  }
+  if (extent.whole) return add_held(*access.owner, extent, false);
   // What an argument keeps alive may be what its pointers lead to, whatever its own type is.
-  if (keeps_others(owner)) add_held(owner, extent, true);
-  if (extent.mode == Mode::reads && launched_ != nullptr)
+  if (keeps_others(*access.owner)) add_held(*access.owner, extent, true);
+  if (extent.mode == Mode::reads && !extent.inferred && launched_ != nullptr) {
     said_reads_.push_back({extent.begin, extent.bytes});
-  if (extent.mode == Mode::unsaid && extent.typed) extent.mode = mode_of(*kernel, extent.argument);
-  add_range(owner, extent, layout);
+  }
+  add_range(*access.owner, extent, access.layout);
 }
 
 void Footprint::add_range(Owner& owner, const Extent& extent, const Layout* layout) {
   if (extent.bytes == 0) return;
-  Owner& tenant = ends_at_drop(owner) ? lasting_holder(owner, extent.begin) : owner;
+  Owner& allocation = ends_at_drop(owner) ? lasting_holder(owner, extent.begin) : owner;
   const auto begin = reinterpret_cast<order::Address>(extent.begin);
-  const order::Access& span =
-      spans_.emplace_back(order::Access{.begin = begin,
-                                        .end = begin + extent.bytes,
-                                        .tenant = &tenant,
-                                        .writes = extent.mode != Mode::reads});
+  const order::ByteAccess& span =
+      spans_.emplace_back(order::ByteAccess{.begin = begin,
+                                            .end = begin + extent.bytes,
+                                            .allocation = &allocation,
+                                            .writes = extent.mode != Mode::reads});
   // A graph keeps no layouts.
-  if (!is_exact || (extent.sparse && layout == nullptr)) return;
-  order::Access& access = exact_.emplace_back(span);
+  if (!is_exact || extent.unchecked || (extent.sparse && layout == nullptr)) return;
+  order::ByteAccess& access = exact_.emplace_back(span);
   if (extent.sparse) access.lattice = lattice_of(*layout);
   access.argument = extent.argument;
   access.command = title_;
   if (const auto* import = dynamic_cast<const Anchored*>(&owner);
       import != nullptr && import->anchor) {
-    access.tenant = import->anchor.owner();
-    access.sole_tenant = true;
+    access.allocation = import->anchor.owner();
+    access.exclusive = true;
   }
 }
 
-/// A use is forgotten with its tenant, so a group cannot be that: it may go while the work runs. Of
-/// what it holds, this gives the owner of `address` or, if none says so, any that lasts.
+/// An access is forgotten when its allocation is released, so a group cannot stand for one: the
+/// group may go while the work runs. Of what `owner` holds, this returns the owner of `address` or,
+/// if no owner claims the address, any owner that lasts.
 Owner& Footprint::lasting_holder(Owner& owner, const void* address) {
   Owner* found = &owner;
-  std::set<const Owner*> seen;
-  std::size_t next = reached_.size();
-  for (reached_.push_back(Handle::share(owner)); next < reached_.size(); ++next) {
-    Owner& each = *reached_[next].owner();
-    if (ends_at_drop(each)) {
-      for_each_edge(each, [&](Owner& held) {
-        if (seen.insert(&held).second) reached_.push_back(Handle::share(held));
-      });
-      continue;
-    }
-    const MemoryRange memory = each.memory_range();
-    if (reinterpret_cast<order::Address>(address) -
-            reinterpret_cast<order::Address>(memory.address) <
-        memory.bytes)
-      return each;
+  for (Handle& held : walk_edges(std::span<Owner* const>(&found, 1), ends_at_drop)) {
+    Owner& each = *reached_.emplace_back(std::move(held)).owner();
+    if (ends_at_drop(each)) continue;
+    if (covers(each.memory_range(), {address, 1})) return each;
     if (found == &owner) found = &each;
   }
   return *found;
@@ -212,7 +161,7 @@ Owner& Footprint::lasting_holder(Owner& owner, const void* address) {
 /// An owner that has memory stands for that. Any other, such as a group, stands for what it holds.
 void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
   std::vector<std::pair<Owner*, Mode>> open;
-  Mode mode = extent.mode;
+  Mode mode = extent.inferred ? Mode::unknown : extent.mode;
   const std::function<void(Owner&)> reach = [&](Owner& next) {
     if (!seen_.emplace(&next, mode).second) return;
     reached_.push_back(Handle::share(next));
@@ -221,7 +170,7 @@ void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
   only_kept ? for_each_kept(owner, reach) : reach(owner);
   const auto add_memory = [&](Owner& holder, MemoryRange memory) {
     Extent all = extent_at(memory.address, memory.bytes, mode);
-    all.sparse = extent.whole && extent.sparse;
+    all.unchecked = extent.unchecked;
     all.argument = extent.argument;
     add_range(holder, all, nullptr);
   };
@@ -232,8 +181,8 @@ void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
     if (const auto* marked = dynamic_cast<const Mark*>(&next)) {
       Extent inner = marked->extent;
       inner.argument = extent.argument;
-      inner.mode = mode = inner.mode == Mode::unsaid ? mode : inner.mode;
-      if (mode == Mode::nothing) continue;
+      inner.mode = mode = inner.mode == Mode::unknown ? mode : inner.mode;
+      if (mode == Mode::none) continue;
       if (inner.whole) {
         reach(marked->memory());
         continue;
@@ -250,27 +199,15 @@ void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
     } else {
       if (const auto* kernel = dynamic_cast<const backend::Kernel*>(&next))
         add_held_kernel(*kernel, mode);
-      for_each_adopted(next, [&](MemoryRange adopted) { add_memory(next, adopted); });
+      for (const MemoryRange adopted : adopted_memory(next)) add_memory(next, adopted);
       for_each_edge(next, reach);
     }
   }
 }
 
-void Footprint::begin_launch(const backend::Kernel& kernel) noexcept {
-  if (uses_variables(kernel)) launched_ = &kernel;
-}
-
-void Footprint::end_launch() {
-  if (launched_ == nullptr) return;
-  add_variables(*launched_, !writes_no_variable_, said_reads_);
-  launched_ = nullptr;
-  writes_no_variable_ = false;
-  said_reads_.clear();
-}
-
 void Footprint::add_held_kernel(const backend::Kernel& kernel, Mode mode) {
-  // A typed kernel and the plain one share their facts.
-  if (launched_ != nullptr && launched_->description().facts == kernel.description().facts) {
+  // A typed kernel and the plain one are the same function.
+  if (launched_ != nullptr && launched_->description().function == kernel.description().function) {
     writes_no_variable_ |= mode == Mode::reads;
   } else if (uses_variables(kernel)) {
     add_variables(kernel, mode != Mode::reads, {});
@@ -279,23 +216,21 @@ void Footprint::add_held_kernel(const backend::Kernel& kernel, Mode mode) {
 
 void Footprint::add_variables(const backend::Kernel& kernel, bool may_write,
                               std::span<const MemoryRange> only_read) {
-  const KernelFacts& facts = *kernel.description().facts;
-  LibraryFacts& library = *facts.library;
-  Owner& tenant =
-      library.library != nullptr ? *library.library : const_cast<backend::Kernel&>(kernel);
+  const backend::Kernel::Description& code = kernel.description();
+  Owner* library = code.library->library();
+  Owner& allocation = library != nullptr ? *library : const_cast<backend::Kernel&>(kernel);
   const auto add_variable = [&](MemoryRange variable, bool written) {
     if (variable.bytes == 0) return;
     // The write is only assumed, so the race check is told of a read.
-    add_range(tenant, extent_at(variable.address, variable.bytes, Mode::reads), nullptr);
+    add_range(allocation, extent_at(variable.address, variable.bytes, Mode::reads), nullptr);
     spans_.back().writes = written && std::ranges::none_of(only_read, [&](MemoryRange said) {
                              return covers(said, variable);
                            });
   };
-  for (const MemoryRange variable : facts.variables) add_variable(variable, may_write);
-  const std::scoped_lock lock(library.mutex);
-  for (const auto& [variable, tracked] : library.globals) {
+  for (const MemoryRange variable : code.variables) add_variable(variable, may_write);
+  for (const auto& [variable, tracked] : code.library->globals()) {
     // Any kernel may read a constant, and one whose code is unknown may write anything.
-    if (!tracked || !facts.surveyed) add_variable(variable, may_write && !facts.surveyed);
+    if (!tracked || !code.surveyed) add_variable(variable, may_write && !code.surveyed);
   }
 }
 

@@ -1,10 +1,31 @@
-#include "modules/device/order/log.hpp"
-
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <utility>
 
+#include "modules/device/order/log.hpp"
+#include "modules/support/sum_search.hpp"
+
 namespace tenure::order {
+
+bool conflict(const ByteAccess& a, const ByteAccess& b) {
+  if (!(a.writes || b.writes) || a.begin >= b.end || b.begin >= a.end) return false;
+  if (a.exclusive && b.exclusive && a.allocation != b.allocation) return false;
+  if (!a.lattice && !b.lattice) return true;
+  // Two layouts overlap if steps up from one's lowest byte meet steps down from the other's
+  // highest.
+  std::map<std::int64_t, std::int64_t> times_by_step;
+  for (const ByteAccess* each : {&a, &b}) {
+    const auto span = static_cast<std::int64_t>(each->end - each->begin);
+    times_by_step[1] += (each->lattice ? each->lattice->element_bytes : span) - 1;
+    if (!each->lattice) continue;
+    for (const Lattice::Axis axis : each->lattice->axes)
+      times_by_step[axis.step] += axis.extent - 1;
+  }
+  times_by_step.erase(0);
+  return support::SumSearch(times_by_step)
+      .may_reach(static_cast<std::int64_t>(b.end - 1 - a.begin));
+}
 
 auto Log::first_dense(Address address) const noexcept {
   auto entry = dense_.upper_bound(address);
@@ -16,13 +37,13 @@ auto Log::first_sparse(Address address) const noexcept {
   return sparse_.lower_bound(address - std::min<Address>(address, widest_sparse_));
 }
 
-bool Log::add(const Access& access, const Moment& moment) {
+bool Log::add(const ByteAccess& access, const Moment& moment) {
   if (access.lattice) return add_sparse(access, moment);
   // A loop uses the same ranges again, which needs no allocation.
   if (const auto same = dense_.find(access.begin);
       same != dense_.end() && same->second->access.end == access.end) {
-    Use& use = *same->second;
-    const bool moved_in = use.access.tenant != access.tenant;
+    Entry& use = *same->second;
+    const bool moved_in = use.access.allocation != access.allocation;
     use.access = access;
     use.moment = moment;
     by_time_.splice(by_time_.end(), by_time_, same->second);
@@ -33,15 +54,15 @@ bool Log::add(const Access& access, const Moment& moment) {
   return true;
 }
 
-void Log::insert(Uses::iterator next, const Use& use) {
-  const Access& access = use.access;
-  Uses made{use};
-  index_.insert(access.begin, access.end, lane_);
+void Log::insert(Entries::iterator next, const Entry& use) {
+  const ByteAccess& access = use.access;
+  Entries made{use};
+  index_.insert(access.begin, access.end, queue_);
   try {
     access.lattice ? (void)sparse_.emplace(access.begin, made.begin())
                    : (void)dense_.emplace(access.begin, made.begin());
   } catch (...) {
-    index_.erase(access.begin, access.end, lane_);
+    index_.erase(access.begin, access.end, queue_);
     throw;
   }
   by_time_.splice(next, made);
@@ -49,22 +70,22 @@ void Log::insert(Uses::iterator next, const Use& use) {
 
 void Log::erase_bytes(Address begin, Address end) {
   for (auto entry = first_dense(begin); entry != dense_.end() && entry->first < end;) {
-    const Uses::iterator old = (entry++)->second;
+    const Entries::iterator old = (entry++)->second;
     if (old->access.end > end) {
-      Use rest = *old;
+      Entry rest = *old;
       rest.access.begin = end;
       insert(old, rest);
     }
     if (old->access.begin < begin) {
-      index_.insert(old->access.begin, begin, lane_);
-      index_.erase(old->access.begin, std::exchange(old->access.end, begin), lane_);
+      index_.insert(old->access.begin, begin, queue_);
+      index_.erase(old->access.begin, std::exchange(old->access.end, begin), queue_);
     } else {
       erase(old);
     }
   }
 }
 
-bool Log::add_sparse(const Access& access, const Moment& moment) {
+bool Log::add_sparse(const ByteAccess& access, const Moment& moment) {
   for (auto [entry, end] = sparse_.equal_range(access.begin); entry != end; ++entry) {
     if (*entry->second->access.lattice != *access.lattice) continue;
     erase(entry->second);
@@ -75,9 +96,9 @@ bool Log::add_sparse(const Access& access, const Moment& moment) {
   return true;
 }
 
-void Log::find(const Access& access, Position known, std::vector<const Use*>& found) const {
+void Log::find(const ByteAccess& access, Position known, std::vector<const Entry*>& found) const {
   if (last() <= known) return;
-  const auto consider = [&](const Use& use) {
+  const auto consider = [&](const Entry& use) {
     if (use.moment.position > known && conflict(use.access, access)) found.push_back(&use);
   };
   const auto is_near = [&](const auto& index, auto entry) {
@@ -101,7 +122,7 @@ void Log::find(const Access& access, Position known, std::vector<const Use*>& fo
   for (auto entry = sparse; is_near(sparse_, entry); ++entry) consider(*entry->second);
 }
 
-void Log::erase(Uses::iterator use) noexcept {
+void Log::erase(Entries::iterator use) noexcept {
   if (use->access.lattice) {
     const auto [first, end] = sparse_.equal_range(use->access.begin);
     sparse_.erase(
@@ -110,7 +131,7 @@ void Log::erase(Uses::iterator use) noexcept {
   } else {
     dense_.erase(use->access.begin);
   }
-  index_.erase(use->access.begin, use->access.end, lane_);
+  index_.erase(use->access.begin, use->access.end, queue_);
   by_time_.erase(use);
 }
 
@@ -123,10 +144,11 @@ Moment Log::erase_through(Position position) noexcept {
   return latest;
 }
 
-void Log::erase_tenant(const void* tenant, Address begin, Address end) noexcept {
+void Log::erase_allocation(const void* allocation, Address begin, Address end) noexcept {
   const auto sweep = [&](const auto& index) {
     for (auto entry = index.lower_bound(begin); entry != index.end() && entry->first < end;) {
-      if (const Uses::iterator use = (entry++)->second; use->access.tenant == tenant) erase(use);
+      if (const Entries::iterator use = (entry++)->second; use->access.allocation == allocation)
+        erase(use);
     }
   };
   sweep(dense_);

@@ -1,62 +1,191 @@
+/// What streams and captures use to order and check a command.
 module;
-#include <atomic>
+#include <array>
+#include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
+#include <set>
 #include <span>
+#include <string>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "modules/device/order/tracker.hpp"
 module tenure.device:ordering;
 
 import tenure.tensor;
-import :backend.stream;
-import :checker;
-import :event;
-import :footprint;
+import :arguments;
+import :code;
+import :command;
+import :order;
 
 namespace tenure::detail {
 
-void forget_order_of(Owner& owner) noexcept;
-/// Of one stream and of the work that it has waited for, or with null of all streams.
-void forget_finished_uses(backend::Stream* only) noexcept;
-/// Makes later work on `stream` wait for `point`, which is of a stream of the other sort: the
-/// host's for a GPU's, or the reverse. If that work fails, so does `stream`.
-void wait_across(backend::Stream& stream, const Point& point, backend::Device& producer);
-
-/// The order within one capture. Nothing runs there, so a wait is an event, which becomes an edge.
-class CaptureOrder : public std::enable_shared_from_this<CaptureOrder> {
+/// All the bytes that one command uses. A command's accesses name owners, and the footprint adds
+/// what those lead to: a group's members, kept memory, a kernel's variables and a graph's nodes.
+class Footprint {
  public:
-  /// Draws `stream` into any capture whose work the footprint conflicts with. True if there is one.
-  static bool draw_in(backend::Stream& stream, const Footprint& footprint);
+  /// With `exact`, the footprint also has what only the race check needs.
+  Footprint(const backend::Command& given, bool exact);
 
-  /// For a stream that is in it. False, with nothing done, if it has ended.
-  bool submit(backend::Stream& stream, const Footprint& footprint, const Attempt& attempt);
-  /// The same for a command that has just drawn its stream in.
-  void joined(backend::Stream& stream, const Footprint& footprint);
-  void produce(backend::Stream& stream, Owner& product);
-  void end(backend::Stream* origin);
+  /// Each access from its lowest byte to its highest.
+  [[nodiscard]] inline std::span<const order::ByteAccess> spans() const noexcept { return spans_; }
+  /// The accesses that are known well enough to be checked, with their layouts and names.
+  [[nodiscard]] inline std::span<const order::ByteAccess> exact() const noexcept { return exact_; }
+  /// The owners that the command reaches through groups and the like.
+  [[nodiscard]] inline std::span<const Handle> reached() const noexcept { return reached_; }
+  /// The events that the command records.
+  [[nodiscard]] inline std::span<Owner* const> recorded() const noexcept { return recorded_; }
+
+  const backend::Command& command;
+  const bool is_exact;
 
  private:
-  /// One ordered stream.
-  struct Lane {
-    backend::Stream* stream;
-    /// Recorded behind each of its commands that use memory, in order.
-    std::vector<Event> marks{};
+  void add_nodes(const backend::Launchable& graph);
+  /// `kernel` is null unless the accesses are a launch's.
+  void add_all(const backend::Kernel* kernel, std::span<const backend::Access> accesses);
+  void add(const backend::Access& access);
+  void add_range(Owner& owner, const Extent& extent, const Layout* layout);
+  Owner& lasting_holder(Owner& owner, const void* address);
+  void add_held(Owner& owner, Extent extent, bool only_kept);
+  void add_held_kernel(const backend::Kernel& kernel, Mode mode);
+  void add_variables(const backend::Kernel& kernel, bool may_write,
+                     std::span<const MemoryRange> only_read);
+
+  std::shared_ptr<const std::string> title_;
+  std::vector<Handle> reached_;
+  std::vector<Owner*> recorded_;
+  std::set<std::pair<const Owner*, Mode>> seen_;
+  /// A usual command allocates nothing. GCC refuses Boost's small vector in a partition.
+  static constexpr std::size_t usual_uses = 16;
+  alignas(order::ByteAccess) std::array<std::byte, usual_uses * sizeof(order::ByteAccess)> room_;
+  std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
+  std::pmr::vector<order::ByteAccess> spans_{&arena_};
+  std::vector<order::ByteAccess> exact_;
+
+  // The rest describes the launch that is being added, if its kernel uses variables.
+
+  const backend::Kernel* launched_ = nullptr;
+  /// `reads` has named the kernel itself.
+  bool writes_no_variable_ = false;
+  /// The memory that `reads` has named.
+  std::vector<MemoryRange> said_reads_;
+};
+
+struct Report {
+  /// Equal for two reports about one pair of places in the program.
+  std::string places;
+  std::string message;
+};
+using Reports = std::vector<Report>;
+
+/// Gives each report to the error handler, unless it has had one about those places. Hold no lock.
+void deliver(const Reports& reports);
+
+/// The race check of the running streams, or of one capture. It has no lock of its own.
+class Checker {
+ public:
+  /// Adds a command's races to `reports`, remembers the command, and returns its end.
+  order::Moment command(OrderedTimeline& stream, order::Position position,
+                        const Footprint& footprint, Reports& reports);
+  void host_access(const order::ByteAccess& access, Reports& reports);
+
+  void produce(OrderedTimeline& stream, Owner& product);
+  /// The stream has been made to wait for the work that named `owner`.
+  void follow_uses(OrderedTimeline& stream, Owner& owner);
+
+  /// What has ended once such a wait, if it begins now, returns.
+  [[nodiscard]] std::vector<order::Moment> awaited(Observer::Wait what, Owner* subject);
+  void settle(const std::vector<order::Moment>& moments) noexcept;
+
+  /// `heirs` are the owners that `owner` held, if they take over its unfinished work.
+  void released(Owner& owner, std::span<Owner* const> heirs);
+  void closed(OrderedTimeline& stream) noexcept;
+
+ private:
+  struct StreamInfo {
+    /// Null once the stream has been released.
+    OrderedTimeline* stream;
+    /// The label that the stream had when it was released.
+    std::string label{};
+    bool ordered = false;
   };
 
-  /// False if there is nothing to wait for.
-  bool wait_for_conflicts(backend::Stream& stream, const Footprint& footprint);
-  void mark(backend::Stream& stream, const Footprint& footprint);
+  /// An owner's latest use and producer on each queue. An event's latest record is its producer.
+  struct History {
+    std::vector<order::Moment> uses;
+    std::vector<order::Moment> producers;
+  };
 
-  /// Held for a whole command, and before any other lock.
-  std::recursive_mutex mutex_;
-  bool ended_ = false;
-  bool listed_ = false;
+  order::QueueId queue_of(OrderedTimeline& stream);
+  History& history_of(Owner& owner);
+  void keep_latest(std::vector<order::Moment>& moments, const order::Moment& moment);
+  void follow_producers(order::QueueId queue, const Owner& owner);
+  [[nodiscard]] std::string label_of_queue(order::QueueId queue) const;
+  [[nodiscard]] Report describe(order::QueueId queue, const order::ByteAccess& later,
+                                const order::Entry& earlier) const;
+
   order::Tracker tracker_;
-  std::map<order::Lane, Lane> lanes_;
-  Checker checker_;
-  order::Position commands_ = 0;
+  std::map<order::QueueId, StreamInfo> queues_;
+  std::unordered_map<const Owner*, History> histories_;
+  /// The latest queue of each queue that has been borrowed and, if that has closed, its end.
+  std::map<std::uint64_t, order::Moment> borrowed_;
+  std::size_t closings_ = 0;
 };
+
+/// Locks the check of the running streams, and gives access to it.
+class LockedChecker {
+ public:
+  LockedChecker();
+  [[nodiscard]] Checker* operator->() const noexcept;
+
+ private:
+  std::unique_lock<Mutex<Lock::order>> lock_;
+};
+
+/// Earlier work of an ordered stream that a command must wait for.
+struct Conflict {
+  order::Moment moment;
+  Point point;
+  /// The stream's device. Empty once the stream has been released.
+  Handle device;
+};
+
+/// The unfinished work of ordered streams that conflicts with an access by the host.
+[[nodiscard]] std::vector<Conflict> conflicts_with_host(
+    std::span<const order::ByteAccess> accesses);
+
+/// One command on its way through ordering and the race check, on a stream that is running its
+/// work. The stream calls `admit` until that succeeds, and waits for the `conflicts` in between.
+class OrderedCommand {
+ public:
+  OrderedCommand(OrderedTimeline& stream, const backend::Command& command);
+
+  /// Call this with the timeline locked. If it returns true the command has been logged under the
+  /// timeline's next tick, which the caller must commit even if the command then fails.
+  [[nodiscard]] bool admit();
+  /// Says that the stream has been made to wait for one of the `conflicts`.
+  void note_wait(const Conflict& conflict);
+  /// Reports the command's races. Call this last, with no lock held.
+  void finish();
+
+  const Footprint footprint;
+  /// What the last `admit` found in the way.
+  std::vector<Conflict> conflicts;
+  Reports reports;
+
+ private:
+  OrderedTimeline& stream_;
+  /// Where the race check has logged the command, if it has.
+  order::Moment checked_at_;
+  bool has_waited_ = false;
+};
+
+/// Has the core tell ordering and the race check about releases and waits from now on.
+void start_observing() noexcept;
 
 }  // namespace tenure::detail

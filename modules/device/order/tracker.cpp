@@ -10,8 +10,8 @@
 namespace tenure::order {
 namespace {
 
-/// Asking so many lanes costs less than searching the indexes.
-constexpr std::size_t few_lanes = 4;
+/// Asking so many queues costs less than searching the indexes.
+constexpr std::size_t few_queues = 4;
 
 std::span<const ClockEntry> entries_of(const std::shared_ptr<const Clock>& clock) noexcept {
   return clock ? std::span<const ClockEntry>(*clock) : std::span<const ClockEntry>();
@@ -19,31 +19,31 @@ std::span<const ClockEntry> entries_of(const std::shared_ptr<const Clock>& clock
 
 }  // namespace
 
-Position Tracker::State::known(Lane other) const noexcept {
+Position Tracker::State::known(QueueId other) const noexcept {
   const auto entry = followed.find(other);
   return entry != followed.end() ? entry->second : 0;
 }
 
-Tracker::State& Tracker::state_of(Lane lane) {
-  if (const auto state = lanes_.find(lane); state != lanes_.end()) return state->second;
+Tracker::State& Tracker::state_of(QueueId queue) {
+  if (const auto state = queues_.find(queue); state != queues_.end()) return state->second;
   // So that no later step needs memory for these lists, not even in a drop.
-  support::make_room(busy_, lanes_.size() + 1 - busy_.size());
+  support::make_room(busy_, queues_.size() + 1 - busy_.size());
   near_.reserve(busy_.capacity());
   closed_.reserve(most_closed + 1);
-  return lanes_.try_emplace(lane, lane, *indexes_).first->second;
+  return queues_.try_emplace(queue, queue, *indexes_).first->second;
 }
 
-std::span<Tracker::State* const> Tracker::lanes_near(Address begin, Address end,
-                                                     bool readers_too) noexcept {
+std::span<Tracker::State* const> Tracker::queues_near(Address begin, Address end,
+                                                      bool readers_too) noexcept {
   near_.clear();
-  const auto take = [this](Lane lane) {
+  const auto take = [this](QueueId queue) {
     if (near_.size() == busy_.size()) return false;
-    near_.push_back(&lanes_.find(lane)->second);
+    near_.push_back(&queues_.find(queue)->second);
     return true;
   };
-  if (busy_.size() > few_lanes && indexes_->writes.for_each(begin, end, take) &&
+  if (busy_.size() > few_queues && indexes_->writes.for_each(begin, end, take) &&
       (!readers_too || indexes_->reads.for_each(begin, end, take))) {
-    std::ranges::sort(near_, {}, [](const State* state) { return state->now.lane; });
+    std::ranges::sort(near_, {}, [](const State* state) { return state->now.queue; });
     near_.erase(std::unique(near_.begin(), near_.end()), near_.end());
   } else {
     near_.assign(busy_.begin(), busy_.end());
@@ -51,48 +51,49 @@ std::span<Tracker::State* const> Tracker::lanes_near(Address begin, Address end,
   return near_;
 }
 
-std::span<const Use* const> Tracker::conflicts(Lane lane, std::span<const Access> accesses) {
+std::span<const Entry* const> Tracker::conflicts(QueueId queue,
+                                                 std::span<const ByteAccess> accesses) {
   found_.clear();
-  const State& own = state_of(lane);
-  const auto search = [&](std::span<State* const> lanes, std::span<const Access> wanted) {
-    for (const State* other : lanes) {
+  const State& own = state_of(queue);
+  const auto search = [&](std::span<State* const> queues, std::span<const ByteAccess> wanted) {
+    for (const State* other : queues) {
       if (other == &own) continue;
-      const Position known = own.known(other->now.lane);
+      const Position known = own.known(other->now.queue);
       if (known >= other->now.position) continue;
-      for (const Access& access : wanted) {
+      for (const ByteAccess& access : wanted) {
         other->writes.find(access, known, found_);
         if (access.writes) other->reads.find(access, known, found_);
       }
     }
   };
-  if (busy_.size() <= few_lanes) {
+  if (busy_.size() <= few_queues) {
     search(busy_, accesses);
     return found_;
   }
-  for (const Access& access : accesses) {
-    search(lanes_near(access.begin, access.end, access.writes), {&access, 1});
+  for (const ByteAccess& access : accesses) {
+    search(queues_near(access.begin, access.end, access.writes), {&access, 1});
   }
   return found_;
 }
 
-std::span<const Moment> Tracker::waits(Lane lane, std::span<const Access> accesses) {
+std::span<const Moment> Tracker::waits(QueueId queue, std::span<const ByteAccess> accesses) {
   waits_.clear();
-  if (conflicts(lane, accesses).empty()) return waits_;
-  const auto place = [](const Use* use) {
-    return std::pair(use->moment.lane, use->moment.position);
+  if (conflicts(queue, accesses).empty()) return waits_;
+  const auto place = [](const Entry* use) {
+    return std::pair(use->moment.queue, use->moment.position);
   };
   const auto [first, last] = std::ranges::minmax(found_, {}, place);
-  if (first->moment.lane == last->moment.lane) return {&waits_.emplace_back(last->moment), 1};
+  if (first->moment.queue == last->moment.queue) return {&waits_.emplace_back(last->moment), 1};
   std::ranges::sort(found_, std::greater(), place);
-  for (const Use* use : found_) {
-    if (waits_.empty() || waits_.back().lane != use->moment.lane) waits_.push_back(use->moment);
+  for (const Entry* use : found_) {
+    if (waits_.empty() || waits_.back().queue != use->moment.queue) waits_.push_back(use->moment);
   }
   // A wait that another implies gets position zero.
   for (const Moment& later : waits_) {
     for (const ClockEntry earlier : entries_of(later.clock)) {
       const auto wait =
-          std::ranges::lower_bound(waits_, earlier.lane, std::greater(), &Moment::lane);
-      if (wait == waits_.end() || wait->lane != earlier.lane) continue;
+          std::ranges::lower_bound(waits_, earlier.queue, std::greater(), &Moment::queue);
+      if (wait == waits_.end() || wait->queue != earlier.queue) continue;
       if (wait->position <= earlier.position) wait->position = 0;
     }
   }
@@ -100,26 +101,26 @@ std::span<const Moment> Tracker::waits(Lane lane, std::span<const Access> access
   return waits_;
 }
 
-void Tracker::record(Lane lane, Position position, std::span<const Access> accesses) {
-  State& state = state_of(lane);
+void Tracker::record(QueueId queue, Position position, std::span<const ByteAccess> accesses) {
+  State& state = state_of(queue);
   state.now.position = position;
   if (!state.place && !accesses.empty()) {
     state.place = busy_.size();
     busy_.push_back(&state);
   }
-  for (const Access& access : accesses) {
+  for (const ByteAccess& access : accesses) {
     if (!(access.writes ? state.writes : state.reads).add(access, state.now)) continue;
-    Extent& extent =
-        tenants_.try_emplace(access.tenant, Extent{access.begin, access.end}).first->second;
+    Bounds& extent =
+        allocations_.try_emplace(access.allocation, Bounds{access.begin, access.end}).first->second;
     extent = {std::min(extent.begin, access.begin), std::max(extent.end, access.end)};
   }
-  if (lanes_wait_ && busy_.size() > few_lanes) supersede(state, accesses);
+  if (queues_wait_ && busy_.size() > few_queues) supersede(state, accesses);
 }
 
-void Tracker::supersede(const State& writer, std::span<const Access> accesses) {
-  for (const Access& access : accesses) {
+void Tracker::supersede(const State& writer, std::span<const ByteAccess> accesses) {
+  for (const ByteAccess& access : accesses) {
     if (!access.writes || access.lattice) continue;
-    for (State* other : lanes_near(access.begin, access.end, true)) {
+    for (State* other : queues_near(access.begin, access.end, true)) {
       if (other == &writer) continue;
       other->reads.erase_bytes(access.begin, access.end);
       other->writes.erase_bytes(access.begin, access.end);
@@ -128,9 +129,9 @@ void Tracker::supersede(const State& writer, std::span<const Access> accesses) {
   }
 }
 
-Moment Tracker::now(Lane lane) const {
-  const auto state = lanes_.find(lane);
-  return state != lanes_.end() ? state->second.now : Moment{};
+Moment Tracker::now(QueueId queue) const {
+  const auto state = queues_.find(queue);
+  return state != queues_.end() ? state->second.now : Moment{};
 }
 
 std::vector<Moment> Tracker::now() const {
@@ -140,22 +141,22 @@ std::vector<Moment> Tracker::now() const {
   return all;
 }
 
-void Tracker::follow(Lane lane, const Moment& moment) {
-  State& state = state_of(lane);
+void Tracker::follow(QueueId queue, const Moment& moment) {
+  State& state = state_of(queue);
   merged_.clear();
   const auto learn = [&](ClockEntry entry) {
-    if (entry.lane == lane) return;
-    auto known = state.followed.find(entry.lane);
+    if (entry.queue == queue) return;
+    auto known = state.followed.find(entry.queue);
     if (known == state.followed.end()) {
-      if (!knows(entry.lane)) return;
-      known = state.followed.emplace(entry.lane, 0).first;
+      if (!knows(entry.queue)) return;
+      known = state.followed.emplace(entry.queue, 0).first;
     }
     if (known->second >= entry.position) return;
     merged_.push_back(entry);
     known->second = entry.position;
   };
-  learn({moment.lane, moment.position});
-  // Also what the other lane has waited for since its latest command.
+  learn({moment.queue, moment.position});
+  // Also what the other queue has waited for since its latest command.
   std::ranges::for_each(entries_of(moment.clock), learn);
   if (merged_.empty()) return;
 
@@ -164,48 +165,48 @@ void Tracker::follow(Lane lane, const Moment& moment) {
     state.prune_at = 2 * state.followed.size() + 8;
   }
   for (const ClockEntry older : entries_of(state.now.clock)) {
-    if (state.known(older.lane) == older.position) merged_.push_back(older);
+    if (state.known(older.queue) == older.position) merged_.push_back(older);
   }
-  if (lanes_wait_ && merged_.size() > longest_clock) merged_.resize(longest_clock);
+  if (queues_wait_ && merged_.size() > longest_clock) merged_.resize(longest_clock);
   state.now.clock = std::make_shared<Clock>(merged_);
 }
 
 void Tracker::settle(const Moment& moment) noexcept {
-  settle_lane({moment.lane, moment.position});
-  for (const ClockEntry earlier : entries_of(moment.clock)) settle_lane(earlier);
+  settle_queue({moment.queue, moment.position});
+  for (const ClockEntry earlier : entries_of(moment.clock)) settle_queue(earlier);
 }
 
-void Tracker::settle_lane(ClockEntry ended) noexcept {
-  const auto state = lanes_.find(ended.lane);
-  if (state == lanes_.end()) return;
+void Tracker::settle_queue(ClockEntry ended) noexcept {
+  const auto state = queues_.find(ended.queue);
+  if (state == queues_.end()) return;
   const Moment read = state->second.reads.erase_through(ended.position);
   const Moment write = state->second.writes.erase_through(ended.position);
   tidy(state->second);
-  // A short clock leaves lanes out, which the clocks of the ended uses lead on to.
-  if (!lanes_wait_) return;
+  // A short clock leaves queues out, which the clocks of the ended uses lead on to.
+  if (!queues_wait_) return;
   const Moment& latest = read.position > write.position ? read : write;
-  for (const ClockEntry earlier : entries_of(latest.clock)) settle_lane(earlier);
+  for (const ClockEntry earlier : entries_of(latest.clock)) settle_queue(earlier);
 }
 
-void Tracker::forget(const void* tenant) noexcept {
-  const auto extent = tenants_.extract(tenant);
+void Tracker::forget(const void* allocation) noexcept {
+  const auto extent = allocations_.extract(allocation);
   if (!extent) return;
   const auto [begin, end] = extent.mapped();
-  for (State* state : lanes_near(begin, end, true)) {
-    state->reads.erase_tenant(tenant, begin, end);
-    state->writes.erase_tenant(tenant, begin, end);
+  for (State* state : queues_near(begin, end, true)) {
+    state->reads.erase_allocation(allocation, begin, end);
+    state->writes.erase_allocation(allocation, begin, end);
     tidy(*state);
   }
 }
 
-void Tracker::close(Lane lane) noexcept {
-  const auto state = lanes_.find(lane);
-  if (state == lanes_.end() || state->second.closed) return;
+void Tracker::close(QueueId queue) noexcept {
+  const auto state = queues_.find(queue);
+  if (state == queues_.end() || state->second.closed) return;
   state->second.closed = true;
-  closed_.push_back(lane);
+  closed_.push_back(queue);
   tidy(state->second);
   if (closed_.size() <= most_closed) return;
-  State& oldest = lanes_.find(closed_.front())->second;
+  State& oldest = queues_.find(closed_.front())->second;
   oldest.reads.erase_through(oldest.now.position);
   oldest.writes.erase_through(oldest.now.position);
   tidy(oldest);
@@ -220,9 +221,9 @@ void Tracker::tidy(State& state) noexcept {
     state.place.reset();
   }
   if (!state.closed) return;
-  const Lane lane = state.now.lane;
-  std::erase(closed_, lane);
-  lanes_.erase(lane);
+  const QueueId queue = state.now.queue;
+  std::erase(closed_, queue);
+  queues_.erase(queue);
 }
 
 std::size_t Tracker::size() const noexcept {
@@ -231,9 +232,9 @@ std::size_t Tracker::size() const noexcept {
   return size;
 }
 
-std::size_t Tracker::size(Lane lane) const noexcept {
-  const auto state = lanes_.find(lane);
-  return state != lanes_.end() ? state->second.size() : 0;
+std::size_t Tracker::size(QueueId queue) const noexcept {
+  const auto state = queues_.find(queue);
+  return state != queues_.end() ? state->second.size() : 0;
 }
 
 }  // namespace tenure::order

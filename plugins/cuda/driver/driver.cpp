@@ -3,14 +3,15 @@ module;
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <array>
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "modules/support/paths.hpp"
+#include "modules/support/symbols.hpp"
 #include "modules/support/text.hpp"
 #include "plugins/cuda/driver/entry_points.hpp"
 module tenure_cuda.driver;
@@ -36,8 +37,7 @@ CUresult missing(Arguments... /*arguments*/) {
 
 template <class... Arguments>
 void resolve(void* library, const char* symbol, CUresult (*&function)(Arguments...)) {
-  function = reinterpret_cast<CUresult (*)(Arguments...)>(dlsym(library, symbol));
-  if (function == nullptr) function = &missing<Arguments...>;
+  if (!support::find_symbol(library, symbol, function)) function = &missing<Arguments...>;
 }
 
 std::string describe(CUresult result) {
@@ -184,9 +184,21 @@ void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
 }
 
 void LaunchConfig::forbid_early_start() noexcept {
-  // It is the last to be added.
+  // This attribute is always the last in the list.
   constexpr auto early_start = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   if (numAttrs != 0 && attrs[numAttrs - 1].id == early_start) --numAttrs;
+}
+
+Dim3 required_cluster(CUfunction function) {
+  const auto get = [function](CUfunction_attribute which) {
+    int value = 0;
+    check(cu().cuFuncGetAttribute(&value, which, function), "get a kernel attribute");
+    return value;
+  };
+  const int width = get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
+  if (width == 0) return {0, 0, 0};
+  return {width, get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
+          get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)};
 }
 
 CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles) {
@@ -205,6 +217,31 @@ CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles) {
     fail(moved, "attach a user object to a graph");
   }
   return object;
+}
+
+namespace {
+
+class LateAction final : public Owner {
+ public:
+  LateAction(Kind kind, Handle origin, const void* domain, detail::Holdings held,
+             std::function<void()> action)
+      : Owner(kind, std::move(origin)), domain_(domain), held_(held), action_(std::move(action)) {}
+  ~LateAction() override { release_quietly(action_); }
+
+ private:
+  [[nodiscard]] const void* domain() const noexcept override { return domain_; }
+  [[nodiscard]] detail::Holdings holdings() const noexcept override { return held_; }
+
+  const void* domain_;
+  detail::Holdings held_;
+  std::function<void()> action_;
+};
+
+}  // namespace
+
+Handle run_at_release(Kind kind, Handle origin, std::function<void()> action, const void* domain,
+                      detail::Holdings held) {
+  return make_owner<LateAction>(kind, std::move(origin), domain, held, std::move(action));
 }
 
 }  // namespace tenure::cuda

@@ -5,11 +5,11 @@ module;
 #include <array>
 #include <atomic>
 #include <cstddef>
-#include <cstdint>
-#include <span>
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "modules/support/symbols.hpp"
 #include "plugins/cuda/driver/entry_points.hpp"
 export module tenure_cuda.driver;
 
@@ -18,9 +18,7 @@ export import tenure.device;
 export namespace tenure::cuda {
 
 struct Driver {
-#define TENURE_MEMBER(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
-  TENURE_CUDA_FUNCTIONS(TENURE_MEMBER)
-#undef TENURE_MEMBER
+  TENURE_CUDA_FUNCTIONS(TENURE_FUNCTION_POINTER)
   /// 13000 for CUDA 13.0.
   int version;
 };
@@ -71,6 +69,11 @@ void release_quietly(const Action& action) noexcept {
   }
 }
 
+/// An owner whose release calls `action`, so `kind` decides how long the call is put off. `domain`
+/// is for `Release::when_idle`. Until the call, `held` counts against the pending budget.
+Handle run_at_release(Kind kind, Handle origin, std::function<void()> action,
+                      const void* domain = nullptr, detail::Holdings held = {});
+
 /// Releases a native object, unless dismissed once its owner exists.
 template <class Action>
 class Undo {
@@ -111,8 +114,8 @@ class ContextScope {
   bool pushed_ = false;
 };
 
-/// The same, for calls that would otherwise break a global-mode capture on any thread: those that
-/// allocate, free, load, query or wait.
+/// A `ContextScope` for calls that would otherwise break a global-mode capture on any thread: those
+/// that allocate, free, load, query or wait.
 class RelaxedScope : public ContextScope {
  public:
   inline explicit RelaxedScope(CUcontext context) : ContextScope(context) {
@@ -172,49 +175,11 @@ class LaunchConfig : public CUlaunchConfig {
   std::array<CUlaunchAttribute, 4> attributes_;
 };
 
-// Commands as the nodes of a graph. The results point into their arguments.
+/// The size of a device's scratch memory. The graph plugin needs room for a fill that is not small.
+inline constexpr std::size_t scratch_bytes = 8192;
 
-CUDA_KERNEL_NODE_PARAMS params_of(const backend::Launch& launch) noexcept;
-CUgraphNodeParams params_of(const backend::Command& command, CUcontext context);
-/// Gives a kernel node all its options but `programmatic`, which is a property of its edges.
-void set_attributes(CUgraphNode node, const LaunchOptions& options);
-/// From a kernel to one that is launched as programmatic.
-CUgraphEdgeData programmatic_edge() noexcept;
-
-// Making executables.
-
-/// The driver builds a fill node of up to this many bytes in a way of its own. If such a node is
-/// later patched into a larger fill of 16-bit values, every replay but the first writes wrong
-/// bytes.
-inline constexpr std::size_t small_fill_bytes = 4096;
-/// The size of a device's scratch memory, which is enough for a fill that is not small.
-inline constexpr std::size_t scratch_bytes = 2 * small_fill_bytes;
-
-inline bool is_small(const CUDA_MEMSET_NODE_PARAMS& fill) noexcept {
-  return fill.height == 1 && fill.width * fill.elementSize <= small_fill_bytes;
-}
-CUDA_MEMSET_NODE_PARAMS fill_params(CUgraphNode node);
-
-/// A fill node and its context, which the driver does not tell.
-struct FillNode {
-  CUgraphNode node;
-  CUcontext context;
-};
-
-struct Instantiated {
-  CUgraphExec executable;
-  /// False if the driver would not resize a fill, so that small ones were instantiated as they are.
-  bool fills_can_grow;
-};
-
-/// Instantiates `graph` so that each of `fills` can later be patched into any other fill. The
-/// context must be current, with the capture mode relaxed.
-Instantiated instantiate(CUgraph graph, unsigned long long flags, std::span<const FillNode> fills,
-                         CUdeviceptr scratch);
-
-/// Grows the driver's table of executables now, so that later instantiations need not. Growing it
-/// waits for the whole device, and the table never shrinks. A failure is ignored.
-void reserve_executables(CUcontext context, CUdeviceptr scratch, std::size_t count);
+/// A kernel's `__cluster_dims__`, or zeros. The kernel's context must be current.
+[[nodiscard]] Dim3 required_cluster(CUfunction function);
 
 /// Makes a native graph, and its clones and executables, keep `handles` alive.
 CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles);

@@ -31,7 +31,8 @@ class Inference : public CudaTest {
   /// Through the library, since the simulated driver loads only the kernels that it can run.
   static std::string of(const Code& code, std::string_view name) {
     const Library library = code.library();
-    return spell(facts_of(backend::Access::get(library, "test"))->infer(code.symbol(name)));
+    return spell(
+        backend::Handles::get(library, "test").info()->source()->signature_of(code.symbol(name)));
   }
 
   [[nodiscard]] Code built(const std::string& source, CompileOptions options = {}) const {

@@ -197,6 +197,34 @@ TEST(FirstUse, DuringAGlobalCaptureDoesNotBreakIt) {
   EXPECT_EXIT(scenario(), testing::ExitedWithCode(0), "");
 }
 
+TEST_F(Captures, OneThatARawCallHasEndedNoLongerHoldsItsStreams) {
+  const Stream side = device.create_stream();
+  auto* native = stream.native<CUstream>();
+  Capture scope(stream);
+  side.wait(stream);
+  stream.wait(side);
+  const Current current(device);
+  CUgraph graph = nullptr;
+  RAW(cuStreamEndCapture, native, &graph);
+  RAW(cuGraphDestroy, graph);
+  for (const Stream& each : {side, stream}) {
+    EXPECT_FALSE(each.is_capturing());
+    each.synchronize();
+  }
+}
+
+TEST_F(Captures, InsideAnotherStreamsEnqueueOneCanBeDroppedButNotEnded) {
+  // The capture is discarded when the enqueue ends, where the simulator takes a call for a drop's.
+  if (simulator() != nullptr) simulator()->watch_drops(nullptr);
+  std::optional<Capture> scope(std::in_place, stream);
+  device.create_stream().enqueue({}, [&](void* /*native*/) {
+    EXPECT_TRUE(refuses([&] { return scope->end(); }, {"inside another enqueue"}));
+    scope.reset();
+  });
+  EXPECT_FALSE(stream.is_capturing());
+  expect_usable(stream);
+}
+
 TEST_F(Captures, AnExceptionEndsTheCaptureOnEveryStream) {
   const Probe probe;
   const Stream side = device.create_stream();

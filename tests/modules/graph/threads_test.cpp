@@ -104,6 +104,31 @@ TEST_F(GraphThreads, ALibraryMayDeleteAnExportInACaptureBesideAnotherThreadsLaun
   EXPECT_TRUE(producer.deleter.released());
 }
 
+/// The driver does not guard a capture's graph, and a record or a wait on a fork changes it too.
+TEST_F(GraphThreads, OnlyOneThreadAtATimeGivesACaptureAnything) {
+  const Stream fork = device.create_stream();
+  const Event event = device.create_event();
+  Capture scope(stream);
+  fork.wait(stream);
+  const std::array<std::function<void()>, 3> commands{
+      [&] { fork.record(event); }, [&] { fork.wait(event); }, [&] { count_once(fork, one); }};
+  for (const std::function<void()>& command : commands) {
+    std::atomic<bool> given = false;
+    std::jthread other;
+    stream.enqueue({one}, [&](void* /*native*/) {
+      other = std::jthread([&] {
+        command();
+        given = true;
+      });
+      settle();
+      EXPECT_FALSE(given);
+    });
+  }
+  stream.wait(fork);
+  stream.launch(scope.end().instantiate());
+  EXPECT_EQ(counts(), Ints{1});
+}
+
 /// A few streams that come and go, each of which one thread may begin to capture and another end.
 TEST_F(GraphThreads, RandomHistoriesRunEachLaunchOnceAndLeaveNothing) {
   struct Lane {

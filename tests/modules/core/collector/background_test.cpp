@@ -1,11 +1,11 @@
-#include "modules/core/collector/background.hpp"
+#include "modules/support/background.hpp"
 // Last, because it imports.
 #include "tests/support/test.hpp"
 
 namespace tenure::test {
 namespace {
 
-using detail::Background;
+using support::Background;
 
 TEST(Background, PollsUntilNothingIsLeftAndAgainWhenRoused) {
   std::atomic<int> due = 0;

@@ -6,7 +6,7 @@ namespace tenure::test {
 namespace {
 
 using detail::Budget;
-using detail::Coverage;
+using support::Coverage;
 
 TEST(Coverage, AgreesWithCountingEveryByte) {
   for (unsigned seed = 0; seed < 30; ++seed) {

@@ -1,6 +1,6 @@
-#include "modules/core/timeline/fences.hpp"
-// Last, because it imports.
 #include "tests/support/test.hpp"
+
+import tenure.core;
 
 namespace tenure::test {
 namespace {
@@ -8,7 +8,9 @@ namespace {
 using detail::Fences;
 
 /// Each fence is a numbered event, which knows how much was queued before its latest record.
-struct Events final : Fences::Queue {
+struct Events final : Timeline {
+  Events() : Timeline(Kind("events"), {}) {}
+  void finish() override {}
   Fence record(Fence spare) override {
     if (spare == 0) marks.push_back(0);
     const Fence fence = spare != 0 ? spare : marks.size();
@@ -18,14 +20,15 @@ struct Events final : Fences::Queue {
   bool passed(Fence fence) override { return marks.at(fence - 1) <= finished; }
   void discard(Fence /*fence*/) noexcept override { ++discards; }
 
-  std::vector<Fences::Tick> marks;
-  Fences::Tick queued = 0;
-  Fences::Tick finished = 0;
+  std::vector<detail::Tick> marks;
+  detail::Tick queued = 0;
+  detail::Tick finished = 0;
   std::size_t discards = 0;
 };
 
 TEST(Fences, TellTheLastFencedTickThatHasFinishedAndAreReused) {
-  Events queue;
+  const Ref<Events> events = make_owner<Events>();
+  Events& queue = *events;
   Fences fences;
   for (queue.queued = 10; queue.queued <= 50; queue.queued += 10) fences.add(queue, queue.queued);
   for (queue.finished = 0; queue.finished < 60; ++queue.finished) {
@@ -41,14 +44,15 @@ TEST(Fences, TellTheLastFencedTickThatHasFinishedAndAreReused) {
 }
 
 TEST(Fences, OneMovesUpUntilItIsPinned) {
-  Events queue;
+  const Ref<Events> events = make_owner<Events>();
+  Events& queue = *events;
   Fences fences;
   for (int i = 0; i < 100; ++i) fences.move_up(queue, ++queue.queued);
   fences.pin_for(7);
   fences.move_up(queue, ++queue.queued);
   fences.pin_for(7);
   fences.move_up(queue, ++queue.queued);
-  EXPECT_EQ(queue.marks, (std::vector<Fences::Tick>{100, 102}));
+  EXPECT_EQ(queue.marks, (std::vector<detail::Tick>{100, 102}));
 }
 
 }  // namespace

@@ -73,8 +73,8 @@ class Loan {
   /// With an empty stream, it gives what `to_tensor` does. The caller keeps `stream`.
   explicit Loan(const Stream& stream) : stream_(stream) {
     if (!stream) return;
-    backend::Stream& queue = backend::Access::get(stream, "enqueue");
-    batcher_ = state_of(queue).batcher;
+    backend::Stream& queue = backend::Handles::get(stream, "enqueue");
+    batcher_ = &queue.batcher();
     name_ = {reinterpret_cast<std::uintptr_t>(queue.queue()), queue.device().place().ordinal};
   }
   explicit Loan(Stream&&) = delete;
@@ -137,7 +137,7 @@ class Loan {
   }
 
   const Stream& stream_;
-  tenure::detail::Batcher* batcher_ = nullptr;
+  backend::Batcher* batcher_ = nullptr;
   detail::Writer name_;
   detail::Writer awaited_;
   detail::Provenance from_;

@@ -108,7 +108,7 @@ inline Tensor consume(PyObject* capsule) {
 inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   if (number_of(consumer) <= legacy_stream) return 0;
   // The producer would make it wait for work outside the capture, which is illegal.
-  if (!backend::Access::get(consumer, "import a tensor").is_borrowed() &&
+  if (!backend::Handles::get(consumer, "import a tensor").is_borrowed() &&
       capture_of(consumer) != 0) {
     return 0;
   }

@@ -19,12 +19,12 @@ inline bool has_streams(Place place) noexcept {
 
 /// Zero for a host stream. Only for comparing: the stream is not exposed.
 inline std::uintptr_t number_of(const Stream& stream) {
-  return reinterpret_cast<std::uintptr_t>(backend::Access::get(stream, "use a stream").queue());
+  return reinterpret_cast<std::uintptr_t>(backend::Handles::get(stream, "use a stream").queue());
 }
 
 /// Zero unless it is being captured.
 inline std::uint64_t capture_of(const Stream& stream) {
-  return without_gil([&] { return backend::Access::get(stream, "use a stream").capture_id(); });
+  return without_gil([&] { return backend::Handles::get(stream, "use a stream").capture_id(); });
 }
 
 struct BorrowedStreams {

@@ -1,5 +1,5 @@
 /// What is particular to PyTorch. Part of <tenure/python.hpp>, and idle unless the program has
-/// imported it. docs/design.md has the reasons.
+/// imported it. docs/design-notes.md has the reasons.
 #pragma once
 
 #include "tenure/python/streams.hpp"

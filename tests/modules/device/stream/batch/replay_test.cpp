@@ -223,7 +223,8 @@ TEST_F(Replays, GiveWayToDirectLaunchesWhenTheDriverRefusesThem) {
     simulator()->fail_every(nullptr);
     EXPECT_EQ(read(word), Ints{value}) << call;
   };
-  for (const char* call : {TENURE_SYMBOL(cuGraphAddNode), TENURE_SYMBOL(cuGraphInstantiate)}) {
+  for (const char* call :
+       {TENURE_SYMBOL(cuGraphAddKernelNode), TENURE_SYMBOL(cuGraphInstantiate)}) {
     EXPECT_EQ(counts_of(body), (Counts{0, 0, 4, 0}));
     expect_direct_despite(call);
   }

@@ -1,0 +1,273 @@
+/// Kernels and libraries, as a device plugin implements them.
+module;
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+export module tenure.device:code;
+
+import tenure.tensor;
+import :arguments;
+import :buffer;
+import :command;
+import :signature;
+
+export namespace tenure {
+
+/// The forms of compiled code. All are NVIDIA's own, as nvcc writes them.
+enum class Format : std::uint8_t {
+  /// Machine code for one architecture.
+  cubin,
+  /// Assembly text, which the driver compiles as it loads it.
+  ptx,
+  /// Input for link-time optimisation.
+  ltoir,
+  /// Several of the above in one file.
+  fatbin,
+  /// A host object file with device code inside, to be linked.
+  object,
+  /// A static library of such files.
+  archive,
+};
+
+/// What the compiler made of a kernel.
+struct KernelAttributes {
+  /// Registers for each thread.
+  int registers = 0;
+  /// For each thread: its stack, and registers that were spilled.
+  std::size_t local_bytes = 0;
+  /// For each block, not counting `LaunchOptions::shared_bytes`.
+  std::size_t static_shared_bytes = 0;
+  std::size_t constant_bytes = 0;
+  int max_block_threads = 0;
+  /// The architecture of the machine code: 90 for sm_90.
+  int architecture = 0;
+};
+
+}  // namespace tenure
+
+export namespace tenure::backend {
+
+/// What one kernel's code does, together with the functions that it calls.
+struct KernelSurvey {
+  std::string name{};
+  /// The format and architecture of the cubin or PTX that has this code.
+  Format format = Format::cubin;
+  int architecture = 0;
+  /// The code has a `griddepcontrol.wait`.
+  bool waits = false;
+  /// The symbols of the `__device__` and `__managed__` variables that the code uses, sorted.
+  std::vector<std::string> variables{};
+};
+
+/// Surveys the kernels of a cubin, of PTX, or of each member of a run of fatbins, and sorts them by
+/// name. With `only`, it surveys just that kernel. Compressed and damaged code is left out.
+[[nodiscard]] std::vector<KernelSurvey> survey(std::span<const std::byte> bytes,
+                                               std::string_view only = {});
+
+/// What a library's source tells, if Tenure has compiled it. Names are symbols.
+class SourceInfo {
+ public:
+  virtual ~SourceInfo() = default;
+  /// Empty if the source does not tell. This may run the compiler.
+  [[nodiscard]] virtual std::optional<Signature> signature_of(const std::string& kernel) = 0;
+  [[nodiscard]] virtual bool is_const(const std::string& variable) = 0;
+};
+
+/// What Tenure knows of one library's code. The library's kernels share it.
+class CodeInfo {
+ public:
+  /// A variable whose buffer the user has been given.
+  struct Global {
+    MemoryRange memory;
+    /// See `tracks`.
+    bool tracked = false;
+  };
+
+  /// `library` is null for code that is linked into the program.
+  CodeInfo(Owner* library, std::vector<KernelSurvey> surveys);
+
+  /// Call this before the first kernel or variable is handed out.
+  void set_source(std::shared_ptr<SourceInfo> source) noexcept;
+  [[nodiscard]] inline SourceInfo* source() const noexcept { return source_.get(); }
+  [[nodiscard]] inline Owner* library() const noexcept { return library_; }
+  /// One for each cubin or PTX that has the kernel.
+  [[nodiscard]] std::span<const KernelSurvey> surveys_of(const std::string& kernel) const;
+  /// Whether the variable is mutable, and the surveys say which kernels use it.
+  [[nodiscard]] bool tracks(const std::string& variable) const;
+
+  void add_global(const std::string& variable, MemoryRange memory);
+  [[nodiscard]] inline bool has_globals() const noexcept { return has_globals_; }
+  [[nodiscard]] std::vector<Global> globals() const;
+
+ private:
+  Owner* const library_;
+  const std::vector<KernelSurvey> surveys_;
+  std::shared_ptr<SourceInfo> source_;
+
+  mutable detail::Mutex<detail::Lock::leaf> mutex_;
+  std::vector<Global> globals_;
+  std::atomic<bool> has_globals_{false};
+};
+
+/// What the bytes of compiled code say about themselves.
+struct Image {
+  struct Entry {
+    std::string name{};
+    /// Unknown if the image records parameters in a way that Tenure does not know.
+    std::optional<std::size_t> parameters{};
+  };
+
+  Format format = Format::cubin;
+  /// 90 for a cubin or PTX for sm_90. Zero for other formats.
+  int architecture = 0;
+  /// 90 for PTX with `.version 9.0`.
+  int ptx_version = 0;
+  /// The kernels of a cubin or PTX, sorted by name.
+  std::vector<Entry> kernels{};
+};
+
+/// Throws `UsageError`, naming `operation`, if the bytes are cut short or of no known format.
+[[nodiscard]] Image inspect(std::span<const std::byte> bytes, std::string_view operation);
+
+class Kernel : public Owner {
+ public:
+  struct Description {
+    std::string name{};
+    void* function = nullptr;
+    std::vector<std::size_t> parameter_sizes{};
+    /// Where each parameter begins when they are packed, and where the last one ends.
+    std::vector<std::size_t> parameter_offsets{};
+    std::size_t parameter_bytes = 0;
+    std::int64_t max_block_threads = 0;
+    /// The architectures of the machine code that runs and of the PTX behind it: 90 for sm_90.
+    int architecture = 0;
+    int ptx_architecture = 0;
+    /// The parameters as `typed` has stated them, and as the source has them.
+    std::optional<Signature> signature{};
+    std::optional<Signature> inferred{};
+    /// What launches are checked against: both signatures together. Empty if there is neither.
+    std::vector<Parameter> parameters{};
+    /// The source contradicts the stated signature.
+    bool misstated = false;
+    /// Numbers the loaded code that has the kernel. Unlike a handle, the number is never reused.
+    std::uint64_t code = 0;
+
+    /// The name as the source has it, in quotes.
+    std::shared_ptr<const std::string> title{};
+    /// Null if the kernel is borrowed.
+    std::shared_ptr<CodeInfo> library{};
+    /// The mutable variables that the kernel's code uses.
+    std::vector<MemoryRange> variables{};
+    /// The code could be read, so `variables` is complete.
+    bool surveyed = false;
+    /// The code that runs is known to have no `griddepcontrol.wait`.
+    bool never_waits = false;
+  };
+
+  Kernel(Kind kind, Handle&& origin, Device& device, Description description);
+
+  [[nodiscard]] inline Device& device() const noexcept { return device_; }
+  [[nodiscard]] inline const Description& description() const noexcept { return description_; }
+  void* native() override;
+
+  // These two may be called only before the first handle is given out.
+
+  /// Looks up the kernel's parameter types, its variables and whether it waits.
+  void learn(std::shared_ptr<CodeInfo> library);
+  /// Takes `inferred` for what the source says, unless the parameters' sizes differ.
+  void assume(Signature inferred);
+
+  /// Called before a launch that asks for dynamic shared memory or a cluster.
+  virtual void permit(const LaunchOptions& options) = 0;
+  [[nodiscard]] virtual KernelAttributes attributes() = 0;
+  [[nodiscard]] virtual int blocks_per_multiprocessor(int block_threads,
+                                                      std::size_t shared_bytes) = 0;
+  [[nodiscard]] virtual LaunchOptions full_occupancy(std::size_t shared_bytes) = 0;
+  /// Finds a variable of the kernel's code by its symbol. Empty if there is none.
+  [[nodiscard]] virtual MemoryRange find_variable(const std::string& symbol) = 0;
+
+ private:
+  Device& device_;
+  Description description_;
+};
+
+class Library : public Owner {
+ public:
+  virtual Ref<Kernel> kernel(const std::string& name) = 0;
+  virtual std::vector<std::string> kernel_names() = 0;
+  /// A buffer whose owner is this library.
+  virtual Buffer global(const std::string& name) = 0;
+  [[nodiscard]] inline const std::shared_ptr<CodeInfo>& info() const noexcept { return info_; }
+
+ protected:
+  Library(Kind kind, Handle&& origin, std::vector<KernelSurvey> surveys);
+
+ private:
+  const std::shared_ptr<CodeInfo> info_;
+};
+
+/// Calls `visit` with each access that argument `index` of a launch of `kernel` makes.
+template <class Visit>
+void for_each_access(const Kernel& kernel, std::size_t index, const Argument& argument,
+                     const Visit& visit) {
+  using detail::Mode;
+  if (argument.owner != nullptr) {
+    const std::vector<Parameter>& parameters = kernel.description().parameters;
+    const bool stated = argument.mode != Mode::unknown;
+    const bool inferred = !stated && !argument.memory.read_only && !parameters.empty() &&
+                          parameters[index].form != Parameter::Form::value &&
+                          !parameters[index].writes;
+    const Mode mode =
+        !stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
+    detail::Extent extent = argument.layout != nullptr
+                                ? detail::extent_at(argument.address, *argument.layout, mode)
+                                : detail::extent_at(argument.address, argument.span_bytes, mode);
+    extent.argument = static_cast<std::int16_t>(index);
+    extent.inferred = inferred;
+    visit(Access{argument.owner, extent, argument.layout});
+  }
+  for (const Retained& inner : argument.retained) {
+    detail::Extent extent = inner.extent;
+    if (argument.mode != Mode::unknown) extent.mode = argument.mode;
+    extent.argument = static_cast<std::int16_t>(index);
+    visit(Access{inner.handle.owner(), extent, inner.layout.get()});
+  }
+}
+
+}  // namespace tenure::backend
+
+export namespace tenure::detail {
+
+// Arguments that are given for a parameter of another type.
+
+/// Room for any number, which is in the first bytes.
+using Number = std::array<std::byte, 16>;
+
+/// Converts a number. An integer must be exact, and any other is rounded. Empty if the value does
+/// not fit, if a fraction would become an integer, or if either type is no plain number.
+[[nodiscard]] std::optional<Number> convert(std::span<const std::byte> value, DType from,
+                                            DType to) noexcept;
+
+/// `_Float16` has no dtype, so that it can stand for any 16 bits. But to a floating-point type it
+/// is a number.
+[[nodiscard]] DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept;
+
+/// `argument`, converted into `room` if its parameter has another type that it fits.
+[[nodiscard]] backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
+                                          const backend::Argument& argument, Number& room) noexcept;
+
+/// Says what is wrong with an argument's type, once it has been converted. Empty if nothing is.
+[[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,
+                                     const backend::Argument& argument);
+
+/// Sets a kernel's `parameters` and `misstated` from its stated and inferred signatures.
+void merge_signatures(backend::Kernel::Description& kernel);
+
+}  // namespace tenure::detail

@@ -1,0 +1,207 @@
+/// Commands: work whose arguments have been checked, on its way to a stream or a graph.
+module;
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <variant>
+#include <vector>
+export module tenure.device:command;
+
+import tenure.tensor;
+import :arguments;
+import :buffer;
+
+export namespace tenure {
+
+class Stream;
+
+/// The size of a grid, block or cluster: `256` or `{16, 16}`, in any integer types.
+struct Dim3 {
+  constexpr Dim3() noexcept = default;
+  template <std::integral X, std::integral Y = int, std::integral Z = int>
+  constexpr Dim3(X along_x, Y along_y = 1, Z along_z = 1) noexcept
+      : x(static_cast<std::int64_t>(along_x)),
+        y(static_cast<std::int64_t>(along_y)),
+        z(static_cast<std::int64_t>(along_z)) {}
+
+  std::int64_t x = 1;
+  std::int64_t y = 1;
+  std::int64_t z = 1;
+};
+
+struct LaunchOptions {
+  Dim3 grid{};
+  Dim3 block{};
+  /// Dynamic shared memory. Asking for more than 48 KiB needs no opt-in.
+  std::size_t shared_bytes = 0;
+  /// In blocks.
+  std::optional<Dim3> cluster{};
+  bool cooperative = false;
+  /// Programmatic dependent launch: the kernel may start before the previous one has ended. A
+  /// kernel whose code has no `griddepcontrol.wait` is launched as an ordinary one.
+  bool programmatic = false;
+  /// The stream's, if not given. Lower is more urgent.
+  std::optional<int> priority{};
+  /// More to keep alive than the arguments show. Use a `Group` for several.
+  Handle retain{};
+};
+
+namespace backend {
+
+class Device;
+class Event;
+class HostCall;
+class Kernel;
+
+/// One owner that a command uses. The owner outlives the command's work, and the extent tells
+/// ordered streams and the race check which bytes the work reads or writes.
+struct Access {
+  Owner* owner;
+  detail::Extent extent{};
+  /// Null unless the extent is sparse and its layout is known.
+  const Layout* layout = nullptr;
+};
+
+/// An access that only keeps `owner` alive.
+[[nodiscard]] inline Access untouched(Owner& owner) noexcept {
+  return {&owner, {.mode = detail::Mode::none}};
+}
+
+/// The accesses of all the nodes of a graph.
+struct GraphAccesses {
+  struct Node {
+    /// Null unless the node is a launch.
+    const Kernel* kernel = nullptr;
+    /// How many of `accesses` are this node's.
+    std::size_t count = 0;
+  };
+
+  std::vector<Node> nodes;
+  std::vector<Access> accesses;
+  /// Keeps the owners alive, since another thread may change the graph.
+  std::vector<Handle> owners;
+};
+
+/// Work that is launched whole, such as a graph.
+class Launchable : public Owner {
+ public:
+  virtual void launch_on(const tenure::Stream& stream) = 0;
+  /// Called only for an ordered stream and for the race check.
+  [[nodiscard]] virtual GraphAccesses accesses() const = 0;
+
+ protected:
+  using Owner::Owner;
+};
+
+/// Queues no work, and only keeps its accesses' owners alive.
+struct Nothing {
+  /// Whether an ordered stream may join a capture whose work conflicts with the accesses.
+  bool joins_captures = true;
+};
+
+/// The first access is the kernel, then come the arguments' accesses in order, and last `retain`.
+struct Launch {
+  Kernel* kernel;
+  const LaunchOptions* options;
+  /// The address of each argument's bytes.
+  void** values;
+};
+
+struct Copy {
+  /// More ordinary host memory than this behind a stream's work makes the driver wait for room.
+  static constexpr std::size_t most_staged_by_driver = std::size_t{1} << 20U;
+
+  /// Whether the driver waits for the stream's earlier work inside the call that makes this copy.
+  /// That wait holds up other threads, so Tenure waits first.
+  [[nodiscard]] inline bool waits_in_driver() const noexcept {
+    return blocks || (reads_at_once && bytes > most_staged_by_driver);
+  }
+
+  void* to;
+  const void* from;
+  std::size_t bytes;
+  /// The source is ordinary host memory, which the driver reads before it returns.
+  bool reads_at_once = false;
+  /// The driver returns only when the copy, and so the stream's earlier work, has ended.
+  bool blocks = false;
+  /// The native handles of two GPUs, if the copy is between them and the stream's GPU cannot reach
+  /// one side.
+  void* to_device = nullptr;
+  void* from_device = nullptr;
+};
+
+/// `count` repeats of the low `width` bytes of `pattern`. The width is 1, 2 or 4.
+struct Fill {
+  void* to;
+  std::uint32_t pattern;
+  std::size_t width;
+  std::size_t count;
+};
+
+struct Call {
+  HostCall* call;
+};
+
+struct Record {
+  Event* event;
+};
+
+struct Wait {
+  Event* event;
+};
+
+/// Another library's work, such as a collective, which `enqueue` puts on the native stream.
+struct Foreign {
+  /// `function` takes the native stream, and must outlive the result.
+  template <class Function>
+  [[nodiscard]] static Foreign of(Function& function) noexcept {
+    return {[](void* context, void* stream) { (*static_cast<Function*>(context))(stream); },
+            const_cast<void*>(static_cast<const void*>(std::addressof(function)))};
+  }
+
+  void (*enqueue)(void* context, void* stream);
+  void* context;
+};
+
+/// A replay of `graph`, which is the command's only access.
+struct Replay {
+  using Mutex = detail::Mutex<detail::Lock::executable>;
+
+  const Launchable* graph;
+  /// Held from `launch` until the graph is stamped, because a change passes the graph's stamps on.
+  Mutex* unchanged;
+  Foreign launch;
+};
+
+/// Filled once, where the arguments are checked, and valid for the length of one `submit`.
+struct Command {
+  template <class Operation>
+  [[nodiscard]] const Operation* as() const noexcept {
+    return std::get_if<Operation>(&operation);
+  }
+
+  std::variant<Nothing, Launch, Copy, Fill, Call, Record, Wait, Foreign, Replay> operation;
+  std::span<const Access> accesses{};
+};
+
+/// What takes commands: a stream, or a place in a graph.
+class Sink {
+ public:
+  [[nodiscard]] inline Device& device() const noexcept { return device_; }
+  virtual void submit(const Command& command) = 0;
+  /// Whether the command becomes a node whose values may change later, while its type cannot. A
+  /// fill then uses a kernel if any value of its type would need one.
+  [[nodiscard]] virtual bool makes_lasting_node() = 0;
+
+ protected:
+  inline explicit Sink(Device& device) noexcept : device_(device) {}
+  ~Sink() = default;
+
+ private:
+  Device& device_;
+};
+
+}  // namespace backend
+}  // namespace tenure

@@ -1,0 +1,1 @@
+tenure_module(INTERFACE locks.cppm SOURCES locks.cpp)

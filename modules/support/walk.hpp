@@ -1,0 +1,51 @@
+/// The arithmetic of strided copies, apart from devices and owners.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace tenure::support {
+
+/// Two lattices of equal shape, stepped through together in as few and as wide steps as can be.
+class Walk {
+ public:
+  struct Axis {
+    std::int64_t extent;
+    std::int64_t to;
+    std::int64_t from;
+  };
+
+  /// Strides are in elements, and no extent is zero. For a fill `from` is null and its strides
+  /// zero.
+  Walk(void* to, const void* from, std::vector<Axis> axes, std::int64_t element_bits);
+
+  [[nodiscard]] std::byte* to() const noexcept { return to_; }
+  [[nodiscard]] const std::byte* from() const noexcept { return from_; }
+  /// 1, or a power of two from 8 to 128.
+  [[nodiscard]] int unit_bits() const noexcept { return unit_bits_; }
+  /// In units, the destination's shortest steps first. Never empty.
+  [[nodiscard]] const std::vector<Axis>& axes() const noexcept { return axes_; }
+
+  /// Whether each side is one run of whole bytes, in the same order.
+  [[nodiscard]] bool is_one_run() const noexcept;
+  /// False if each step of the destination clears all the shorter ones, as in any view of an array.
+  [[nodiscard]] bool may_write_twice() const noexcept;
+  /// Whether the two sides share a bit. True also if a bounded search cannot rule that out.
+  [[nodiscard]] bool may_overlap() const;
+
+  /// Does the copy or fill on the host. `value` is the source of a fill.
+  void run(std::span<const std::byte> value) const noexcept;
+
+ private:
+  void merge_axes();
+  void widen_unit();
+
+  std::byte* to_;
+  const std::byte* from_;
+  std::vector<Axis> axes_;
+  int unit_bits_ = 1;
+};
+
+}  // namespace tenure::support
