@@ -126,7 +126,7 @@ void bind_wait(nb::module_& module) {
         const std::size_t previous = set_pending_budget(bytes.value_or(unlimited));
         return previous == unlimited ? std::nullopt : std::optional(previous);
       },
-      nb::arg().none(),
+      "budget"_a.none(),
       "Sets how many bytes may be pending on a device before work that brings more waits.\n\n"
       "None turns it off. Returns the previous budget.");
 }

@@ -11,3 +11,8 @@ add_test(NAME sim.python COMMAND ${pytest})
 set_tests_properties(python PROPERTIES TIMEOUT 300 ENVIRONMENT ${path})
 set_tests_properties(sim.python PROPERTIES TIMEOUT 300
                      ENVIRONMENT "${path};${simulated}")
+
+# If this fails, run ./dev stubs.
+add_test(NAME python.stubs WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/apps/python
+         COMMAND sh -c [["$0" -B stubs/generate.py | diff tenure/_tenure.pyi -]] ${TENURE_PYTHON})
+set_tests_properties(python.stubs PROPERTIES ENVIRONMENT ${path})
