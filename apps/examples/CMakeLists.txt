@@ -1,8 +1,15 @@
 # Builds examples/<name>. Without a GPU an example says so and exits with 77, which is a skip.
+# It depends on the PLUGINS that it names, or else on all.
 function(tenure_example name)
-  add_executable(${name} ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PLUGINS")
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
   target_link_libraries(${name} PRIVATE tenure tenure_support tenure_dlpack_headers)
-  add_dependencies(${name} tenure_plugins)
+  if(arg_PLUGINS)
+    list(TRANSFORM arg_PLUGINS PREPEND tenure_plugin_)
+    add_dependencies(${name} ${arg_PLUGINS})
+  else()
+    add_dependencies(${name} tenure_plugins)
+  endif()
   tenure_bundle(${name} examples)
   add_test(NAME example.${name} COMMAND ${name})
   set_tests_properties(example.${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "TENURE_CACHE=0;TENURE_CHECK=1"

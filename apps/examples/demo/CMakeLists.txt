@@ -1,1 +1,1 @@
-tenure_example(demo demo.cpp)
+tenure_example(demo demo.cpp PLUGINS copy cuda dlpack graph host nvrtc)
