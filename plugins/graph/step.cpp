@@ -159,9 +159,9 @@ Step& Step::pack(const backend::Command& command, std::byte* room) noexcept {
     step.kernel = launch->kernel;
     step.form = {code.function, code.code, Attributes::of(options), 0};
     step.shape = {narrow(options.grid), narrow(options.block), options.shared_bytes};
-    for (std::size_t i = 0; i < code.parameter_sizes.size(); ++i) {
-      copy_argument(step.arguments() + code.parameter_offsets[i], launch->values[i],
-                    code.parameter_sizes[i]);
+    const std::size_t* offset = code.parameter_offsets.data();
+    for (void* const* value = launch->values; const std::size_t size : code.parameter_sizes) {
+      copy_argument(step.arguments() + *offset++, *value++, size);
     }
     return step;
   }
@@ -359,9 +359,9 @@ void Content::destroy() noexcept {
 }
 
 void Content::hold(std::size_t position, const backend::Access& access) noexcept {
+  extents()[position] = access.extent;
   Handle& handle = handles()[position];
   if (handle.owner() != access.owner) handle = Handle::share(*access.owner);
-  extents()[position] = access.extent;
 }
 
 Content::Content(const backend::Command& command)
@@ -450,9 +450,8 @@ void Content::change(CUgraphExec executable, CUgraphNode node, std::size_t index
   copy_argument(value, argument.bytes(), argument.size);
   patch_node(executable, node, launch, nullptr);
   restore.dismiss();
-  for_each_access(*launch.kernel, index, argument, [&](const backend::Access& access) {
-    hold(replaced.data() - handles(), access);
-  });
+  if (replaced.empty()) return;
+  hold(replaced.data() - handles(), access_of(argument, index, launch.kernel->description().parameter(index)));
 }
 
 void Content::check_change(NodeType type, const backend::Command& command) const {

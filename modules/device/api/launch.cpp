@@ -17,6 +17,7 @@ namespace tenure::backend {
 namespace {
 
 using boost::container::default_init;
+using boost::container::small_vector;
 
 /// Launches with up to this many arguments, and handles inside them, allocate nothing.
 constexpr std::size_t usual_arguments = 72;
@@ -108,24 +109,20 @@ bool differs_only_in_sign(const Argument& value, DType wanted) noexcept {
          static_cast<const std::int8_t*>(value.value)[value.size - 1] >= 0;
 }
 
-/// True for the usual argument, which needs neither a conversion nor a closer look.
-bool plainly_suits(const Argument& argument, const Parameter& parameter) noexcept {
+/// True for the usual argument, whose type needs neither a conversion nor a closer look.
+[[gnu::always_inline]] inline bool plainly_suits(const Argument& argument, const Parameter& parameter) noexcept {
   if (argument.form != parameter.form) return false;
-  const bool untyped = argument.dtype.bits == 0 && argument.sort == detail::Sort::unknown;
-  if (argument.form == Parameter::Form::value) {
-    return untyped || argument.dtype == parameter.dtype ||
-           differs_only_in_sign(argument, parameter.dtype);
-  }
+  const auto has_type = [&] {
+    return (argument.dtype.bits == 0 && argument.sort == detail::Sort::unknown) || argument.dtype == parameter.dtype;
+  };
+  if (argument.form == Parameter::Form::value) return has_type() || differs_only_in_sign(argument, parameter.dtype);
   const auto address = reinterpret_cast<std::uintptr_t>(argument.address);
-  return (untyped || parameter.dtype.bits == 0 || argument.dtype == parameter.dtype) &&
-         !(parameter.writes && argument.memory.read_only) &&
+  return (has_type() || parameter.dtype.bits == 0) && !(argument.memory.read_only && parameter.writes) &&
          (parameter.alignment == 0 || (address & (parameter.alignment - 1)) == 0);
 }
 
-bool needs_closer_look(const Kernel::Description& kernel, std::size_t index,
-                       const Argument& argument) noexcept {
-  return !kernel.parameters.empty() &&
-         (kernel.misstated || !plainly_suits(argument, kernel.parameters[index]));
+[[gnu::always_inline]] inline bool needs_closer_look(const Kernel::Description& kernel, std::size_t index, const Argument& argument) noexcept {
+  return !kernel.parameters.empty() && (kernel.misstated || !plainly_suits(argument, kernel.parameters[index]));
 }
 
 void check_type(const Kernel& kernel, std::size_t index, const Argument& argument) {
@@ -136,12 +133,46 @@ void check_type(const Kernel& kernel, std::size_t index, const Argument& argumen
   if (!mistake.empty()) refuse(kernel, [&] { return std::string(mistake); });
 }
 
-/// True for the usual argument, which `check_argument` would accept as it is.
-bool is_usual(const Kernel::Description& kernel, Place place, std::size_t index,
-              const Argument& argument) noexcept {
-  return argument.size == kernel.parameter_sizes[index] && argument.retained.empty() &&
-         (argument.owner == nullptr || argument.memory.place == place) &&
-         !needs_closer_look(kernel, index, argument);
+/// What a launch's command points into.
+struct Bindings {
+  explicit Bindings(std::size_t arguments) : values(arguments, default_init) {}
+
+  /// Adds any argument, after checking it in full.
+  [[gnu::noinline, gnu::cold]] void check_and_add(const Kernel& kernel, std::size_t index, const Argument& given) {
+    Converted room;
+    if (check_argument(kernel, index, given, room).value == room.number.data()) {
+      numbers.resize(values.size(), default_init);
+      values[index] = &(numbers[index] = room.number);
+    }
+    for_each_access(kernel, index, given, [&](const Access& each) { accesses.push_back(each); });
+  }
+
+  small_vector<void*, usual_arguments> values;
+  /// Empty unless an argument has been converted.
+  small_vector<detail::Number, usual_arguments> numbers;
+  small_vector<Access, usual_arguments + other_accesses> accesses;
+};
+
+void bind(const Kernel& kernel, std::span<const Argument> arguments, Bindings& bound) {
+  const Kernel::Description& code = kernel.description();
+  const Place place = kernel.device().place();
+  const Parameter* parameters = code.parameter(0);
+  const std::size_t* sizes = code.parameter_sizes.data();
+  void** values = bound.values.data();
+  const bool misstated = code.misstated;
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    const Argument& argument = arguments[index];
+    const Parameter* parameter = parameters != nullptr ? &parameters[index] : nullptr;
+    values[index] = const_cast<void*>(argument.bytes());
+    if (misstated || argument.size != sizes[index] || !argument.retained.empty() ||
+        (argument.owner != nullptr && argument.memory.place != place) ||
+        (parameter != nullptr && !plainly_suits(argument, *parameter))) [[unlikely]] {
+      bound.check_and_add(kernel, index, argument);
+    } else if (argument.owner != nullptr) {
+      // `push_back` would build the access on the stack first, and stall on copying it from there.
+      bound.accesses.emplace_back() = access_of(argument, index, parameter);
+    }
+  }
 }
 
 constinit ServiceLookup cuda_copier("copier.cuda");
@@ -200,26 +231,13 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
   }
   check_call(sink, code, options, arguments.size());
 
-  using boost::container::small_vector;
-  small_vector<void*, usual_arguments> values(arguments.size(), default_init);
-  small_vector<detail::Number, usual_arguments> numbers(arguments.size(), default_init);
-  small_vector<Access, usual_arguments + other_accesses> accesses;
-  accesses.push_back(untouched(code));
-  const Place place = code.device().place();
-  for (std::size_t index = 0; index < arguments.size(); ++index) {
-    const Argument& argument = arguments[index];
-    values[index] = const_cast<void*>(argument.bytes());
-    if (!is_usual(code.description(), place, index, argument)) {
-      Converted room;
-      if (check_argument(code, index, argument, room).value == room.number.data()) {
-        values[index] = &(numbers[index] = room.number);
-      }
-    }
-    for_each_access(code, index, argument, [&](const Access& each) { accesses.push_back(each); });
-  }
-  if (options.retain) accesses.push_back({options.retain.owner()});
-  if (is_empty(options.grid)) return launch_nothing(sink, {accesses.data(), accesses.size()});
-  sink.submit({Launch{&code, &options, values.data()}, {accesses.data(), accesses.size()}});
+  Bindings bound(arguments.size());
+  bound.accesses.push_back(untouched(code));
+  bind(code, arguments, bound);
+  if (options.retain) bound.accesses.push_back({options.retain.owner()});
+  const std::span<Access> accesses(bound.accesses.data(), bound.accesses.size());
+  if (is_empty(options.grid)) return launch_nothing(sink, accesses);
+  sink.submit({Launch{&code, &options, bound.values.data()}, accesses});
 }
 
 }  // namespace tenure::backend

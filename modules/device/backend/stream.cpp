@@ -32,7 +32,10 @@ bool may_join_capture(const Command& command) noexcept {
 }  // namespace
 
 void Stream::submit(const Command& command) {
-  if (!is_followed()) return submit_unordered(command);
+  is_followed() ? submit_ordered(command) : submit_unordered(command);
+}
+
+void Stream::submit_ordered(const Command& command) {
   // Refuses a host call, before the footprint takes any lock.
   (void)detail::Track::of(*this).may_be_capturing();
   OrderedCommand order(*this, command);
@@ -60,10 +63,13 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   if (work.capturing()) return add_to_capture(command, order);
   if (may_join_capture(command) || (order != nullptr && !order->admit())) return false;
   try {
-    std::unique_lock<Replay::Mutex> unchanged;
-    if (const auto* replay = command.as<Replay>()) unchanged = std::unique_lock(*replay->unchanged);
-    if (!batched || !batcher_.add(work, command)) issue_in(0, command);
-    work.stamp();
+    if (const auto* replay = command.as<Replay>()) {
+      const std::scoped_lock unchanged(*replay->unchanged);
+      issue(command, {});
+      work.stamp();
+    } else if (!batched || !batcher_.add(work, command)) {
+      issue_in(0, command);
+    }
   } catch (...) {
     // Others may wait for an admitted tick, and foreign code may have queued part of its work.
     if (order != nullptr || command.as<Foreign>() != nullptr) work.commit();

@@ -334,6 +334,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
   void for_each_owner(const Visitor& visit) const final;
 
   [[nodiscard]] bool try_submit(const Command& command, detail::OrderedCommand* order);
+  void submit_ordered(const Command& command);
   void submit_unordered(const Command& command);
   void issue_in(std::uint64_t capture, const Command& command);
   [[nodiscard]] bool add_to_capture(const Command& command, detail::OrderedCommand* order);

@@ -169,6 +169,11 @@ class Kernel : public Owner {
     bool surveyed = false;
     /// The code that runs is known to have no `griddepcontrol.wait`.
     bool never_waits = false;
+
+    /// Null if the parameters are unknown.
+    [[nodiscard]] inline const Parameter* parameter(std::size_t index) const noexcept {
+      return parameters.empty() ? nullptr : &parameters[index];
+    }
   };
 
   Kernel(Kind kind, Handle&& origin, Device& device, Description description);
@@ -213,29 +218,28 @@ class Library : public Owner {
   const std::shared_ptr<CodeInfo> info_;
 };
 
+/// The access that a buffer or a tensor makes as argument `index`. `parameter` may be null.
+[[nodiscard]] inline Access access_of(const Argument& argument, std::size_t index, const Parameter* parameter) noexcept {
+  using detail::Mode;
+  const bool is_stated = argument.mode != Mode::unknown;
+  const bool inferred = !is_stated && !argument.memory.read_only && parameter != nullptr &&
+                        parameter->form != Parameter::Form::value && !parameter->writes;
+  const Mode mode = !is_stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
+  const bool sparse = argument.layout != nullptr;
+  return {argument.owner,
+          {.begin = static_cast<const std::byte*>(argument.address) + (sparse ? argument.layout->lowest_byte() : 0),
+           .bytes = argument.span_bytes, .argument = static_cast<std::int16_t>(index), .mode = mode, .whole = false, .sparse = sparse, .inferred = inferred},
+          argument.layout};
+}
+
 /// Calls `visit` with each access that argument `index` of a launch of `kernel` makes.
 template <class Visit>
 void for_each_access(const Kernel& kernel, std::size_t index, const Argument& argument,
                      const Visit& visit) {
-  using detail::Mode;
-  if (argument.owner != nullptr) {
-    const std::vector<Parameter>& parameters = kernel.description().parameters;
-    const bool stated = argument.mode != Mode::unknown;
-    const bool inferred = !stated && !argument.memory.read_only && !parameters.empty() &&
-                          parameters[index].form != Parameter::Form::value &&
-                          !parameters[index].writes;
-    const Mode mode =
-        !stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
-    detail::Extent extent = argument.layout != nullptr
-                                ? detail::extent_at(argument.address, *argument.layout, mode)
-                                : detail::extent_at(argument.address, argument.span_bytes, mode);
-    extent.argument = static_cast<std::int16_t>(index);
-    extent.inferred = inferred;
-    visit(Access{argument.owner, extent, argument.layout});
-  }
+  if (argument.owner != nullptr) visit(access_of(argument, index, kernel.description().parameter(index)));
   for (const Retained& inner : argument.retained) {
     detail::Extent extent = inner.extent;
-    if (argument.mode != Mode::unknown) extent.mode = argument.mode;
+    if (argument.mode != detail::Mode::unknown) extent.mode = argument.mode;
     extent.argument = static_cast<std::int16_t>(index);
     visit(Access{inner.handle.owner(), extent, inner.layout.get()});
   }
