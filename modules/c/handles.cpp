@@ -12,7 +12,6 @@ module;
 #include <memory>
 #include <new>
 #include <span>
-#include <string>
 #include <utility>
 #include <variant>
 #include <vector>

@@ -12,7 +12,6 @@ module;
 #include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "modules/support/per_process.hpp"
 module tenure.c;

@@ -3,6 +3,7 @@ module;
 #include <tenure/tenure.h>
 
 #include <atomic>
+#include <boost/mp11/algorithm.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -58,19 +59,11 @@ const T* get_if(const tenure_object* handle) noexcept {
   return handle != nullptr ? std::get_if<T>(&handle->value) : nullptr;
 }
 
-template <class T, std::size_t Index = 0>
-constexpr std::size_t index_of() noexcept {
-  if constexpr (std::is_same_v<T, std::variant_alternative_t<Index, tenure_object::Value>>) {
-    return Index;
-  } else {
-    return index_of<T, Index + 1>();
-  }
-}
-
 template <class T>
 const T& get(const tenure_object* handle, const char* parameter) {
   const T* value = get_if<T>(handle);
-  if (value == nullptr) refuse_kind(handle, parameter, kind_name(index_of<T>()));
+  constexpr std::size_t index = boost::mp11::mp_find<tenure_object::Value, T>::value;
+  if (value == nullptr) refuse_kind(handle, parameter, kind_name(index));
   return *value;
 }
 

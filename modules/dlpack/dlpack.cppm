@@ -1,7 +1,6 @@
 /// Tensors from and to other libraries, by DLPack 1.3. Include <dlpack/dlpack.h> for its types.
 module;
 #include <cstdint>
-#include <utility>
 export module tenure.dlpack;
 
 export import tenure.device;

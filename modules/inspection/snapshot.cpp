@@ -6,7 +6,6 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <new>
 #include <string>

@@ -39,6 +39,8 @@ enum class Lock : std::uint8_t {
   graph,
   executable,
   members,
+  /// A drop only tries this one.
+  graph_copies,
 
   // Held across no call that can wait, so a drop may take them.
   communicators,

@@ -6,6 +6,7 @@ module;
 #include <atomic>
 #include <exception>
 #include <filesystem>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -18,35 +19,13 @@ module;
 #include "modules/support/text.hpp"
 module tenure.plugin;
 
-namespace tenure::detail {
-
-/// A mapped plugin file. Everything the plugin makes leads here, so it is unmapped last.
-class Library final : public Owner {
- public:
-  /// Maps the file and does the handshake. Throws `PluginError`.
-  explicit Library(const std::filesystem::path& path);
-  ~Library() override;
-
-  [[nodiscard]] const backend::Manifest& manifest() const noexcept { return *manifest_; }
-  Kind add_kind(std::string_view name, KindOptions options);
-  void* native() override { return mapping_; }
-
- private:
-  void* mapping_ = nullptr;
-  const backend::Manifest* manifest_ = nullptr;
-  std::vector<Kind> kinds_;
-};
-
-[[noreturn]] void refuse_plugin(const std::filesystem::path& path, std::string_view cause);
-
-/// In order of precedence. Relative entries are included, to be reported rather than searched.
-std::vector<std::filesystem::path> plugin_folders();
-
-}  // namespace tenure::detail
-
 namespace tenure {
 namespace detail {
 namespace {
+
+[[noreturn]] void refuse_plugin(const std::filesystem::path& path, std::string_view cause) {
+  throw PluginError(text("load plugin {}: {}", path.string(), cause));
+}
 
 const backend::Manifest& handshake(void* mapping, const std::filesystem::path& path) {
   const backend::Manifest* (*entry)() = nullptr;
@@ -69,42 +48,46 @@ const backend::Manifest& handshake(void* mapping, const std::filesystem::path& p
 const std::filesystem::path core_folder =
     support::folder_of_code(reinterpret_cast<const void*>(&handshake));
 
-}  // namespace
-
-void refuse_plugin(const std::filesystem::path& path, std::string_view cause) {
-  throw PluginError(text("load plugin {}: {}", path.string(), cause));
-}
-
+/// In order of precedence. Relative entries are included, to be reported rather than searched.
 std::vector<std::filesystem::path> plugin_folders() {
   std::vector<std::filesystem::path> folders = support::path_list("TENURE_PLUGIN_PATH");
   folders.push_back(core_folder / "tenure");
   return folders;
 }
 
-Library::Library(const std::filesystem::path& path) : Owner(Kind("plugin")) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored))
-    refuse_plugin(path, "there is no such file");
-  // Lazily bound, so that another version's plugin gets as far as the handshake.
-  mapping_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (mapping_ == nullptr) refuse_plugin(path, text("it cannot be loaded: {}", dlerror()));
-  try {
-    manifest_ = &handshake(mapping_, path);
-  } catch (...) {
-    dlclose(mapping_);
-    throw;
+}  // namespace
+
+/// A mapped plugin file. Everything the plugin makes leads here, so it is unmapped last.
+class Library final : public Owner {
+ public:
+  /// Maps the file and does the handshake. Throws `PluginError`.
+  explicit Library(const std::filesystem::path& path) : Owner(Kind("plugin")) {
+    std::error_code ignored;
+    if (!std::filesystem::is_regular_file(path, ignored))
+      refuse_plugin(path, "there is no such file");
+    // Lazily bound, so that another version's plugin gets as far as the handshake.
+    mapping_.reset(dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL));
+    if (!mapping_) refuse_plugin(path, text("it cannot be loaded: {}", dlerror()));
+    manifest_ = &handshake(mapping_.get(), path);
   }
-}
 
-Library::~Library() {
-  for (const Kind kind : kinds_) kind.unregister();
-  dlclose(mapping_);
-}
+  ~Library() override {
+    for (const Kind kind : kinds_) kind.unregister();
+  }
 
-Kind Library::add_kind(std::string_view name, KindOptions options) {
-  options.needs_origin = true;
-  return kinds_.emplace_back(name, options);
-}
+  [[nodiscard]] const backend::Manifest& manifest() const noexcept { return *manifest_; }
+  void* native() override { return mapping_.get(); }
+
+  Kind add_kind(std::string_view name, KindOptions options) {
+    options.needs_origin = true;
+    return kinds_.emplace_back(name, options);
+  }
+
+ private:
+  std::unique_ptr<void, int (*)(void*)> mapping_{nullptr, dlclose};
+  const backend::Manifest* manifest_ = nullptr;
+  std::vector<Kind> kinds_;
+};
 
 }  // namespace detail
 

@@ -58,7 +58,8 @@ struct alignas(8) DType {  // One word: a copy of six bytes stalls on the stores
 
   friend constexpr bool operator==(DType a, DType b) noexcept {
     // Written so that the first three members are compared as one word.
-    return ((static_cast<int>(a.code) ^ static_cast<int>(b.code)) | (a.bits ^ b.bits) << 8 | (a.lanes ^ b.lanes) << 16) == 0 &&
+    return ((static_cast<int>(a.code) ^ static_cast<int>(b.code)) | (a.bits ^ b.bits) << 8 |
+            (a.lanes ^ b.lanes) << 16) == 0 &&
            (a.padded == b.padded || a.bits * a.lanes % 8 == 0);
   }
 };

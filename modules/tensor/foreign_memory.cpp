@@ -6,8 +6,8 @@ module;
 #include <cstdint>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <mutex>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -25,18 +25,25 @@ std::pair<Address, Address> bounds_of(MemoryRange memory) noexcept {
   return {begin, begin + memory.bytes};
 }
 
+/// What one owner has lent and adopted. It is the owner's `record_of`, and changes only under the
+/// table's mutex.
+struct Entry {
+  /// All that the owner has lent. The range only grows.
+  std::atomic<Address> lent_begin = UINTPTR_MAX;
+  std::atomic<Address> lent_end = 0;
+  /// The end of each adopted range, by its beginning. The ranges do not touch.
+  std::map<Address, Address> adopted;
+  /// A forked child has a table of its own, which lacks the parent's entries.
+  std::uint8_t generation = process_generation();
+};
+
+Entry* find_entry(Owner& owner) noexcept {
+  auto* entry = static_cast<Entry*>(record_of(owner).load());
+  return entry != nullptr && entry->generation == process_generation() ? entry : nullptr;
+}
+
 /// An owner leaves the table before its destructor begins.
 struct Table {
-  struct Entry {
-    /// All that the owner has lent. The range only grows.
-    Address lent_begin = UINTPTR_MAX;
-    Address lent_end = 0;
-    /// The end of each adopted range, by its beginning. The ranges do not touch.
-    std::map<Address, Address> adopted;
-  };
-
-  Entry& entry_of(Owner& owner);
-
   void link_to_lenders(Owner& owner, MemoryRange memory) const noexcept {
     const auto [begin, end] = bounds_of(memory);
     lenders.for_each(begin, end, [&owner](Owner* lender) {
@@ -46,7 +53,6 @@ struct Table {
   }
 
   Mutex<Lock::foreign_memory> mutex;
-  std::unordered_map<Owner*, Entry> entries;
   support::Intervals<Owner*> lenders;
   /// Lets new owners skip the lock.
   std::atomic<bool> any_lent{false};
@@ -64,39 +70,41 @@ class TableObserver final : public Observer {
   }
 
   void released(Owner& owner) noexcept override {
+    if (find_entry(owner) == nullptr) return;
     const std::scoped_lock lock(table().mutex);
-    const auto node = table().entries.extract(&owner);
-    if (!node || node.mapped().lent_end == 0) return;
-    table().lenders.erase(node.mapped().lent_begin, node.mapped().lent_end, &owner);
+    const std::unique_ptr<Entry> entry(static_cast<Entry*>(record_of(owner).exchange(nullptr)));
+    if (entry->lent_end != 0) table().lenders.erase(entry->lent_begin, entry->lent_end, &owner);
     table().any_lent = !table().lenders.empty();
   }
 };
 
-Table::Entry& Table::entry_of(Owner& owner) {
+/// Needs the table's mutex.
+Entry& entry_of(Owner& owner) {
   static TableObserver observer;
-  const auto [entry, added] = entries.try_emplace(&owner);
-  if (added) {
+  if (find_entry(owner) == nullptr) {
+    record_of(owner) = new Entry;
     observer.install();
     observe(owner);
   }
-  return entry->second;
+  return *find_entry(owner);
 }
 
 }  // namespace
 
 void note_lent_memory(Owner& owner, MemoryRange memory) {
-  if (memory.bytes == 0) return;
   auto [begin, end] = bounds_of(memory);
+  const Entry* known = find_entry(owner);
+  if (begin == end || (known != nullptr && known->lent_begin <= begin && end <= known->lent_end))
+    return;
   // All of the owner's memory at once, so that an export of another part has nothing to do.
   if (const MemoryRange whole = owner.memory_range(); whole.address != nullptr) {
     begin = std::min(begin, bounds_of(whole).first);
     end = std::max(end, bounds_of(whole).second);
   }
   const std::scoped_lock lock(table().mutex);
-  Table::Entry& entry = table().entry_of(owner);
-  if (entry.lent_begin <= begin && end <= entry.lent_end) return;
-  begin = std::min(begin, entry.lent_begin);
-  end = std::max(end, entry.lent_end);
+  Entry& entry = entry_of(owner);
+  begin = std::min(begin, entry.lent_begin.load());
+  end = std::max(end, entry.lent_end.load());
   table().lenders.insert(begin, end, &owner);
   if (entry.lent_end != 0) table().lenders.erase(entry.lent_begin, entry.lent_end, &owner);
   table().any_lent = true;
@@ -106,16 +114,16 @@ void note_lent_memory(Owner& owner, MemoryRange memory) {
 
 std::pair<Address, Address> lent_range(Owner& owner) noexcept {
   const std::scoped_lock lock(table().mutex);
-  const auto entry = table().entries.find(&owner);
-  if (entry == table().entries.end()) return {};
-  return {entry->second.lent_begin, entry->second.lent_end};
+  const Entry* entry = find_entry(owner);
+  if (entry == nullptr) return {};
+  return {entry->lent_begin, entry->lent_end};
 }
 
 void note_adopted(Owner& owner, MemoryRange memory) {
   if (memory.bytes == 0) return;
   const auto [begin, end] = bounds_of(memory);
   const std::scoped_lock lock(table().mutex);
-  std::map<Address, Address>& ranges = table().entry_of(owner).adopted;
+  std::map<Address, Address>& ranges = entry_of(owner).adopted;
   auto range = ranges.upper_bound(begin);
   range = range != ranges.begin() && std::prev(range)->second >= begin
               ? std::prev(range)
@@ -131,9 +139,9 @@ void note_adopted(Owner& owner, MemoryRange memory) {
 std::vector<MemoryRange> adopted_memory(Owner& owner) {
   std::vector<MemoryRange> ranges;
   const std::scoped_lock lock(table().mutex);
-  const auto entry = table().entries.find(&owner);
-  if (entry == table().entries.end()) return ranges;
-  for (const auto [begin, end] : entry->second.adopted) {
+  const Entry* entry = find_entry(owner);
+  if (entry == nullptr) return ranges;
+  for (const auto [begin, end] : entry->adopted) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     ranges.push_back({reinterpret_cast<const void*>(begin), end - begin});
   }

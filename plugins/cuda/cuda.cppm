@@ -10,7 +10,6 @@ module;
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -197,18 +196,6 @@ class Resource : public Allocator {
 
  private:
   const void* domain_;
-};
-
-/// The statistics of a resource that keeps nothing in reserve.
-class Tally {
- public:
-  void add(std::size_t bytes) noexcept;
-  inline void remove(std::size_t bytes) noexcept { used_ -= bytes; }
-  [[nodiscard]] MemoryStatistics statistics() const noexcept;
-
- private:
-  std::atomic<std::size_t> used_{0};
-  std::atomic<std::size_t> peak_{0};
 };
 
 [[nodiscard]] inline std::size_t round_up(std::size_t bytes, std::size_t step) noexcept {

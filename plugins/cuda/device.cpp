@@ -106,12 +106,6 @@ void Context::destroy_retired_events() {
 
 namespace {
 
-std::size_t device_count() {
-  int count = 0;
-  check(cu().cuDeviceGetCount(&count), "count the devices");
-  return count;
-}
-
 DeviceProperties properties_of(const Context& context) {
   std::array<char, 256> name{};
   check(cu().cuDeviceGetName(name.data(), name.size() - 1, context.device), "get a device's name");

@@ -3,7 +3,6 @@ module;
 
 #include <atomic>
 #include <functional>
-#include <string>
 
 #include "modules/support/text.hpp"
 module tenure_cuda.backend;

@@ -19,12 +19,6 @@ module tenure_cuda.backend;
 namespace tenure::cuda {
 namespace {
 
-int attribute(const ContextScope& api, CUfunction function, CUfunction_attribute which) {
-  int value = 0;
-  check(api->cuFuncGetAttribute(&value, which, function), "get a kernel attribute");
-  return value;
-}
-
 backend::Kernel::Description describe(const Context& context, CUfunction function,
                                       std::uint64_t code, std::optional<std::size_t> parameters) {
   const RelaxedScope api(context.get());
@@ -33,9 +27,9 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
   backend::Kernel::Description description{
       .name = name,
       .function = function,
-      .max_block_threads = attribute(api, function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
-      .architecture = attribute(api, function, CU_FUNC_ATTRIBUTE_BINARY_VERSION),
-      .ptx_architecture = attribute(api, function, CU_FUNC_ATTRIBUTE_PTX_VERSION),
+      .max_block_threads = attribute_of(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      .architecture = attribute_of(function, CU_FUNC_ATTRIBUTE_BINARY_VERSION),
+      .ptx_architecture = attribute_of(function, CU_FUNC_ATTRIBUTE_PTX_VERSION),
       .code = code};
   // The driver has no count. Without the image's, the first index that it refuses is the end, but
   // compute-sanitizer reports that refusal as an error.
@@ -101,7 +95,7 @@ class Kernel final : public backend::Kernel {
 
   KernelAttributes attributes() override {
     const RelaxedScope api(context_.get());
-    const auto get = [&](CUfunction_attribute which) { return attribute(api, function_, which); };
+    const auto get = [&](CUfunction_attribute which) { return attribute_of(function_, which); };
     return {
         .registers = get(CU_FUNC_ATTRIBUTE_NUM_REGS),
         .local_bytes = static_cast<std::size_t>(get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)),
@@ -113,7 +107,7 @@ class Kernel final : public backend::Kernel {
 
   int blocks_per_multiprocessor(int block_threads, std::size_t shared_bytes) override {
     const RelaxedScope api(context_.get());
-    if (shared_bytes > most_shared_bytes(api)) return 0;
+    if (shared_bytes > most_shared_bytes()) return 0;
     // The driver counts only what the kernel has opted in to.
     permit({.shared_bytes = shared_bytes});
     int blocks = 0;
@@ -147,9 +141,10 @@ class Kernel final : public backend::Kernel {
   }
 
  private:
-  [[nodiscard]] std::size_t most_shared_bytes(const ContextScope& api) const {
+  /// The context must be current.
+  [[nodiscard]] std::size_t most_shared_bytes() const {
     return device().properties().shared_bytes_per_block -
-           attribute(api, function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+           attribute_of(function_, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
   }
 
   void permit_cluster(Dim3 cluster) {
@@ -166,9 +161,9 @@ class Kernel final : public backend::Kernel {
   void permit_shared(std::size_t bytes) {
     const RelaxedScope api(context_.get());
     auto allowed = static_cast<std::size_t>(
-        attribute(api, function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
+        attribute_of(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
     if (bytes > allowed) {
-      allowed = most_shared_bytes(api);
+      allowed = most_shared_bytes();
       if (bytes > allowed) {
         throw UsageError(text("launch '{}': shared_bytes is {}, but this device allows it {}",
                               support::source_name(description().name), bytes, allowed));

@@ -135,7 +135,7 @@ class VirtualMemory final : public Resource {
   std::size_t capacity_;
   std::size_t page_ = 0;
   CUmemAllocationProp properties_{};
-  Tally tally_;
+  backend::Tally tally_;
   std::map<CUdeviceptr, Range> ranges_;  // Guarded by the context's sharing mutex.
 };
 
@@ -330,7 +330,7 @@ class Mapper : public Resource {
 
   /// Known from the first allocation on.
   std::atomic<std::size_t> page_{1};
-  Tally tally_;
+  backend::Tally tally_;
   /// Guarded by the context's sharing mutex.
   std::map<CUdeviceptr, std::shared_ptr<Mapping>> mappings_;
 };

@@ -63,45 +63,13 @@ void write_name(const Context* context, CUcoredumpSettings which, const char* fi
 
 constexpr int first_with_flags = 12050;
 
-CoreDumpSettings read_core_dump_settings(const Context* context) {
-  // The trigger and its pipe are the process's alone.
-  return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION,
-                                     "get core-dump setting on_exception"),
-          .on_user_trigger = read<bool>(nullptr, CU_COREDUMP_ENABLE_USER_TRIGGER,
-                                        "get core-dump setting on_user_trigger"),
-          .file = read_name(context, CU_COREDUMP_FILE, "get core-dump setting file"),
-          .pipe = read_name(nullptr, CU_COREDUMP_PIPE, "get core-dump setting pipe"),
-          .flags = cu().version < first_with_flags
-                       ? std::nullopt
-                       : std::optional(read<unsigned>(context, CU_COREDUMP_GENERATION_FLAGS,
-                                                      "get core-dump setting flags"))};
-}
-
-void write_core_dump_settings(const CoreDumpSettings& settings, const Context* context) {
-  if (settings.flags) require_driver(first_with_flags, "the core-dump setting flags");
-  // Where and what before when: no dump goes to the old place, and a trigger fixes its pipe.
-  if (settings.file) write_name(context, CU_COREDUMP_FILE, "file", *settings.file);
-  if (settings.pipe) write_name(context, CU_COREDUMP_PIPE, "pipe", *settings.pipe);
-  if (settings.flags) write(context, CU_COREDUMP_GENERATION_FLAGS, "flags", *settings.flags);
-  if (settings.on_exception) {
-    write(context, CU_COREDUMP_ENABLE_ON_EXCEPTION, "on_exception", *settings.on_exception);
-  }
-  if (settings.on_user_trigger) {
-    write(context, CU_COREDUMP_ENABLE_USER_TRIGGER, "on_user_trigger", *settings.on_user_trigger);
-  }
-}
-
 class Platform final : public backend::GpuPlatform {
  public:
   explicit Platform(backend::Registrar& registrar) : GpuPlatform(registrar), kinds_(registrar) {}
 
   std::string problem() override { return driver_problem(); }
 
-  int count() override {
-    int devices = 0;
-    check(cu().cuDeviceGetCount(&devices), "count the devices");
-    return devices;
-  }
+  int count() override { return device_count(); }
 
   Ref<backend::Device> device(int ordinal) override {
     require_outside_callback("open a device");
@@ -125,11 +93,33 @@ class Platform final : public backend::GpuPlatform {
   }
 
   CoreDumpSettings core_dump_settings(backend::Device* device) override {
-    return read_core_dump_settings(context_of(device));
+    const Context* context = context_of(device);
+    // The trigger and its pipe are the process's alone.
+    return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION,
+                                       "get core-dump setting on_exception"),
+            .on_user_trigger = read<bool>(nullptr, CU_COREDUMP_ENABLE_USER_TRIGGER,
+                                          "get core-dump setting on_user_trigger"),
+            .file = read_name(context, CU_COREDUMP_FILE, "get core-dump setting file"),
+            .pipe = read_name(nullptr, CU_COREDUMP_PIPE, "get core-dump setting pipe"),
+            .flags = cu().version < first_with_flags
+                         ? std::nullopt
+                         : std::optional(read<unsigned>(context, CU_COREDUMP_GENERATION_FLAGS,
+                                                        "get core-dump setting flags"))};
   }
 
   void set_core_dump_settings(const CoreDumpSettings& settings, backend::Device* device) override {
-    write_core_dump_settings(settings, context_of(device));
+    const Context* context = context_of(device);
+    if (settings.flags) require_driver(first_with_flags, "the core-dump setting flags");
+    // Where and what before when: no dump goes to the old place, and a trigger fixes its pipe.
+    if (settings.file) write_name(context, CU_COREDUMP_FILE, "file", *settings.file);
+    if (settings.pipe) write_name(context, CU_COREDUMP_PIPE, "pipe", *settings.pipe);
+    if (settings.flags) write(context, CU_COREDUMP_GENERATION_FLAGS, "flags", *settings.flags);
+    if (settings.on_exception) {
+      write(context, CU_COREDUMP_ENABLE_ON_EXCEPTION, "on_exception", *settings.on_exception);
+    }
+    if (settings.on_user_trigger) {
+      write(context, CU_COREDUMP_ENABLE_USER_TRIGGER, "on_user_trigger", *settings.on_user_trigger);
+    }
   }
 
  private:

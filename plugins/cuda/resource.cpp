@@ -3,14 +3,11 @@
 module;
 #include <cuda.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <functional>
 #include <mutex>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "modules/support/text.hpp"
 module tenure_cuda.backend;
@@ -49,19 +46,6 @@ Handle Resource::when_idle(Handle origin, std::function<void()> action) const {
 
 void Resource::clean_up_later(detail::Holdings held, std::function<void()> action) const {
   (void)run_at_release(kinds.cleanup, Handle::share(context), std::move(action), domain_, held);
-}
-
-void Tally::add(std::size_t bytes) noexcept {
-  const std::size_t used = used_ += bytes;
-  for (std::size_t peak = peak_; peak < used && !peak_.compare_exchange_weak(peak, used);) {
-  }
-}
-
-MemoryStatistics Tally::statistics() const noexcept {
-  const std::size_t used = used_;
-  return {.used_bytes = used,
-          .reserved_bytes = used,
-          .peak_reserved_bytes = std::max<std::size_t>(peak_, used)};
 }
 
 CUmemAccessDesc access_for(int ordinal) noexcept {
@@ -109,16 +93,14 @@ class Direct final : public Resource {
     return {{given.address, round_up(given.bytes, given.bytes > page / 2 ? page : grain)}};
   }
 
-  Tally tally_;
+  backend::Tally tally_;
 };
 
 CUmemLocation location_of(Place place, const char* operation) {
   if (place.space == Space::host || place.space == Space::pinned) {
     return {.type = CU_MEM_LOCATION_TYPE_HOST, .id = 0};
   }
-  int count = 0;
-  check(cu().cuDeviceGetCount(&count), operation);
-  if (place.ordinal < 0 || place.ordinal >= count) {
+  if (place.ordinal < 0 || place.ordinal >= device_count()) {
     throw UsageError(text("{}: there is no {}; name a Device", operation, to_string(place)));
   }
   return access_for(place.ordinal).location;

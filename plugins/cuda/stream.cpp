@@ -7,7 +7,6 @@ module;
 #include <atomic>
 #include <cstdint>
 #include <mutex>
-#include <span>
 #include <string>
 #include <thread>
 #include <unordered_map>

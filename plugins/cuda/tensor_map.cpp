@@ -4,7 +4,6 @@ module;
 #include <array>
 #include <bit>
 #include <cstddef>
-#include <string>
 
 #include "modules/support/text.hpp"
 module tenure_cuda.backend;

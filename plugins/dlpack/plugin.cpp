@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <new>
 #include <span>
-#include <string>
 #include <utility>
 
 #include "modules/support/text.hpp"
@@ -69,22 +68,22 @@ class Export final : public Owner {
  public:
   Export(Kind kind, Handle& origin, const Tensor& tensor, Stream consumer, std::uint64_t flags)
       : Owner(kind, std::move(origin)),
-        context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)},
-        shape_(tensor.shape()),
-        strides_(tensor.strides()) {
+        context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)} {
     stay_out_of_routes();
     const DType dtype = tensor.dtype();
     if (context_.consumer) {
       context_.capture = backend::Handles::get(context_.consumer, "export a tensor").capture_id();
     }
     managed_.manager_ctx = &context_;
-    // The offset stays folded into `data`, since some consumers ignore the field.
+    // The offset stays folded into `data`, since some consumers ignore the field. A consumer may
+    // change the shape and strides: they are those of a private copy, and Tenure never reads them
+    // again.
     managed_.dl_tensor = {.data = tensor.size() == 0 ? nullptr : tensor.data(),
                           .device = device_of(tensor.place()),
                           .ndim = static_cast<std::int32_t>(tensor.rank()),
                           .dtype = {static_cast<std::uint8_t>(dtype.code), dtype.bits, dtype.lanes},
-                          .shape = shape_.data(),
-                          .strides = strides_.data(),
+                          .shape = const_cast<std::int64_t*>(context_.tensor.shape().data()),
+                          .strides = const_cast<std::int64_t*>(context_.tensor.strides().data()),
                           .byte_offset = 0};
     if constexpr (versioned<Managed>) {
       managed_.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
@@ -127,8 +126,6 @@ class Export final : public Owner {
 
   Managed managed_{};
   backend::Exported context_;
-  Dims shape_;  // Copies, which the consumer may change.
-  Dims strides_;
 };
 
 /// Orders the consumer after the tensor's uses, and gives the stream to fence at the deleter.

@@ -95,10 +95,10 @@ class Run {
 /// A native graph that does what a run does, as a chain of nodes.
 class Chain {
  public:
-  Chain(Run& run, CUcontext context) {
+  Chain(Run& run, CUcontext context) : context_(context) {
     const RelaxedScope api(context);
     check(api->cuGraphCreate(&graph, 0), "build a batch's graph");
-    Undo undo([this] { destroy(); });
+    Undo undo([this] { destroy_graph(graph, context_); });
     std::vector<NodeType> types;
     // A programmatic launch may end before the kernels that it overlaps. On a stream the next
     // ordinary command waits for them all, so here that command gets an edge from each.
@@ -118,16 +118,14 @@ class Chain {
   }
   Chain(const Chain&) = delete;
   Chain& operator=(const Chain&) = delete;
-  ~Chain() { destroy(); }
+  ~Chain() { destroy_graph(graph, context_); }
 
   CUgraph graph = nullptr;
   std::vector<CUgraphNode> nodes;
   std::vector<FillNode> fills;
 
  private:
-  void destroy() const noexcept {
-    release_quietly([this] { check(cu().cuGraphDestroy(graph), "destroy a batch's graph"); });
-  }
+  CUcontext context_;
 };
 
 /// An executable that does what some run did. Destroying the executable of a chain waits for no

@@ -7,9 +7,7 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
-#include <memory>
 #include <mutex>
-#include <span>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>

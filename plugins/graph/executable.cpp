@@ -34,17 +34,19 @@ class Instance {
     std::vector<Handle> used_by_raw_launches{};
   };
 
-  /// Instantiates `graph`. Whatever has the instance must keep `gpu` and this plugin alive.
-  Instance(backend::Gpu& gpu, CUgraph graph, unsigned long long flags,
-           std::span<const FillNode> fills)
-      : gpu_(gpu), native_(gpu, graph, flags, fills) {}
+  /// Instantiates the table's graph, and needs its `copies` locked. Whatever has the instance must
+  /// keep the device and this plugin alive.
+  Instance(const NodeTable& table, unsigned long long flags, std::span<const FillNode> fills)
+      : gpu_(*table.gpu.device),
+        source_(table.copies),
+        native_(std::make_shared<NativeExecutable>(gpu_, table.scopes[0].graph, flags, fills)) {}
   Instance(const Instance&) = delete;
   Instance& operator=(const Instance&) = delete;
   ~Instance() { destroy(); }
 
   /// Valid until `retire`.
-  [[nodiscard]] CUgraphExec get() const noexcept { return native_.get(); }
-  [[nodiscard]] bool fills_can_grow() const noexcept { return native_.fills_can_grow(); }
+  [[nodiscard]] CUgraphExec get() const noexcept { return native_->get(); }
+  [[nodiscard]] bool fills_can_grow() const noexcept { return native_->fills_can_grow(); }
   [[nodiscard]] bool retired() const noexcept { return retired_; }
 
   /// Arranges for the instance to be destroyed, with no call to the driver.
@@ -65,12 +67,12 @@ class Instance {
     }
   }
 
-  /// Destroys a retired instance now, unless that has been done. This can wait for the device.
+  /// Destroys a retired instance, unless that has been done. This can wait for the device.
   void destroy() noexcept {
     outlast_raw_launches();
     const std::scoped_lock lock(mutex_);
     weight_waiting -= std::exchange(weight_, 0);
-    native_.destroy();
+    if (native_) release_quietly([this] { source_->destroy_when_safe(std::move(native_)); });
   }
 
  private:
@@ -100,9 +102,11 @@ class Instance {
   static inline std::atomic<std::size_t> weight_waiting{0};
 
   backend::Gpu& gpu_;
+  const std::shared_ptr<GraphCopies> source_;
   std::atomic<bool> retired_{false};
   detail::Mutex<detail::Lock::retired_executable> mutex_;
-  NativeExecutable native_;
+  /// Empty after `destroy`.
+  std::shared_ptr<NativeExecutable> native_;
   std::vector<Handle> used_by_raw_launches_;
   /// This instance's share of what waits for an idle device.
   std::size_t weight_ = 0;
@@ -145,19 +149,6 @@ bool is_exclusive(NodeTable& table) {
   return (table.types() & (memory_nodes | bit(NodeType::conditional))) != 0;
 }
 
-/// Destroys the graph's last executable now, if it has been dropped and would be in the way.
-void make_way(NodeTable& table) {
-  const DeferralScope deferral;
-  std::shared_ptr<Instance> last;  // Outlives the lock, since it may be the last reference.
-  std::unique_lock lock(table.mutex);
-  last = table.instance.lock();
-  if (!last || !last->retired() || !is_exclusive(table)) return;
-  lock.unlock();
-  last->destroy();
-  lock.lock();
-  if (table.instance.lock() == last) table.instance.reset();
-}
-
 class Executable final : public backend::Executable {
  public:
   explicit Executable(NodeTable& table)
@@ -166,7 +157,7 @@ class Executable final : public backend::Executable {
         source_(table.identity) {
     allow_edge_changes();
     require_outside_callback("instantiate a graph");
-    make_way(table);
+    destroy_dropped_executables(table);
     const DeferralScope deferral;
     const std::scoped_lock lock(table.mutex);
     require_complete(table, "instantiate a graph");
@@ -189,9 +180,9 @@ class Executable final : public backend::Executable {
     visit_held([this](Owner& owner) { inherit_readiness(owner); });
     const std::vector<FillNode> fills = table.fills();
     limits_ = PatchLimits(*gpu_.device, table.graphs());
+    const std::scoped_lock copies(table.copies->mutex);
     instance_ = std::make_shared<Instance>(
-        *gpu_.device, table.scopes[0].graph,
-        heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
+        table, heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
     executable_ = instance_->get();
     if (instance_->fills_can_grow()) limits_.let_grow(fills);
     table.instance = instance_;
@@ -431,7 +422,7 @@ class Executable final : public backend::Executable {
 
   void replace_argument(CUgraphNode node, Content& content, std::size_t index,
                         const backend::Argument& given) {
-    backend::Converted room{};
+    backend::Converted room;
     const backend::Argument& argument = content.check_change(index, given, room);
     const std::span<const Handle> replaced = content.owners(index);
     if (Content::has_room_for(replaced, argument)) {
@@ -518,6 +509,23 @@ class Executable final : public backend::Executable {
 };
 
 }  // namespace
+
+void destroy_dropped_executables(NodeTable& table) {
+  require_outside_callback("use a graph");
+  const DeferralScope deferral;
+  std::shared_ptr<Instance> last;  // Outlives the lock, since it may be the last reference.
+  std::unique_lock lock(table.mutex);
+  last = table.instance.lock();
+  if (last && last->retired() && is_exclusive(table)) {
+    lock.unlock();
+    last->destroy();
+    lock.lock();
+    if (table.instance.lock() == last) table.instance.reset();
+  }
+  lock.unlock();
+  const std::scoped_lock copies(table.copies->mutex);
+  table.copies->put_off.clear();
+}
 
 Ref<backend::Executable> make_executable(NodeTable& table) { return make_owner<Executable>(table); }
 

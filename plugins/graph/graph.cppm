@@ -7,8 +7,6 @@ module;
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -43,6 +41,21 @@ struct GraphDevice {
 };
 
 class Instance;
+
+/// The driver lists a graph's executables, clones and embedded copies, and does not guard the list.
+/// It crashes if two of these calls overlap: making or destroying such a copy, destroying the
+/// graph, and removing a node. A graph shares this guard with its clones.
+struct GraphCopies {
+  /// For a caller that may be in the background. Destroys a native object under the mutex. But
+  /// while raw calls, which take no lock, are possible, the object only joins `put_off`.
+  void destroy_when_safe(std::shared_ptr<void> object);
+
+  /// Held for each of those calls.
+  detail::Mutex<detail::Lock::graph_copies> mutex;
+  /// How many of the graphs are exposed. It rises only under the mutex.
+  std::atomic<int> exposed{0};
+  std::vector<std::shared_ptr<void>> put_off;
+};
 
 CUDA_KERNEL_NODE_PARAMS kernel_params(CUgraphNode node);
 /// The cluster that is set on a kernel node, which need not include its kernel's own.
@@ -187,6 +200,7 @@ class NodeTable final : public Owner {
   const GraphDevice gpu;
   const std::uint64_t identity;
   std::uint64_t cloned_from = 0;
+  std::shared_ptr<GraphCopies> copies = std::make_shared<GraphCopies>();
 
   mutable detail::Mutex<detail::Lock::graph> mutex;
   /// By a node's index.
@@ -262,6 +276,9 @@ NodeTable& whole_table_of(const backend::Graph& graph, const char* operation);
 
 // executable.cpp
 Ref<backend::Executable> make_executable(NodeTable& table);
+/// Destroys the dropped executables that `GraphCopies` has put off, and one that would be in the
+/// way of the graph's next. This can wait for the device.
+void destroy_dropped_executables(NodeTable& table);
 
 /// The memory of a capture that reuses what it drops. See temporaries.cpp.
 class CaptureMemory : public Owner {

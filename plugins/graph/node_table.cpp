@@ -6,11 +6,10 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
 #include <span>
-#include <string>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -76,6 +75,12 @@ CUgraph child_of(CUgraphNode node) {
   return child;
 }
 
+void GraphCopies::destroy_when_safe(std::shared_ptr<void> object) {
+  const std::scoped_lock lock(mutex);
+  put_off.push_back(std::move(object));
+  if (exposed == 0) put_off.clear();
+}
+
 NodeTable::NodeTable(GraphDevice where)
     : Owner(where.kinds.table, Handle(where.origin)),
       gpu(std::move(where)),
@@ -85,8 +90,18 @@ NodeTable::NodeTable(GraphDevice where)
 
 NodeTable::~NodeTable() {
   if (scopes[0].graph == nullptr) return;
+  {
+    // A drop waits neither for the lock nor for the destruction of an executable.
+    const std::unique_lock lock(copies->mutex, std::try_to_lock);
+    if (lock) destroy_graph(std::exchange(scopes[0].graph, nullptr), gpu.context);
+    if (exposed) --copies->exposed;
+    if (lock && copies->put_off.empty()) return;
+  }
   release_quietly([this] {
-    check(RelaxedScope(gpu.context)->cuGraphDestroy(scopes[0].graph), "destroy a graph");
+    const auto finish = [guard = copies, graph = scopes[0].graph, context = gpu.context] {
+      guard->destroy_when_safe({graph, [context](CUgraph late) { destroy_graph(late, context); }});
+    };
+    (void)run_at_release(gpu.kinds.cleanup, gpu.origin, finish, gpu.device);
   });
 }
 
@@ -303,6 +318,7 @@ NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content
   Record& record = records[id.index];
   const ContextScope api(gpu.context);
   Undo remove_node([&] {
+    const std::scoped_lock lock(copies->mutex);
     // Beside memory nodes the node cannot be removed, and then keeps what it uses.
     if (api->cuGraphDestroyNode(record.node) == CUDA_SUCCESS) forget(record);
   });

@@ -6,7 +6,6 @@ module;
 #include <iterator>
 #include <optional>
 #include <span>
-#include <string>
 #include <unordered_set>
 #include <vector>
 

@@ -1,7 +1,6 @@
 #include <cuda.h>
 
 #include <string>
-#include <vector>
 
 import tenure_cuda.graphs;
 
@@ -57,6 +56,7 @@ class Graphs final : public backend::Graphs {
     const Ref<NodeTable> table = make_owner<NodeTable>(graph_device(kinds_, *this, device));
     table->scopes[0] = {.graph = graph, .stale = native != nullptr};
     table->exposed = table->has_user_objects = native != nullptr;
+    if (table->exposed) ++table->copies->exposed;
     destroy.dismiss();
     return make_graph(table);
   }

@@ -80,6 +80,7 @@ class Scope final : public backend::Graph {
   void* native() override {
     CUgraph graph = nullptr;
     std::vector<Handle> held;
+    if (!detail::inside_enqueue()) destroy_dropped_executables(table);
     {
       const Locked locked(table);
       graph = table.scope(index, "get a native handle").graph;
@@ -117,6 +118,9 @@ class Scope final : public backend::Graph {
     table.records[id.index].has_priority =
         std::ranges::any_of(copy->records, &Record::has_priority);
     table.records[id.index].context = context_of_fills(*copy);
+    // Now, since the driver lists the new node with the copy, and so must not destroy both at once.
+    const std::scoped_lock lock(copy->copies->mutex);
+    destroy_graph(std::exchange(copy->scopes[0].graph, nullptr), table.gpu.context);
     return id;
   }
 
@@ -270,6 +274,7 @@ class Scope final : public backend::Graph {
     Record& record = table.at(id, "remove a node");
     require_removable("remove a node");
     table.let_go(record);
+    const std::scoped_lock lock(table.copies->mutex);
     check(RelaxedScope(table.gpu.context)->cuGraphDestroyNode(record.node), "remove a node");
     table.forget(record);
   }
@@ -290,7 +295,7 @@ class Scope final : public backend::Graph {
     for_each_owner_of(given, [&](Owner& owner) { table.admit(owner); });
     const Locked locked(table);
     Record& record = table.at(id, "change an argument");
-    backend::Converted room{};
+    backend::Converted room;
     Content content(record.content, which, record.content.check_change(which, given, room));
     rebind(record, content,
            [&](CUcontext context) { patch_node(nullptr, record.node, content.step(), context); });
@@ -316,6 +321,8 @@ class Scope final : public backend::Graph {
       if (record.object == nullptr) record.object = table.attach(record.content);
     }
     if (!table.extras.empty()) attach_to_graph(table.scopes[0].graph, table.extras);
+    const std::scoped_lock lock(table.copies->mutex);
+    ++table.copies->exposed;
     table.exposed = true;
   }
 
@@ -326,8 +333,7 @@ class Scope final : public backend::Graph {
              "it without that, or disable the node in the executable");
     }
     if (table.allocations.empty()) return;
-    throw UsageError(
-        text("{}: the driver removes nothing from a graph that has memory nodes", operation));
+    refuse(operation, "the driver removes nothing from a graph that has memory nodes");
   }
 
   void prepare_for(const Record& record, const backend::Launch& launch) const {
@@ -361,6 +367,8 @@ class Scope final : public backend::Graph {
     {
       const Locked locked(source);
       require_copyable(source.types(), operation);
+      copy->copies = source.copies;
+      const std::scoped_lock lock(source.copies->mutex);
       check(api->cuGraphClone(&copy->scopes[0].graph, source.scopes[0].graph), operation);
       records = source.records;
       for (Record& record : records) {

@@ -14,7 +14,6 @@ module;
 #include <new>
 #include <optional>
 #include <span>
-#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -282,6 +281,11 @@ CUDA_MEMSET_NODE_PARAMS fill_params(CUgraphNode node) {
   return params;
 }
 
+void destroy_graph(CUgraph graph, CUcontext context) noexcept {
+  if (graph == nullptr) return;
+  release_quietly([&] { check(RelaxedScope(context)->cuGraphDestroy(graph), "destroy a graph"); });
+}
+
 /// Each small fill is instantiated as a large one, and then patched to its real size.
 NativeExecutable::NativeExecutable(backend::Gpu& gpu, CUgraph graph, unsigned long long flags,
                                    std::span<const FillNode> fills)
@@ -400,14 +404,12 @@ Content::Content(const Content& launch, std::size_t index, const backend::Argume
 std::span<const Handle> Content::owners(std::size_t index) const noexcept {
   assert(kernel() != nullptr);
   // After the kernel come the arguments in order, and then `retain`, whose -1 sorts last here.
-  const auto position = [](const detail::Extent& extent) -> std::size_t {
-    return static_cast<std::uint16_t>(extent.argument);
-  };
-  const std::span<detail::Extent> all = extents();
-  const auto first = std::ranges::lower_bound(all.subspan(1), index, {}, position);
-  auto end = first;
-  while (end != all.end() && position(*end) == index) ++end;
-  return {handles() + (first - all.begin()), handles() + (end - all.begin())};
+  const std::span<const detail::Extent> all = extents();
+  std::size_t first = 1;
+  while (first != all.size() && static_cast<std::uint16_t>(all[first].argument) < index) ++first;
+  std::size_t end = first;
+  while (end != all.size() && static_cast<std::uint16_t>(all[end].argument) == index) ++end;
+  return {handles() + first, end - first};
 }
 
 bool Content::same_as(const Content& other) const noexcept {
@@ -451,7 +453,8 @@ void Content::change(CUgraphExec executable, CUgraphNode node, std::size_t index
   patch_node(executable, node, launch, nullptr);
   restore.dismiss();
   if (replaced.empty()) return;
-  hold(replaced.data() - handles(), access_of(argument, index, launch.kernel->description().parameter(index)));
+  hold(replaced.data() - handles(),
+       access_of(argument, index, launch.kernel->description().parameter(index)));
 }
 
 void Content::check_change(NodeType type, const backend::Command& command) const {

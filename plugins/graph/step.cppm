@@ -159,6 +159,9 @@ struct FillNode {
   CUcontext context;
 };
 
+/// `graph` may be null. An error goes to the error handler.
+void destroy_graph(CUgraph graph, CUcontext context) noexcept;
+
 /// Owns a `CUgraphExec`. Creating or destroying one can wait for the device.
 class NativeExecutable {
  public:
@@ -169,15 +172,15 @@ class NativeExecutable {
   NativeExecutable& operator=(const NativeExecutable&) = delete;
   inline ~NativeExecutable() { destroy(); }
 
-  /// Null after `destroy`.
   [[nodiscard]] inline CUgraphExec get() const noexcept { return executable_; }
   /// False if the driver would not resize a fill, so that small fills were instantiated as they
   /// are.
   [[nodiscard]] inline bool fills_can_grow() const noexcept { return fills_can_grow_; }
+
+ private:
   /// The driver lets a running executable be destroyed. A second call does nothing.
   void destroy() noexcept;
 
- private:
   CUcontext context_;
   CUgraphExec executable_ = nullptr;
   bool fills_can_grow_ = true;

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "modules/support/backoff.hpp"
+#include "modules/support/installed_memory.hpp"
 #include "modules/support/overloaded.hpp"
 // Last, because it imports.
 #include "plugins/host/worker.hpp"
@@ -41,27 +42,21 @@ class Heap final : public Allocator {
   void* allocate(std::size_t bytes, void* /*stream*/) override {
     void* data = nullptr;
     if (posix_memalign(&data, 256, bytes) != 0) return nullptr;
-    const std::size_t used = used_ += bytes;
-    for (std::size_t peak = peak_; peak < used && !peak_.compare_exchange_weak(peak, used);) {
-    }
+    tally_.add(bytes);
     return data;
   }
 
   void deallocate(void* data, std::size_t bytes, void* /*stream*/) override {
     std::free(data);
-    used_ -= bytes;
+    tally_.remove(bytes);
   }
 
-  MemoryStatistics statistics() override {
-    const std::size_t used = used_;
-    return {.used_bytes = used, .reserved_bytes = used, .peak_reserved_bytes = peak_};
-  }
+  MemoryStatistics statistics() override { return tally_.statistics(); }
 
  private:
   std::size_t free_bytes() override { return available_bytes(); }
 
-  std::atomic<std::size_t> used_{0};
-  std::atomic<std::size_t> peak_{0};
+  backend::Tally tally_;
 };
 
 class Event final : public backend::Event {
@@ -267,10 +262,9 @@ class Device final : public backend::Device {
   Kind stream_kind_;
   Kind event_kind_;
   Ref<Heap> memory_;
-  DeviceProperties properties_{
-      .name = "host",
-      .multiprocessors = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
-      .memory_bytes = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+  DeviceProperties properties_{.name = "host",
+                               .multiprocessors = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
+                               .memory_bytes = support::installed_memory()};
 };
 
 class Platform final : public backend::Platform {

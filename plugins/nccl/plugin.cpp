@@ -10,7 +10,6 @@
 #include <span>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "modules/support/backoff.hpp"
 #include "modules/support/paths.hpp"

@@ -24,6 +24,9 @@ struct Control {
   void (*watch_drops)(bool (*inside_drop)() noexcept);
   /// Makes every call of one function fail, until this is given null.
   void (*fail_every)(const char* name);
+  /// Makes each call that changes a graph's list of copies stay this long, while other threads'
+  /// calls go on. Two such calls at once on one list are a violation.
+  void (*slow_graph_copies)(int milliseconds);
 };
 
 }  // namespace sim

@@ -32,6 +32,7 @@ using Steps = std::vector<Step>;
 
 struct Executable {
   Steps steps;
+  std::weak_ptr<CopyList> original{};
   std::vector<std::shared_ptr<UserObject>> objects;
   std::map<cuuint64_t, unsigned> condition_defaults;
   bool heeds_priorities = false;
@@ -234,7 +235,9 @@ CUresult cuGraphInstantiate(CUgraphExec* handle, CUgraph graph, unsigned long lo
     if (!instance.expired() && has_conditional_or_memory_node(graph)) {
       forbid("a second executable of a graph that can have only one");
     }
+    change_copies(all().graphs[graph]->copies);
     const auto executable = std::make_shared<Executable>();
+    executable->original = all().graphs[graph]->copies;
     executable->steps = freeze(graph, *executable);
     executable->heeds_priorities = (flags & CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY) != 0;
     *handle = all().executables.add(executable);
@@ -244,7 +247,8 @@ CUresult cuGraphInstantiate(CUgraphExec* handle, CUgraph graph, unsigned long lo
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  SIM_CALL(destroys | unsafe, { all().executables.remove(executable); });
+  SIM_CALL(destroys | unsafe,
+           { change_copies(all().executables.remove(executable)->original.lock()); });
 }
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {

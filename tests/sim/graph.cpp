@@ -2,7 +2,9 @@
 #include "tests/sim/graph.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 namespace sim {
@@ -18,6 +20,16 @@ bool has_conditional_or_memory_node(CUgraph graph) {
     return type == CU_GRAPH_NODE_TYPE_CONDITIONAL || type == CU_GRAPH_NODE_TYPE_MEM_ALLOC ||
            type == CU_GRAPH_NODE_TYPE_MEM_FREE;
   });
+}
+
+void change_copies(const std::shared_ptr<CopyList>& list) {
+  const std::chrono::milliseconds time(state().graph_copy_milliseconds);
+  if (!list || time.count() == 0) return;
+  if (std::exchange(list->in_use, true)) violation("two threads change one graph's list of copies");
+  state().mutex.unlock();
+  std::this_thread::sleep_for(time);
+  state().mutex.lock();
+  list->in_use = false;
 }
 
 namespace {
@@ -37,7 +49,9 @@ CUgraphNode add_node(Node node) {
 
 CUgraph clone(CUgraph source) {
   if (has_conditional_or_memory_node(source)) forbid("a clone of a graph that cannot be cloned");
+  change_copies(all().graphs[source]->copies);
   CUgraph copy = all().graphs.add(std::make_shared<Graph>());
+  all().graphs[copy]->original = all().graphs[source]->copies;
   all().graphs[copy]->objects = all().graphs[source]->objects;
   std::map<CUgraphNode, CUgraphNode> twins;
   for (CUgraphNode original : all().graphs[source]->nodes) {
@@ -65,6 +79,8 @@ void destroy(CUgraphNode handle) {
 
 void destroy(CUgraph graph) {
   const auto removed = all().graphs.remove(graph);
+  change_copies(removed->original.lock());
+  change_copies(removed->copies);
   for (CUgraphNode node : removed->nodes) destroy(node);
 }
 
@@ -256,6 +272,7 @@ CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph* graph) {
 CUresult cuGraphDestroyNode(CUgraphNode node) {
   SIM_CALL(none, {
     Graph& graph = *all().graphs[all().nodes[node]->graph];
+    change_copies(graph.copies);
     std::erase(graph.nodes, node);
     for (CUgraphNode other : graph.nodes) std::erase(all().nodes[other]->after, node);
     destroy(node);

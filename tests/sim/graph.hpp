@@ -26,7 +26,15 @@ struct Node {
   Facts facts{};
 };
 
+/// The driver's list of a graph's executables, clones and embedded copies, which no lock guards.
+struct CopyList {
+  bool in_use = false;
+};
+
 struct Graph {
+  std::shared_ptr<CopyList> copies = std::make_shared<CopyList>();
+  /// The list that this graph is in. It expires with the original.
+  std::weak_ptr<CopyList> original;
   std::vector<CUgraphNode> nodes;
   std::vector<std::pair<CUuserObject, std::shared_ptr<UserObject>>> objects;
   std::map<cuuint64_t, unsigned> condition_defaults;
@@ -45,6 +53,8 @@ struct Graphs {
 
 Graphs& all();
 bool has_conditional_or_memory_node(CUgraph graph);
+/// For a call that changes `list`, which may be null. The lock may be let go meanwhile.
+void change_copies(const std::shared_ptr<CopyList>& list);
 
 /// Gives a node new parameters. A kernel node keeps its attributes.
 void configure(Node& node, CUgraphNodeParams& params);

@@ -249,6 +249,7 @@ extern "C" const Control simulator_control{
     .inside = [] { return current_call != nullptr; },
     .watch_drops =
         [](bool (*inside_drop)() noexcept) { locked([&] { books().inside_drop = inside_drop; }); },
-    .fail_every = [](const char* name) { locked([&] { books().always_fails = name; }); }};
+    .fail_every = [](const char* name) { locked([&] { books().always_fails = name; }); },
+    .slow_graph_copies = [](int time) { locked([&] { state().graph_copy_milliseconds = time; }); }};
 
 }  // namespace sim

@@ -185,6 +185,8 @@ struct State {
   unsigned context_flags = 0;
   /// A thread is loading a kernel, and waits for the device.
   bool loading = false;
+  /// See `Control::slow_graph_copies`.
+  int graph_copy_milliseconds = 0;
   /// Of the kernel that is running.
   unsigned cluster_blocks = 1;
   std::size_t memory_limit = std::size_t{16} << 30U;

@@ -10,7 +10,6 @@ module;
 #include <mutex>
 #include <new>
 #include <optional>
-#include <span>
 #include <unordered_set>
 #include <utility>
 #include <vector>

@@ -200,6 +200,8 @@ inline Edges& edges_of(Owner& owner) noexcept;
 export inline std::size_t count_of(const Owner& owner) noexcept;
 /// Has the observers told when the owner is recycled or released.
 export inline void observe(Owner& owner) noexcept;
+/// A word in which one observer keeps its own record of the owner, to find it without a lock.
+export inline std::atomic<void*>& record_of(Owner& owner) noexcept;
 
 /// The last step of `make_owner`: notes the owner's edges, and tells the observers.
 void introduce(Owner& owner) noexcept;
@@ -342,6 +344,7 @@ export class Owner {
   friend std::size_t detail::count_of(const Owner& owner) noexcept;
   friend detail::Holdings detail::holdings_of(const Owner& owner) noexcept;
   friend void detail::observe(Owner& owner) noexcept;
+  friend std::atomic<void*>& detail::record_of(Owner& owner) noexcept;
   friend void detail::introduce(Owner& owner) noexcept;
   friend void detail::for_each_edge(Owner& owner, const Visitor& visit);
   friend void detail::add_kept_edge(Owner& dependent, const Handle& owner);
@@ -398,6 +401,7 @@ export class Owner {
   detail::Stamps stamps_;
   /// The next in the dropping thread's list of deferred drops.
   Owner* next_dropped_ = nullptr;
+  std::atomic<void*> record_{nullptr};
 
   std::atomic<NewMemory> new_memory_{NewMemory::own};
   std::atomic<bool> observed_{false};
@@ -421,5 +425,6 @@ inline detail::Holdings detail::holdings_of(const Owner& owner) noexcept {
   return owner.holdings();
 }
 inline void detail::observe(Owner& owner) noexcept { publish(owner.observed_, true); }
+inline std::atomic<void*>& detail::record_of(Owner& owner) noexcept { return owner.record_; }
 
 }  // namespace tenure

@@ -2,10 +2,7 @@
 module;
 #include <chrono>
 #include <cstddef>
-#include <optional>
 #include <span>
-#include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 export module tenure.device:device;

@@ -110,19 +110,19 @@ bool differs_only_in_sign(const Argument& value, DType wanted) noexcept {
 }
 
 /// True for the usual argument, whose type needs neither a conversion nor a closer look.
-[[gnu::always_inline]] inline bool plainly_suits(const Argument& argument, const Parameter& parameter) noexcept {
+[[gnu::always_inline]] inline bool plainly_suits(const Argument& argument,
+                                                 const Parameter& parameter) noexcept {
   if (argument.form != parameter.form) return false;
   const auto has_type = [&] {
-    return (argument.dtype.bits == 0 && argument.sort == detail::Sort::unknown) || argument.dtype == parameter.dtype;
+    return (argument.dtype.bits == 0 && argument.sort == detail::Sort::unknown) ||
+           argument.dtype == parameter.dtype;
   };
-  if (argument.form == Parameter::Form::value) return has_type() || differs_only_in_sign(argument, parameter.dtype);
+  if (argument.form == Parameter::Form::value)
+    return has_type() || differs_only_in_sign(argument, parameter.dtype);
   const auto address = reinterpret_cast<std::uintptr_t>(argument.address);
-  return (has_type() || parameter.dtype.bits == 0) && !(argument.memory.read_only && parameter.writes) &&
+  return (has_type() || parameter.dtype.bits == 0) &&
+         !(argument.memory.read_only && parameter.writes) &&
          (parameter.alignment == 0 || (address & (parameter.alignment - 1)) == 0);
-}
-
-[[gnu::always_inline]] inline bool needs_closer_look(const Kernel::Description& kernel, std::size_t index, const Argument& argument) noexcept {
-  return !kernel.parameters.empty() && (kernel.misstated || !plainly_suits(argument, kernel.parameters[index]));
 }
 
 void check_type(const Kernel& kernel, std::size_t index, const Argument& argument) {
@@ -133,47 +133,50 @@ void check_type(const Kernel& kernel, std::size_t index, const Argument& argumen
   if (!mistake.empty()) refuse(kernel, [&] { return std::string(mistake); });
 }
 
-/// What a launch's command points into.
-struct Bindings {
-  explicit Bindings(std::size_t arguments) : values(arguments, default_init) {}
+/// Checks a launch's arguments, and holds what the launch's command points into.
+class Bindings {
+ public:
+  Bindings(Kernel& kernel, std::span<const Argument> arguments)
+      : values(arguments.size(), default_init) {
+    accesses.push_back(untouched(kernel));
+    // Copies, which can stay in registers.
+    const Place place = kernel.device().place();
+    const Parameter* parameters = kernel.description().parameter(0);
+    const std::size_t* sizes = kernel.description().parameter_sizes.data();
+    const bool misstated = kernel.description().misstated;
+    void** pointers = values.data();
+    for (std::size_t index = 0; index < arguments.size(); ++index) {
+      const Argument& argument = arguments[index];
+      const Parameter* parameter = parameters != nullptr ? &parameters[index] : nullptr;
+      pointers[index] = const_cast<void*>(argument.bytes());
+      if (misstated || argument.size != sizes[index] || !argument.retained.empty() ||
+          (argument.owner != nullptr && argument.memory.place != place) ||
+          (parameter != nullptr && !plainly_suits(argument, *parameter))) [[unlikely]] {
+        add_unusual(kernel, index, argument);
+      } else if (argument.owner != nullptr) {
+        // `push_back` would build the access on the stack, and stall on copying it from there.
+        accesses.emplace_back() = access_of(argument, index, parameter);
+      }
+    }
+  }
 
-  /// Adds any argument, after checking it in full.
-  [[gnu::noinline, gnu::cold]] void check_and_add(const Kernel& kernel, std::size_t index, const Argument& given) {
+  small_vector<void*, usual_arguments> values;
+  small_vector<Access, usual_arguments + other_accesses> accesses;
+
+ private:
+  [[gnu::noinline]] void add_unusual(const Kernel& kernel, std::size_t index,
+                                     const Argument& given) {
     Converted room;
     if (check_argument(kernel, index, given, room).value == room.number.data()) {
-      numbers.resize(values.size(), default_init);
-      values[index] = &(numbers[index] = room.number);
+      numbers_.resize(values.size(), default_init);
+      values[index] = &(numbers_[index] = room.number);
     }
     for_each_access(kernel, index, given, [&](const Access& each) { accesses.push_back(each); });
   }
 
-  small_vector<void*, usual_arguments> values;
   /// Empty unless an argument has been converted.
-  small_vector<detail::Number, usual_arguments> numbers;
-  small_vector<Access, usual_arguments + other_accesses> accesses;
+  small_vector<detail::Number, usual_arguments> numbers_;
 };
-
-void bind(const Kernel& kernel, std::span<const Argument> arguments, Bindings& bound) {
-  const Kernel::Description& code = kernel.description();
-  const Place place = kernel.device().place();
-  const Parameter* parameters = code.parameter(0);
-  const std::size_t* sizes = code.parameter_sizes.data();
-  void** values = bound.values.data();
-  const bool misstated = code.misstated;
-  for (std::size_t index = 0; index < arguments.size(); ++index) {
-    const Argument& argument = arguments[index];
-    const Parameter* parameter = parameters != nullptr ? &parameters[index] : nullptr;
-    values[index] = const_cast<void*>(argument.bytes());
-    if (misstated || argument.size != sizes[index] || !argument.retained.empty() ||
-        (argument.owner != nullptr && argument.memory.place != place) ||
-        (parameter != nullptr && !plainly_suits(argument, *parameter))) [[unlikely]] {
-      bound.check_and_add(kernel, index, argument);
-    } else if (argument.owner != nullptr) {
-      // `push_back` would build the access on the stack first, and stall on copying it from there.
-      bound.accesses.emplace_back() = access_of(argument, index, parameter);
-    }
-  }
-}
 
 constinit ServiceLookup cuda_copier("copier.cuda");
 
@@ -204,11 +207,11 @@ const Argument& check_argument(const Kernel& kernel, std::size_t index, const Ar
            [&] { return text("there is no argument {}: it takes {} arguments", index, count); });
   }
   const Argument* argument = &given;
-  if (needs_closer_look(kernel.description(), index, given)) {
-    room.argument = detail::converted(kernel, index, given, room.number);
-    argument = &room.argument;
-    if (needs_closer_look(kernel.description(), index, *argument))
-      check_type(kernel, index, *argument);
+  if (const Parameter* parameter = kernel.description().parameter(index);
+      parameter != nullptr &&
+      (kernel.description().misstated || !plainly_suits(given, *parameter))) {
+    argument = &room.argument.emplace(detail::converted(kernel, index, given, room.number));
+    check_type(kernel, index, *argument);
   }
   if (argument->size != kernel.description().parameter_sizes[index])
     refuse_size(kernel, index, argument->size);
@@ -231,9 +234,7 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
   }
   check_call(sink, code, options, arguments.size());
 
-  Bindings bound(arguments.size());
-  bound.accesses.push_back(untouched(code));
-  bind(code, arguments, bound);
+  Bindings bound(code, arguments);
   if (options.retain) bound.accesses.push_back({options.retain.owner()});
   const std::span<Access> accesses(bound.accesses.data(), bound.accesses.size());
   if (is_empty(options.grid)) return launch_nothing(sink, accesses);

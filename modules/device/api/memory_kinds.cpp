@@ -2,7 +2,6 @@ module;
 #include <unistd.h>
 
 #include <cstddef>
-#include <string>
 #include <utility>
 
 #include "modules/support/text.hpp"

@@ -6,9 +6,7 @@ module;
 #include <cstddef>
 #include <cstring>
 #include <functional>
-#include <memory>
 #include <span>
-#include <string>
 #include <utility>
 
 #include "modules/support/text.hpp"

@@ -1,6 +1,6 @@
 module;
+#include <algorithm>
 #include <cstddef>
-#include <string>
 #include <utility>
 
 #include "modules/support/text.hpp"
@@ -51,6 +51,19 @@ bool Allocator::grow(void* /*data*/, std::size_t /*bytes*/) {
 const void* Allocator::domain() const noexcept {
   if (const auto* upstream = dynamic_cast<const Allocator*>(origin())) return upstream->domain();
   return dynamic_cast<const backend::Device*>(origin());
+}
+
+void backend::Tally::add(std::size_t bytes) noexcept {
+  const std::size_t used = used_ += bytes;
+  for (std::size_t peak = peak_; peak < used && !peak_.compare_exchange_weak(peak, used);) {
+  }
+}
+
+MemoryStatistics backend::Tally::statistics() const noexcept {
+  const std::size_t used = used_;
+  return {.used_bytes = used,
+          .reserved_bytes = used,
+          .peak_reserved_bytes = std::max<std::size_t>(peak_, used)};
 }
 
 backend::Device::Device(Kind kind, Handle&& origin, Place place)

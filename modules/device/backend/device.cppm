@@ -2,6 +2,7 @@
 /// thrown.
 module;
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -89,6 +90,18 @@ class Allocator : public Owner {
 export namespace tenure::backend {
 
 class Gpu;
+
+/// The statistics of an allocator that keeps nothing in reserve.
+class Tally {
+ public:
+  void add(std::size_t bytes) noexcept;
+  inline void remove(std::size_t bytes) noexcept { used_ -= bytes; }
+  [[nodiscard]] MemoryStatistics statistics() const noexcept;
+
+ private:
+  std::atomic<std::size_t> used_{0};
+  std::atomic<std::size_t> peak_{0};
+};
 
 enum class Ownership : std::uint8_t { borrowed, adopted };
 

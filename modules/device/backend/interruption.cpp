@@ -7,10 +7,10 @@ module;
 #include <optional>
 #include <set>
 #include <span>
-#include <thread>
 #include <utility>
 #include <vector>
 
+#include "modules/support/backoff.hpp"
 #include "modules/support/per_process.hpp"
 module tenure.device;
 
@@ -90,10 +90,10 @@ Interruption::Interruption(Owner& cause, const DeviceError& error, bool unseen_w
   }
   Points unfinished = unfinished_work_on(cause);
   // It takes a few polls to see even that a queue is idle.
-  for (int round = 0; round < 100 && !unfinished.empty(); ++round) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  (void)support::wait_within(std::chrono::milliseconds(100), [&] {
     remove_finished(unfinished);
-  }
+    return unfinished.empty();
+  });
   cut_work_short_ = unseen_work || !unfinished.empty();
   const std::scoped_lock lock(ledger().mutex);
   for (const Point& point : unfinished) ledger().owed_by_timeline.emplace(point.timeline, error);

@@ -291,13 +291,12 @@ void Stream::for_each_owner(const Visitor& visit) const {
   if (BatchRecorder* recorder = batcher_.recorder_) visit(*recorder);
 }
 
-const std::shared_ptr<MemoryCache>& Stream::memory_cache(
-    std::shared_ptr<MemoryCache> (*create)(Timeline&)) {
-  if (has_memory_cache_) return memory_cache_;
+MemoryCache& Stream::memory_cache(std::shared_ptr<MemoryCache> (*create)(Timeline&)) {
+  if (has_memory_cache_) return *memory_cache_;
   const std::scoped_lock lock(memory_mutex_);
   if (!memory_cache_) memory_cache_ = create(*this);
   has_memory_cache_ = true;
-  return memory_cache_;
+  return *memory_cache_;
 }
 
 void Stream::make_room_to_stage(std::size_t bytes, std::size_t limit) {

@@ -289,8 +289,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
   }
 
   /// The stream's cache of dropped blocks, which `create` makes at the first call.
-  const std::shared_ptr<MemoryCache>& memory_cache(
-      std::shared_ptr<MemoryCache> (*create)(Timeline&));
+  MemoryCache& memory_cache(std::shared_ptr<MemoryCache> (*create)(Timeline&));
   /// Waits until `bytes` more of staged uploads fit under `limit`.
   void make_room_to_stage(std::size_t bytes, std::size_t limit);
   /// Counts staged bytes until the stream's work so far has finished.

@@ -219,16 +219,24 @@ class Library : public Owner {
 };
 
 /// The access that a buffer or a tensor makes as argument `index`. `parameter` may be null.
-[[nodiscard]] inline Access access_of(const Argument& argument, std::size_t index, const Parameter* parameter) noexcept {
+[[nodiscard]] inline Access access_of(const Argument& argument, std::size_t index,
+                                      const Parameter* parameter) noexcept {
   using detail::Mode;
   const bool is_stated = argument.mode != Mode::unknown;
   const bool inferred = !is_stated && !argument.memory.read_only && parameter != nullptr &&
                         parameter->form != Parameter::Form::value && !parameter->writes;
-  const Mode mode = !is_stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
+  const Mode mode =
+      !is_stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
   const bool sparse = argument.layout != nullptr;
   return {argument.owner,
-          {.begin = static_cast<const std::byte*>(argument.address) + (sparse ? argument.layout->lowest_byte() : 0),
-           .bytes = argument.span_bytes, .argument = static_cast<std::int16_t>(index), .mode = mode, .whole = false, .sparse = sparse, .inferred = inferred},
+          {.begin = static_cast<const std::byte*>(argument.address) +
+                    (sparse ? argument.layout->lowest_byte() : 0),
+           .bytes = argument.span_bytes,
+           .argument = static_cast<std::int16_t>(index),
+           .mode = mode,
+           .whole = false,
+           .sparse = sparse,
+           .inferred = inferred},
           argument.layout};
 }
 
@@ -236,7 +244,8 @@ class Library : public Owner {
 template <class Visit>
 void for_each_access(const Kernel& kernel, std::size_t index, const Argument& argument,
                      const Visit& visit) {
-  if (argument.owner != nullptr) visit(access_of(argument, index, kernel.description().parameter(index)));
+  if (argument.owner != nullptr)
+    visit(access_of(argument, index, kernel.description().parameter(index)));
   for (const Retained& inner : argument.retained) {
     detail::Extent extent = inner.extent;
     if (argument.mode != detail::Mode::unknown) extent.mode = argument.mode;

@@ -1,7 +1,6 @@
 module;
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <utility>
 
 #include "modules/support/text.hpp"

@@ -6,7 +6,6 @@ module;
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>

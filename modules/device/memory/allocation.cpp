@@ -122,8 +122,8 @@ bool Allocation::take(backend::Stream& stream, std::size_t size) {
 }
 
 bool Allocation::obtain_for_reuse(backend::Stream& stream) {
-  auto cache = std::static_pointer_cast<StreamCache>(
-      stream.memory_cache([](Timeline& timeline) -> std::shared_ptr<backend::MemoryCache> {
+  auto* cache = static_cast<StreamCache*>(
+      &stream.memory_cache([](Timeline& timeline) -> std::shared_ptr<backend::MemoryCache> {
         return std::make_shared<StreamCache>(timeline);
       }));
   // A pool with a limit must hold as many buffers as that promises.
@@ -134,13 +134,13 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
     if (!take(stream, size)) return false;
     if (stream_kind_ == nullptr) return true;  // A capture has just begun.
     cache->lend(allocator(), size, bytes_);
-    cache_ = std::move(cache);
+    cache_ = cache;
     return true;
   }
   publish(data_, block->data);
   padding_ = size - bytes_;
   stream_kind_ = cache->stream_kind;
-  cache_ = std::move(cache);
+  cache_ = cache;
   if (!cache_->timeline->passed(block->last_use)) stream.require_barrier(false);
   try {
     // The block takes its place in the stream as any allocation does, but needs no tick of its own.
@@ -181,12 +181,13 @@ Holdings Allocation::holdings() const noexcept {
 const void* Allocation::domain() const noexcept { return allocator().domain(); }
 
 bool Allocation::end_loan(Tick last_use, bool keep) noexcept {
-  const std::shared_ptr<StreamCache> cache = std::move(cache_);
-  return cache && cache->take_back(allocator(), {data_, bytes_ + padding_, last_use}, bytes_, keep);
+  StreamCache* cache = std::exchange(cache_, nullptr);
+  return cache != nullptr &&
+         cache->take_back(allocator(), {data_, bytes_ + padding_, last_use}, bytes_, keep);
 }
 
 bool Allocation::recycle(const Progress& timeline, Tick last_use) noexcept {
-  if (cache_ && cache_->timeline.get() == &timeline) freed_ = end_loan(last_use, true);
+  if (cache_ != nullptr && cache_->timeline.get() == &timeline) freed_ = end_loan(last_use, true);
   return freed_;
 }
 

@@ -5,7 +5,6 @@ module;
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "modules/device/memory/block_cache.hpp"
@@ -18,10 +17,10 @@ import :memory;
 
 namespace tenure::detail {
 
-/// The blocks that one stream has dropped, from every pool. The stream and its buffers share this
-/// object, so it can outlive the stream. A pool takes its blocks away as it ends. A cached block
-/// that is evicted while work may still use it becomes an `Allocation` again, with that work's
-/// stamp, and so is freed as any dropped buffer is.
+/// The blocks that one stream has dropped, from every pool. The cache outlives the stream for as
+/// long as any block is lent. A pool takes its blocks away as it ends. A cached block that is
+/// evicted while work may still use it becomes an `Allocation` again, with that work's stamp, and
+/// so is freed as any dropped buffer is.
 class StreamCache final : public backend::MemoryCache,
                           public std::enable_shared_from_this<StreamCache> {
  public:
@@ -65,6 +64,9 @@ class StreamCache final : public backend::MemoryCache,
 
   Mutex<Lock::block_cache> mutex_;
   std::map<Allocator*, BlockCache, std::less<>> pools_;
+  std::size_t loans_ = 0;
+  /// Set from `close` until the last loan ends.
+  std::shared_ptr<StreamCache> self_;
   bool listed_ = false;
   bool closed_ = false;
 };
@@ -118,7 +120,7 @@ class Allocation final : public Owner {
   /// Stands for the kind of the stream that allocated it, if one did.
   const KindOptions* stream_kind_ = nullptr;
   /// The cache that the block goes back to, if any.
-  std::shared_ptr<StreamCache> cache_;
+  StreamCache* cache_ = nullptr;
   std::exception_ptr refusal_;
   bool tried_ = false;
   bool freed_ = false;

@@ -80,6 +80,7 @@ std::optional<StreamCache::Block> StreamCache::take(Allocator& pool, std::size_t
   BlockCache& cache = pools_[&pool];
   if (const std::optional<Block> block = cache.take(size)) {
     cache.lend(size, bytes);
+    ++loans_;
     return block;
   }
   const BlockCache::Blocks evicted = cache.evict_for(size);
@@ -110,10 +111,13 @@ void StreamCache::limit_others(Allocator& pool) {
 void StreamCache::lend(Allocator& pool, std::size_t size, std::size_t bytes) noexcept {
   const std::scoped_lock lock(mutex_);
   pools_.find(&pool)->second.lend(size, bytes);
+  ++loans_;
 }
 
 bool StreamCache::take_back(Allocator& pool, Block block, std::size_t bytes, bool keep) noexcept {
+  std::shared_ptr<StreamCache> alive;  // Once the loan has ended, only the lock keeps the cache.
   std::unique_lock lock(mutex_);
+  if (--loans_ == 0) alive = std::move(self_);
   BlockCache& cache = pools_.find(&pool)->second;
   cache.take_back(block.size, bytes);
   // A kept block is freed late, behind work that does not use it. So a pool with a limit keeps
@@ -123,6 +127,7 @@ bool StreamCache::take_back(Allocator& pool, Block block, std::size_t bytes, boo
   if (!cache.overfull()) return true;
   try {
     const BlockCache::Blocks evicted = cache.evict_excess();
+    alive = shared_from_this();
     lock.unlock();
     free_in_order(pool, evicted);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next drop tries again.
@@ -173,6 +178,7 @@ void StreamCache::close() noexcept {
   LateReport report;
   const std::scoped_lock lock(mutex_);
   closed_ = true;
+  if (loans_ != 0) self_ = shared_from_this();
   for (auto& [pool, cache] : pools_) free_now(*pool, cache, any_tick, report);
 }
 

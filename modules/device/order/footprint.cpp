@@ -5,7 +5,6 @@ module;
 #include <functional>
 #include <memory>
 #include <memory_resource>
-#include <optional>
 #include <span>
 #include <string>
 #include <utility>

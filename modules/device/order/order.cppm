@@ -2,7 +2,6 @@
 module;
 #include <atomic>
 #include <cstdint>
-#include <string>
 export module tenure.device:order;
 
 import tenure.tensor;

@@ -114,6 +114,12 @@ std::string driver_problem() {
   }
 }
 
+int device_count() {
+  int count = 0;
+  check(cu().cuDeviceGetCount(&count), "count the devices");
+  return count;
+}
+
 void require_driver(int version, const char* feature) {
   const int found = cu().version;
   if (found >= version) return;
@@ -189,16 +195,17 @@ void LaunchConfig::forbid_early_start() noexcept {
   if (numAttrs != 0 && attrs[numAttrs - 1].id == early_start) --numAttrs;
 }
 
+int attribute_of(CUfunction function, CUfunction_attribute which) {
+  int value = 0;
+  check(cu().cuFuncGetAttribute(&value, which, function), "get a kernel attribute");
+  return value;
+}
+
 Dim3 required_cluster(CUfunction function) {
-  const auto get = [function](CUfunction_attribute which) {
-    int value = 0;
-    check(cu().cuFuncGetAttribute(&value, which, function), "get a kernel attribute");
-    return value;
-  };
-  const int width = get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
+  const int width = attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
   if (width == 0) return {0, 0, 0};
-  return {width, get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
-          get(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)};
+  return {width, attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
+          attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)};
 }
 
 CUuserObject attach_to_graph(CUgraph graph, std::vector<Handle> handles) {

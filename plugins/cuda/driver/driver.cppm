@@ -39,6 +39,8 @@ inline const Driver& cu() {
 /// The message of `cu`'s error, or nothing.
 std::string driver_problem();
 
+[[nodiscard]] int device_count();
+
 /// Throws `Unavailable`, naming the feature, if the driver is older.
 void require_driver(int version, const char* feature);
 
@@ -178,7 +180,9 @@ class LaunchConfig : public CUlaunchConfig {
 /// The size of a device's scratch memory. The graph plugin needs room for a fill that is not small.
 inline constexpr std::size_t scratch_bytes = 8192;
 
-/// A kernel's `__cluster_dims__`, or zeros. The kernel's context must be current.
+/// The kernel's context must be current for this function and the next.
+[[nodiscard]] int attribute_of(CUfunction function, CUfunction_attribute which);
+/// A kernel's `__cluster_dims__`, or zeros.
 [[nodiscard]] Dim3 required_cluster(CUfunction function);
 
 /// Makes a native graph, and its clones and executables, keep `handles` alive.

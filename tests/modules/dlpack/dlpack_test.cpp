@@ -1,6 +1,12 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstring>
 
+#include "tests/modules/core/manual_timeline.hpp"
 #include "tests/support/cuda.hpp"
+
+import tenure.core;
 
 namespace tenure::test {
 namespace {
@@ -168,6 +174,22 @@ TEST_F(DLPack, TheHighestRankRoundTrips) {
       from_dlpack(producer.give(data.data(), {.shape = std::vector<std::int64_t>(max_rank, 1)}));
   EXPECT_EQ(from_dlpack(to_legacy_dlpack(tensor)).rank(), max_rank);
   EXPECT_TRUE(refuses([&] { return tensor.unsqueeze(0); }, {"limit of 64"}));
+}
+
+TEST_F(DLPack, AForkedChildFindsTheWorkOnAViewOfWhatItsParentHasExportedToo) {
+  const Tensor tensor = from_dlpack(producer.give(data.data(), {.shape = {4}}));
+  (void)from_dlpack(to_dlpack(tensor));
+  const pid_t child = fork();
+  if (child == 0) {
+    (void)to_dlpack(tensor);
+    const Tensor view = from_dlpack(producer.give(data.data(), {.shape = {4}}));
+    const Ref<ManualTimeline> timeline = make_owner<ManualTimeline>();
+    timeline->use({view});
+    _exit(detail::work_reaching(*tensor.owner()).size() == 1 ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace
