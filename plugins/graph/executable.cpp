@@ -422,7 +422,7 @@ class Executable final : public backend::Executable {
 
   void replace_argument(CUgraphNode node, Content& content, std::size_t index,
                         const backend::Argument& given) {
-    backend::Converted room;
+    backend::Converted room{};
     const backend::Argument& argument = content.check_change(index, given, room);
     const std::span<const Handle> replaced = content.owners(index);
     if (Content::has_room_for(replaced, argument)) {

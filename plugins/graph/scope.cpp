@@ -295,7 +295,7 @@ class Scope final : public backend::Graph {
     for_each_owner_of(given, [&](Owner& owner) { table.admit(owner); });
     const Locked locked(table);
     Record& record = table.at(id, "change an argument");
-    backend::Converted room;
+    backend::Converted room{};
     Content content(record.content, which, record.content.check_change(which, given, room));
     rebind(record, content,
            [&](CUcontext context) { patch_node(nullptr, record.node, content.step(), context); });

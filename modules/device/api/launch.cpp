@@ -166,7 +166,7 @@ class Bindings {
  private:
   [[gnu::noinline]] void add_unusual(const Kernel& kernel, std::size_t index,
                                      const Argument& given) {
-    Converted room;
+    Converted room{};
     if (check_argument(kernel, index, given, room).value == room.number.data()) {
       numbers_.resize(values.size(), default_init);
       values[index] = &(numbers_[index] = room.number);
@@ -210,7 +210,7 @@ const Argument& check_argument(const Kernel& kernel, std::size_t index, const Ar
   if (const Parameter* parameter = kernel.description().parameter(index);
       parameter != nullptr &&
       (kernel.description().misstated || !plainly_suits(given, *parameter))) {
-    argument = &room.argument.emplace(detail::converted(kernel, index, given, room.number));
+    argument = &(room.argument = detail::converted(kernel, index, given, room.number));
     check_type(kernel, index, *argument);
   }
   if (argument->size != kernel.description().parameter_sizes[index])

@@ -50,8 +50,8 @@ void retain(Sink& sink, const Handle& handle);
 
 /// Room for an argument that has been converted to its parameter's type.
 struct Converted {
-  detail::Number number{};
-  std::optional<Argument> argument;
+  detail::Number number;
+  Argument argument;
 };
 
 /// Checks one argument as `launch` does. Returns `given`, or its converted form in `room`.

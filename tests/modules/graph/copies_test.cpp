@@ -22,7 +22,7 @@ class GraphCopies : public CudaTest {
     const Buffer one = ints({1});
     const Buffer sum = ints({0});
     int expected = 0;
-    for (int round = 0; round < (simulator() != nullptr ? 1 : 3000); ++round) {
+    for (int round = 0; round < (simulator() != nullptr ? 1 : 1000); ++round) {
       Graph graph(device);
       graph.launch(add, {}, sum, one, 1);
       graph.launch(add, {}, sum, one, 1);
@@ -31,7 +31,7 @@ class GraphCopies : public CudaTest {
       synchronize();
       if (simulator() != nullptr) simulator()->slow_graph_copies(60);
       executable = {};
-      const std::chrono::microseconds delay(simulator() != nullptr ? 20'000 : round % 100);
+      const std::chrono::microseconds delay(simulator() != nullptr ? 20'000 : round);
       const auto end = std::chrono::steady_clock::now() + delay;
       while (std::chrono::steady_clock::now() < end) std::this_thread::yield();
       expected += 2 + action(graph);
