@@ -5,7 +5,6 @@
 #include <nvJitLink.h>
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -66,11 +65,21 @@ Format format_of(const backend::CompilerInput& input) {
 }
 
 nvJitLinkInputType input_type(Format format) {
-  // In the order of `Format`.
-  constexpr std::array types{NVJITLINK_INPUT_CUBIN,  NVJITLINK_INPUT_PTX,
-                             NVJITLINK_INPUT_LTOIR,  NVJITLINK_INPUT_FATBIN,
-                             NVJITLINK_INPUT_OBJECT, NVJITLINK_INPUT_LIBRARY};
-  return types.at(static_cast<std::size_t>(format));
+  switch (format) {
+    case Format::cubin:
+      return NVJITLINK_INPUT_CUBIN;
+    case Format::ptx:
+      return NVJITLINK_INPUT_PTX;
+    case Format::ltoir:
+      return NVJITLINK_INPUT_LTOIR;
+    case Format::fatbin:
+      return NVJITLINK_INPUT_FATBIN;
+    case Format::object:
+      return NVJITLINK_INPUT_OBJECT;
+    case Format::archive:
+      return NVJITLINK_INPUT_LIBRARY;
+  }
+  return NVJITLINK_INPUT_ANY;
 }
 
 std::vector<std::string> flags_for(const CompileOptions& options, bool has_ltoir, int version) {

@@ -149,26 +149,27 @@ void Batcher::throw_any_failure() {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void Batcher::hold(Handle handle, std::size_t bytes) {
+bool Batcher::hold(Handle handle, std::size_t bytes) {
   // A device takes longer to touch this much than a host to launch a run directly.
   constexpr std::size_t most_bytes = std::size_t{64} << 20U;
   const DeferralScope deferral;
-  std::unique_lock lock(mutex_);
-  if (held_bytes_ += bytes; held_bytes_ > most_bytes) {
-    lock.unlock();
-    try {
-      detail::Track::of(stream_).lock_and_flush();
-    } catch (...) {
-      note_failure();
-    }
-    lock.lock();
-  }
+  const std::scoped_lock lock(mutex_);
   const bool pending = detail::Track::of(stream_).has_pending_batch();
   held_.erase(held_.begin(),
               pending ? held_.begin() + static_cast<std::ptrdiff_t>(flushed_) : held_.end());
   flushed_ = 0;
-  if (!pending) held_bytes_ = 0;
+  held_bytes_ = pending ? held_bytes_ + bytes : 0;
   if (handle && pending) held_.push_back(std::move(handle));
+  return held_bytes_ > most_bytes;
+}
+
+void Batcher::release_held() {
+  try {
+    detail::Track::of(stream_).lock_and_flush();
+  } catch (...) {
+    note_failure();
+  }
+  hold({}, 0);
 }
 
 BatchStatistics Batcher::statistics() const {

@@ -107,9 +107,11 @@ class Batcher final : private detail::PendingBatch {
   void close(bool exclusive);
   [[nodiscard]] inline bool is_open() const noexcept { return thread_ != std::thread::id(); }
 
-  /// Keeps `handle` until soon after the commands so far are on the queue. Other libraries cannot
-  /// reuse its `bytes` meanwhile, so a large total ends the run early.
-  void hold(Handle handle, std::size_t bytes);
+  /// Keeps `handle` until soon after the commands so far are on the queue, and never waits. Other
+  /// libraries cannot reuse its `bytes` meanwhile, so after a true result call `release_held`.
+  bool hold(Handle handle, std::size_t bytes);
+  /// Ends the run early, and drops what `hold` has kept. This can wait.
+  void release_held();
   /// On the batch's own thread, throws the error of a command that the driver has refused.
   void throw_failure();
   [[nodiscard]] BatchStatistics statistics() const;

@@ -129,7 +129,7 @@ class Loan {
       // Taking the GIL once is cheaper than once for each.
       held = own(Holds(), [](Holds& all) { detail::with_gil([&] { end_all(all); }); });
       held->swap(holds_);
-      without_gil([&] { batcher_->hold(held, bytes_); });
+      if (batcher_->hold(held, bytes_)) without_gil([&] { batcher_->release_held(); });
     } catch (...) {
       report_current_exception();
       (void)new (std::nothrow) std::pair(std::move(held), std::move(holds_));  // Leaking is safe.
