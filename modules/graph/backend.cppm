@@ -68,7 +68,7 @@ class Changeable {
  public:
   virtual void change(Graph& source, NodeId node, const Command& command) = 0;
   virtual void change_argument(Graph& source, NodeId node, std::size_t index,
-                               const Argument& argument) = 0;
+                               Argument&& argument) = 0;
 
  protected:
   ~Changeable() = default;

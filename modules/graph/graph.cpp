@@ -154,7 +154,7 @@ bool NodeChange::Sink::makes_lasting_node() {
 
 void NodeChange::set_argument(std::size_t index, const Arguments& value) const&& {
   if (value.size() != 1) throw UsageError("change an argument: the list must have exactly one");
-  target_.change_argument(source_, node_, index, bound(value).front());
+  target_.change_argument(source_, node_, index, backend::Argument(bound(value).front()));
 }
 
 void NodeChange::fill_bytes(backend::Region to, std::span<const std::byte> value, DType dtype,

@@ -32,9 +32,7 @@ export class NodeChange : private Vocabulary<NodeChange> {
   /// Replaces one argument of a kernel node. The other arguments stay.
   template <KernelArgument T>
   void set_argument(std::size_t index, const T& value) const&& {
-    bind(value, [&](const backend::Argument& argument) {
-      target_.change_argument(source_, node_, index, argument);
-    });
+    target_.change_argument(source_, node_, index, detail::Bound<T>{value}.argument());
   }
 
   /// For an argument whose type is known only at run time. `value` must hold exactly one.

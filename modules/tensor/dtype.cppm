@@ -57,9 +57,7 @@ struct alignas(8) DType {  // One word: a copy of six bytes stalls on the stores
   static DType parse(std::string_view name);
 
   friend constexpr bool operator==(DType a, DType b) noexcept {
-    // Written so that the first three members are compared as one word.
-    return ((static_cast<int>(a.code) ^ static_cast<int>(b.code)) | (a.bits ^ b.bits) << 8 |
-            (a.lanes ^ b.lanes) << 16) == 0 &&
+    return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes &&
            (a.padded == b.padded || a.bits * a.lanes % 8 == 0);
   }
 };

@@ -68,22 +68,22 @@ class Export final : public Owner {
  public:
   Export(Kind kind, Handle& origin, const Tensor& tensor, Stream consumer, std::uint64_t flags)
       : Owner(kind, std::move(origin)),
-        context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)} {
+        context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)},
+        shape_(tensor.shape()),
+        strides_(tensor.strides()) {
     stay_out_of_routes();
     const DType dtype = tensor.dtype();
     if (context_.consumer) {
       context_.capture = backend::Handles::get(context_.consumer, "export a tensor").capture_id();
     }
     managed_.manager_ctx = &context_;
-    // The offset stays folded into `data`, since some consumers ignore the field. A consumer may
-    // change the shape and strides: they are those of a private copy, and Tenure never reads them
-    // again.
+    // The offset stays folded into `data`, since some consumers ignore the field.
     managed_.dl_tensor = {.data = tensor.size() == 0 ? nullptr : tensor.data(),
                           .device = device_of(tensor.place()),
                           .ndim = static_cast<std::int32_t>(tensor.rank()),
                           .dtype = {static_cast<std::uint8_t>(dtype.code), dtype.bits, dtype.lanes},
-                          .shape = const_cast<std::int64_t*>(context_.tensor.shape().data()),
-                          .strides = const_cast<std::int64_t*>(context_.tensor.strides().data()),
+                          .shape = shape_.data(),
+                          .strides = strides_.data(),
                           .byte_offset = 0};
     if constexpr (versioned<Managed>) {
       managed_.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
@@ -126,6 +126,8 @@ class Export final : public Owner {
 
   Managed managed_{};
   backend::Exported context_;
+  Dims shape_;  // Copies, which the consumer may change.
+  Dims strides_;
 };
 
 /// Orders the consumer after the tensor's uses, and gives the stream to fence at the deleter.

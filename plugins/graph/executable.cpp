@@ -181,8 +181,10 @@ class Executable final : public backend::Executable {
     const std::vector<FillNode> fills = table.fills();
     limits_ = PatchLimits(*gpu_.device, table.graphs());
     const std::scoped_lock copies(table.copies->mutex);
-    instance_ = std::make_shared<Instance>(
-        table, heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
+    table.without_user_objects([&] {
+      instance_ = std::make_shared<Instance>(
+          table, heeds_priorities_ ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0, fills);
+    });
     executable_ = instance_->get();
     if (instance_->fills_can_grow()) limits_.let_grow(fills);
     table.instance = instance_;
@@ -291,7 +293,7 @@ class Executable final : public backend::Executable {
   }
 
   void change_argument(backend::Graph& source, NodeId id, std::size_t index,
-                       const backend::Argument& argument) override {
+                       backend::Argument&& argument) override {
     require_outside_callback("change an argument");
     for_each_owner_of(argument, [this](Owner& owner) { admit(owner); });
     {
@@ -392,22 +394,16 @@ class Executable final : public backend::Executable {
 
   void replace(const NodeTable::Record& record, CUcontext context, Content& content,
                const backend::Command& command) {
+    CUgraphNode node = record.node;
     content.check_change(record.type, command);
-    if (const auto* fill = command.as<backend::Fill>()) {
-      limits_.check_change(record.node, *fill);
-    }
+    if (const auto* fill = command.as<backend::Fill>()) limits_.check_change(node, *fill);
     if (content.has_room_for(command)) {
       for (const Handle* held = content.owners().data();
            const backend::Access& access : command.accesses) {
         hand_over(*held++, *access.owner);
       }
-      return content.change(executable_, record.node, command, context);
+      return content.change(executable_, node, command, context);
     }
-    rebuild(record.node, context, content, command);
-  }
-
-  void rebuild(CUgraphNode node, CUcontext context, Content& content,
-               const backend::Command& command) {
     const auto* launch = command.as<backend::Launch>();
     if (launch != nullptr && content.kernel() == nullptr) {
       require_options(node, limits_.cluster_of(node), *launch->options);
@@ -421,9 +417,9 @@ class Executable final : public backend::Executable {
   }
 
   void replace_argument(CUgraphNode node, Content& content, std::size_t index,
-                        const backend::Argument& given) {
-    backend::Converted room{};
-    const backend::Argument& argument = content.check_change(index, given, room);
+                        backend::Argument& argument) {
+    detail::Number room;
+    content.check_change(index, argument, room);
     const std::span<const Handle> replaced = content.owners(index);
     if (Content::has_room_for(replaced, argument)) {
       if (argument.owner != nullptr) hand_over(replaced.front(), *argument.owner);
@@ -446,7 +442,8 @@ class Executable final : public backend::Executable {
     std::vector<Cluster> clusters = limits_.check_update(table.graphs());
     // The driver does not say which node it pairs with which, unless both were built alike.
     const bool alike = table.history == history_ && table.records.size() == slots_.size() &&
-                       (table.identity == source_ || !(table.exposed || source_was_exposed_));
+                       (!(table.exposed || source_was_exposed_) ||
+                        (table.identity == source_ && limits_.has_order_of(table.graphs())));
     std::vector<Handle> extras = alike ? table.extras : table.held();
     hand_over(extras_, extras);
     std::vector<std::pair<Content*, Content>> changes;
@@ -461,11 +458,12 @@ class Executable final : public backend::Executable {
       changes.emplace_back(&slots_[i].content, next);
     }
 
-    CUgraphExecUpdateResultInfo info{};
-    const CUresult result =
-        RelaxedScope(gpu_.context)->cuGraphExecUpdate(executable_, table.scopes[0].graph, &info);
-    if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(table, info);
-    check(result, "update an executable");
+    table.without_user_objects([&] {
+      CUgraphExecUpdateResultInfo info{};
+      const CUresult result = api_.cuGraphExecUpdate(executable_, table.scopes[0].graph, &info);
+      if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) refuse_update(table, info);
+      check(result, "update an executable");
+    });
     for (auto& [content, next] : changes) *content = std::move(next);
     extras_ = std::move(extras);
     limits_.set_clusters(std::move(clusters));

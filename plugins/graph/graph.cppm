@@ -87,6 +87,8 @@ class PatchLimits {
   [[nodiscard]] Cluster check_change(CUgraphNode node, const backend::Launch& launch) const;
   void set_cluster(CUgraphNode node, Cluster cluster);
 
+  /// Whether an update would pair each node with itself. Raw calls may have changed the edges.
+  [[nodiscard]] bool has_order_of(std::span<const CUgraph> graphs) const;
   /// Gives each node's cluster, for `set_clusters` once the driver has taken the update.
   [[nodiscard]] std::vector<Cluster> check_update(std::span<const CUgraph> graphs) const;
   inline void set_clusters(std::vector<Cluster> clusters) noexcept {
@@ -100,6 +102,7 @@ class PatchLimits {
   /// Each node's position in the order by which an update pairs nodes.
   std::unordered_map<CUgraphNode, std::size_t> positions_;
   // By position.
+  std::vector<CUgraphNode> nodes_;
   std::vector<Cluster> clusters_;
   std::vector<bool> small_fills_;
 };
@@ -196,6 +199,9 @@ class NodeTable final : public Owner {
   /// Lets raw clones and executables hold the content's owners. Null if it has none.
   [[nodiscard]] CUuserObject attach(const Content& content);
   void detach(CUuserObject object) noexcept;
+  /// Runs `copy`, which makes or updates an executable, while the graph lacks its nodes' user
+  /// objects. The executable would keep those objects, and their owners, through every change.
+  void without_user_objects(const std::function<void()>& copy);
 
   const GraphDevice gpu;
   const std::uint64_t identity;

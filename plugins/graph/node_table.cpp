@@ -6,6 +6,7 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -384,6 +385,26 @@ void NodeTable::detach(CUuserObject object) noexcept {
   release_quietly([&] {
     check(cu().cuGraphReleaseUserObject(scopes[0].graph, object, 1), "release a user object");
   });
+}
+
+void NodeTable::without_user_objects(const std::function<void()>& copy) {
+  const RelaxedScope api(gpu.context);
+  std::vector<CUuserObject> taken;
+  const auto put_back = [&, graph = scopes[0].graph] {
+    for (; !taken.empty(); taken.pop_back()) {
+      check(api->cuGraphRetainUserObject(graph, taken.back(), 1, CU_GRAPH_USER_OBJECT_MOVE),
+            "attach a user object to a graph");
+    }
+  };
+  const Undo after_failure(put_back);  // What even this cannot put back is leaked, which is safe.
+  for (const Record& record : records) {
+    if (record.object == nullptr) continue;
+    support::make_room(taken);
+    check(api->cuUserObjectRetain(record.object, 1), "retain a user object");
+    detach(taken.emplace_back(record.object));
+  }
+  copy();
+  release_quietly(put_back);
 }
 
 }  // namespace tenure::cuda

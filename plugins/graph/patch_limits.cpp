@@ -106,10 +106,10 @@ void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& opt
 }
 
 PatchLimits::PatchLimits(const backend::Device& device, std::span<const CUgraph> graphs)
-    : device_has_clusters_(device.properties().has_clusters) {
-  const std::vector<CUgraphNode> nodes = in_pairing_order(graphs);
-  clusters_ = clusters_of(nodes);
-  for (CUgraphNode node : nodes) {
+    : device_has_clusters_(device.properties().has_clusters),
+      nodes_(in_pairing_order(graphs)),
+      clusters_(clusters_of(nodes_)) {
+  for (CUgraphNode node : nodes_) {
     positions_[node] = small_fills_.size();
     small_fills_.push_back(type_of(node) == NodeType::fill && is_small(fill_params(node)));
   }
@@ -145,6 +145,10 @@ Cluster PatchLimits::check_change(CUgraphNode node, const backend::Launch& launc
 
 void PatchLimits::set_cluster(CUgraphNode node, Cluster cluster) {
   clusters_[positions_.at(node)] = cluster;
+}
+
+bool PatchLimits::has_order_of(std::span<const CUgraph> graphs) const {
+  return in_pairing_order(graphs) == nodes_;
 }
 
 std::vector<Cluster> PatchLimits::check_update(std::span<const CUgraph> graphs) const {

@@ -50,9 +50,9 @@ class Graphs final : public backend::Graphs {
 
   Ref<backend::Graph> create(backend::Device& device, void* native) override {
     auto* graph = static_cast<CUgraph>(native);
-    const RelaxedScope api(static_cast<CUcontext>(device.native()));
-    if (graph == nullptr) check(api->cuGraphCreate(&graph, 0), "create a graph");
-    Undo destroy([&] { api->cuGraphDestroy(graph); });
+    auto* context = static_cast<CUcontext>(device.native());
+    if (graph == nullptr) check(RelaxedScope(context)->cuGraphCreate(&graph, 0), "create a graph");
+    Undo destroy([&] { destroy_graph(graph, context); });
     const Ref<NodeTable> table = make_owner<NodeTable>(graph_device(kinds_, *this, device));
     table->scopes[0] = {.graph = graph, .stale = native != nullptr};
     table->exposed = table->has_user_objects = native != nullptr;

@@ -291,12 +291,13 @@ class Scope final : public backend::Graph {
   }
 
   void change_argument(Graph& /*source*/, NodeId id, std::size_t which,
-                       const backend::Argument& given) override {
-    for_each_owner_of(given, [&](Owner& owner) { table.admit(owner); });
+                       backend::Argument&& argument) override {
+    for_each_owner_of(argument, [&](Owner& owner) { table.admit(owner); });
     const Locked locked(table);
     Record& record = table.at(id, "change an argument");
-    backend::Converted room{};
-    Content content(record.content, which, record.content.check_change(which, given, room));
+    detail::Number room;
+    record.content.check_change(which, argument, room);
+    Content content(record.content, which, argument);
     rebind(record, content,
            [&](CUcontext context) { patch_node(nullptr, record.node, content.step(), context); });
   }
@@ -375,6 +376,7 @@ class Scope final : public backend::Graph {
         if (record.node == nullptr) continue;
         check(api->cuGraphNodeFindInClone(&record.node, record.node, copy->scopes[0].graph),
               operation);
+        copy->detach(std::exchange(record.object, nullptr));  // No raw call can see the copy yet.
       }
       extras = source.extras;
       copy->labels = source.labels;

@@ -350,11 +350,11 @@ std::size_t count_owners(const backend::Argument& argument) noexcept {
 
 Content::Content(std::size_t owners, std::size_t step_bytes) {
   static_assert(sizeof(Header) == word && sizeof(Handle) == word);
-  const std::size_t bytes =
-      sizeof(Header) + owners * (word + sizeof(detail::Extent)) + step_bytes + word;
+  const std::size_t bytes = sizeof(Header) + owners * (word + sizeof(detail::Extent)) + step_bytes;
   // Padding is zeroed too, so that equal contents are equal bytes. An empty handle is all zero.
   block_ = static_cast<Header*>(std::memset(operator new(bytes), 0, bytes));
   *block_ = {static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(owners)};
+  step().size = step_bytes;
 }
 
 void Content::destroy() noexcept {
@@ -363,9 +363,9 @@ void Content::destroy() noexcept {
 }
 
 void Content::hold(std::size_t position, const backend::Access& access) noexcept {
-  extents()[position] = access.extent;
   Handle& handle = handles()[position];
   if (handle.owner() != access.owner) handle = Handle::share(*access.owner);
+  extents()[position] = access.extent;
 }
 
 Content::Content(const backend::Command& command)
@@ -404,12 +404,14 @@ Content::Content(const Content& launch, std::size_t index, const backend::Argume
 std::span<const Handle> Content::owners(std::size_t index) const noexcept {
   assert(kernel() != nullptr);
   // After the kernel come the arguments in order, and then `retain`, whose -1 sorts last here.
+  const auto argument = [](const detail::Extent& each) {
+    return static_cast<std::uint16_t>(each.argument);
+  };
   const std::span<const detail::Extent> all = extents();
-  std::size_t first = 1;
-  while (first != all.size() && static_cast<std::uint16_t>(all[first].argument) < index) ++first;
-  std::size_t end = first;
-  while (end != all.size() && static_cast<std::uint16_t>(all[end].argument) == index) ++end;
-  return {handles() + first, end - first};
+  const auto first = std::ranges::lower_bound(all.subspan(1), index, {}, argument);
+  const auto end =
+      std::find_if(first, all.end(), [&](auto& each) { return argument(each) != index; });
+  return {handles() + (first - all.begin()), handles() + (end - all.begin())};
 }
 
 bool Content::same_as(const Content& other) const noexcept {
@@ -447,8 +449,8 @@ void Content::change(CUgraphExec executable, CUgraphNode node, std::size_t index
   Step& launch = step();
   std::byte* value = launch.arguments() + launch.kernel->description().parameter_offsets[index];
   std::uint64_t before = 0;
-  std::memcpy(&before, value, word);
-  Undo restore([&] { std::memcpy(value, &before, word); });
+  copy_argument(reinterpret_cast<std::byte*>(&before), value, argument.size);
+  Undo restore([&] { copy_argument(value, &before, argument.size); });
   copy_argument(value, argument.bytes(), argument.size);
   patch_node(executable, node, launch, nullptr);
   restore.dismiss();
@@ -471,13 +473,13 @@ void Content::check_change(NodeType type, const backend::Command& command) const
   if (wanted != step().form.attributes) refuse_other_options();
 }
 
-const backend::Argument& Content::check_change(std::size_t index, const backend::Argument& given,
-                                               backend::Converted& room) const {
+void Content::check_change(std::size_t index, backend::Argument& argument,
+                           detail::Number& room) const {
   if (kernel() == nullptr) {
     refuse("change an argument",
            "the node is not a launch whose other arguments Tenure knows; give the whole launch");
   }
-  return backend::check_argument(*kernel(), index, given, room);
+  backend::check_argument(*kernel(), index, argument, room);
 }
 
 }  // namespace tenure::cuda

@@ -214,9 +214,7 @@ class Content {
   [[nodiscard]] bool same_as(const Content& other) const noexcept;
 
   /// The content must not be empty.
-  [[nodiscard]] inline Step& step() const noexcept {
-    return *reinterpret_cast<Step*>(extents().data() + block_->owners);
-  }
+  [[nodiscard]] inline Step& step() const noexcept { return *reinterpret_cast<Step*>(block_ + 1); }
   /// In the order of the command's accesses.
   [[nodiscard]] inline std::span<const Handle> owners() const noexcept {
     return block_ != nullptr ? std::span(handles(), block_->owners) : std::span<Handle>();
@@ -239,8 +237,7 @@ class Content {
   /// Throws unless the command can take this content's place in a node of that type.
   void check_change(NodeType type, const backend::Command& command) const;
   /// Throws unless this is a launch that can take the argument. See `backend::check_argument`.
-  const backend::Argument& check_change(std::size_t index, const backend::Argument& given,
-                                        backend::Converted& room) const;
+  void check_change(std::size_t index, backend::Argument& argument, detail::Number& room) const;
 
   // Changes in place, which touch only the handles that differ. Each changes both the content and
   // the executable's node, or neither.
@@ -256,20 +253,20 @@ class Content {
               std::span<const Handle> replaced, const backend::Argument& argument);
 
  private:
-  /// The handles follow the header, then their extents, the step, and a word to spare.
+  /// The step follows the header, and then come the handles and their extents.
   struct Header {
     /// The size of the whole block.
     std::uint32_t bytes;
     std::uint32_t owners;
   };
 
-  /// With empty handles, and zero for the rest.
+  /// With the step's size, empty handles, and zero for the rest.
   Content(std::size_t owners, std::size_t step_bytes);
   void destroy() noexcept;
   void hold(std::size_t position, const backend::Access& access) noexcept;
 
   [[nodiscard]] inline Handle* handles() const noexcept {
-    return reinterpret_cast<Handle*>(block_ + 1);
+    return reinterpret_cast<Handle*>(reinterpret_cast<std::byte*>(&step()) + step().size);
   }
 
   Header* block_ = nullptr;

@@ -342,6 +342,18 @@ CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn function,
   SIM_CALL(none, { *object = all().objects.add(std::make_shared<UserObject>(function, data)); });
 }
 
+/// Only for an object that a graph has, and that the caller has no reference to.
+CUresult cuUserObjectRetain(CUuserObject object, unsigned /*count*/) {
+  SIM_CALL(reliable, {
+    for (const auto& [handle, graph] : all().graphs.objects) {
+      for (const auto& entry : graph->objects) {
+        if (entry.first == object) all().objects.objects.insert(entry);
+      }
+    }
+    (void)all().objects[object];
+  });
+}
+
 CUresult cuUserObjectRelease(CUuserObject object, unsigned /*count*/) {
   SIM_CALL(reliable, { all().objects.remove(object); });
 }

@@ -47,6 +47,13 @@ detail::KindRecord* intern(std::string_view name, KindOptions options) {
   return &kinds().records.back();
 }
 
+[[noreturn]] void refuse_missing_origin(Kind kind) {
+  throw UsageError(
+      text("create an owner of kind '{}': it needs an origin that keeps its plugin loaded, such as "
+           "the service that makes it",
+           kind.name()));
+}
+
 }  // namespace
 
 Kind::Kind(std::string_view name, KindOptions options) : record_(intern(name, options)) {}
@@ -64,17 +71,6 @@ void Kind::unregister() const noexcept {
   const std::scoped_lock lock(kinds().mutex);
   if (record_->registrations > 0) --record_->registrations;
 }
-
-namespace {
-
-[[noreturn]] void refuse_missing_origin(Kind kind) {
-  throw UsageError(
-      text("create an owner of kind '{}': it needs an origin that keeps its plugin loaded, such as "
-           "the service that makes it",
-           kind.name()));
-}
-
-}  // namespace
 
 Kind detail::user_kind() {
   static const Kind kind("user");

@@ -164,17 +164,14 @@ class Bindings {
   small_vector<Access, usual_arguments + other_accesses> accesses;
 
  private:
-  [[gnu::noinline]] void add_unusual(const Kernel& kernel, std::size_t index,
-                                     const Argument& given) {
-    Converted room{};
-    if (check_argument(kernel, index, given, room).value == room.number.data()) {
-      numbers_.resize(values.size(), default_init);
-      values[index] = &(numbers_[index] = room.number);
-    }
-    for_each_access(kernel, index, given, [&](const Access& each) { accesses.push_back(each); });
+  [[gnu::noinline]] void add_unusual(const Kernel& kernel, std::size_t index, Argument argument) {
+    numbers_.resize(values.size(), default_init);
+    check_argument(kernel, index, argument, numbers_[index]);
+    if (argument.value == &numbers_[index]) values[index] = &numbers_[index];
+    for_each_access(kernel, index, argument, [&](const Access& each) { accesses.push_back(each); });
   }
 
-  /// Empty unless an argument has been converted.
+  /// Room for converted numbers. Empty while every argument is a usual one.
   small_vector<detail::Number, usual_arguments> numbers_;
 };
 
@@ -200,27 +197,25 @@ void launch_nothing(Sink& sink, std::span<Access> accesses) {
 
 }  // namespace
 
-const Argument& check_argument(const Kernel& kernel, std::size_t index, const Argument& given,
-                               Converted& room) {
+void check_argument(const Kernel& kernel, std::size_t index, Argument& argument,
+                    detail::Number& room) {
   if (const std::size_t count = kernel.description().parameter_sizes.size(); index >= count) {
     refuse(kernel,
            [&] { return text("there is no argument {}: it takes {} arguments", index, count); });
   }
-  const Argument* argument = &given;
   if (const Parameter* parameter = kernel.description().parameter(index);
       parameter != nullptr &&
-      (kernel.description().misstated || !plainly_suits(given, *parameter))) {
-    argument = &(room.argument = detail::converted(kernel, index, given, room.number));
-    check_type(kernel, index, *argument);
+      (kernel.description().misstated || !plainly_suits(argument, *parameter))) {
+    detail::convert_argument(*parameter, argument, room);
+    check_type(kernel, index, argument);
   }
-  if (argument->size != kernel.description().parameter_sizes[index])
-    refuse_size(kernel, index, argument->size);
-  if (argument->owner != nullptr && argument->address != nullptr)
-    check_reach(kernel, index, argument->memory.place);
-  for (const Retained& inner : argument->retained) {
+  if (argument.size != kernel.description().parameter_sizes[index])
+    refuse_size(kernel, index, argument.size);
+  if (argument.owner != nullptr && argument.address != nullptr)
+    check_reach(kernel, index, argument.memory.place);
+  for (const Retained& inner : argument.retained) {
     if (inner.place) check_reach(kernel, index, *inner.place);
   }
-  return *argument;
 }
 
 void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& options,

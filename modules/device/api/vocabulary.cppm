@@ -48,15 +48,10 @@ void record(Sink& sink, const tenure::Event& event);
 void wait(Sink& sink, const tenure::Event& event);
 void retain(Sink& sink, const Handle& handle);
 
-/// Room for an argument that has been converted to its parameter's type.
-struct Converted {
-  detail::Number number;
-  Argument argument;
-};
-
-/// Checks one argument as `launch` does. Returns `given`, or its converted form in `room`.
-const Argument& check_argument(const Kernel& kernel, std::size_t index, const Argument& given,
-                               Converted& room);
+/// Checks one argument as `launch` does. If it is a number that must be converted, `argument` then
+/// points at the result, in `room`.
+void check_argument(const Kernel& kernel, std::size_t index, Argument& argument,
+                    detail::Number& room);
 
 }  // namespace backend
 
@@ -143,11 +138,6 @@ class Vocabulary {
  private:
   friend Target;
   Vocabulary() = default;
-
-  template <class T, class Use>
-  static void bind(const T& value, const Use& use) {
-    use(detail::Bound<T>{value}.argument());
-  }
 
   [[nodiscard]] static std::span<const backend::Argument> bound(const Arguments& list) noexcept {
     return list.bound();

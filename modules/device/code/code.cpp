@@ -155,10 +155,9 @@ class BinaryFloat {
   int fraction_bits_;
 };
 
-/// Holds every 64-bit integer and every double exactly.
-using Wide = long double;
-static_assert(std::numeric_limits<Wide>::digits >= 64 &&
-              std::endian::native == std::endian::little);
+/// Holds every 64-bit integer, signed or not.
+__extension__ using Whole = __int128;
+static_assert(std::endian::native == std::endian::little);
 
 /// The width in bits, of one part if the dtype is complex.
 int width_of(DType dtype) noexcept {
@@ -184,23 +183,16 @@ BinaryFloat format_of(DType dtype) noexcept {
   return BinaryFloat(width_of(dtype), dtype.code == Code::bfloat);
 }
 
-Wide read(const std::byte* bytes, DType dtype) noexcept {
-  const int width = width_of(dtype);
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, bytes, width / 8);
-  if (is_floating(dtype)) return format_of(dtype).decode(bits);
-  if (dtype.code != Code::signed_integer) return static_cast<Wide>(bits);
-  return static_cast<Wide>(static_cast<std::int64_t>(bits << (64 - width)) >> (64 - width));
-}
-
-std::optional<std::uint64_t> encode(Wide value, DType dtype) noexcept {
-  if (is_floating(dtype)) return format_of(dtype).encode(static_cast<double>(value));
-  const bool is_signed = dtype.code == Code::signed_integer;
-  const int digits = dtype.code == Code::boolean ? 1 : dtype.bits - (is_signed ? 1 : 0);
-  const Wide limit = 2 * static_cast<Wide>(std::uint64_t{1} << (digits - 1));
+/// Converts one part of a number, given as its bits. Empty if the value does not fit.
+std::optional<std::uint64_t> convert_part(std::uint64_t bits, DType from, DType to) noexcept {
+  if (is_floating(from)) return format_of(to).encode(format_of(from).decode(bits));
+  const bool is_negative = from.code == Code::signed_integer && bits >> (from.bits - 1) != 0;
+  const Whole value = is_negative ? bits - (Whole{1} << from.bits) : bits;
+  if (is_floating(to)) return format_of(to).encode(static_cast<double>(value));
+  const bool is_signed = to.code == Code::signed_integer;
+  const Whole limit = Whole{1} << (to.code == Code::boolean ? 1 : to.bits - (is_signed ? 1 : 0));
   if (value >= limit || value < (is_signed ? -limit : 0)) return std::nullopt;
-  return value < 0 ? static_cast<std::uint64_t>(static_cast<std::int64_t>(value))
-                   : static_cast<std::uint64_t>(value);
+  return static_cast<std::uint64_t>(value);
 }
 
 }  // namespace
@@ -215,7 +207,9 @@ std::optional<Number> convert(std::span<const std::byte> value, DType from, DTyp
   }
   Number number{};
   for (int part = 0; part < (has_two_parts ? 2 : 1); ++part) {
-    const auto bits = encode(read(&value[part * width_of(from) / 8], from), to);
+    std::uint64_t given = 0;
+    std::memcpy(&given, &value[part * width_of(from) / 8], width_of(from) / 8);
+    const auto bits = convert_part(given, from, to);
     if (!bits) return std::nullopt;
     std::memcpy(&number[part * width_of(to) / 8], &*bits, width_of(to) / 8);
   }
@@ -226,29 +220,24 @@ DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept {
   return sort == Sort::half && is_floating(wanted) ? dtype::float16 : dtype;
 }
 
-backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
-                            const backend::Argument& argument, Number& room) noexcept {
-  const std::vector<Parameter>& parameters = kernel.description().parameters;
-  if (index >= parameters.size() || argument.form != Parameter::Form::value || argument.as_is) {
-    return argument;
-  }
-  const Parameter& parameter = parameters[index];
+void convert_argument(const Parameter& parameter, backend::Argument& argument,
+                      Number& room) noexcept {
+  if (argument.form != Parameter::Form::value || argument.as_is) return;
   const DType given = dtype_for(argument.dtype, argument.sort, parameter.dtype);
-  if (parameter.form != Parameter::Form::value || given == parameter.dtype) return argument;
+  if (parameter.form != Parameter::Form::value || given == parameter.dtype) return;
   // Host code with no half type keeps one's bits in such an integer, so the meaning is unclear.
   if (is_whole_number(given) && given.bits == 16 && is_floating(parameter.dtype) &&
       parameter.size == 2) {
-    return argument;
+    return;
   }
   const std::span bytes(static_cast<const std::byte*>(argument.value), argument.size);
   const std::optional<Number> number = convert(bytes, given, parameter.dtype);
-  if (!number) return argument;
+  if (!number) return;
   room = *number;
-  return {.value = room.data(),
-          .size = parameter.size,
-          .dtype = parameter.dtype,
-          .form = Parameter::Form::value,
-          .retained = argument.retained};
+  argument.value = room.data();
+  argument.size = parameter.size;
+  argument.dtype = parameter.dtype;
+  argument.sort = Sort::unknown;
 }
 
 namespace {

@@ -227,17 +227,14 @@ class Library : public Owner {
                         parameter->form != Parameter::Form::value && !parameter->writes;
   const Mode mode =
       !is_stated && (inferred || argument.memory.read_only) ? Mode::reads : argument.mode;
-  const bool sparse = argument.layout != nullptr;
-  return {argument.owner,
-          {.begin = static_cast<const std::byte*>(argument.address) +
-                    (sparse ? argument.layout->lowest_byte() : 0),
-           .bytes = argument.span_bytes,
-           .argument = static_cast<std::int16_t>(index),
-           .mode = mode,
-           .whole = false,
-           .sparse = sparse,
-           .inferred = inferred},
-          argument.layout};
+  Access access{argument.owner,
+                argument.layout != nullptr
+                    ? detail::extent_at(argument.address, *argument.layout, mode)
+                    : detail::extent_at(argument.address, argument.span_bytes, mode),
+                argument.layout};
+  access.extent.argument = static_cast<std::int16_t>(index);
+  access.extent.inferred = inferred;
+  return access;
 }
 
 /// Calls `visit` with each access that argument `index` of a launch of `kernel` makes.
@@ -272,9 +269,10 @@ using Number = std::array<std::byte, 16>;
 /// is a number.
 [[nodiscard]] DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept;
 
-/// `argument`, converted into `room` if its parameter has another type that it fits.
-[[nodiscard]] backend::Argument converted(const backend::Kernel& kernel, std::size_t index,
-                                          const backend::Argument& argument, Number& room) noexcept;
+/// Converts a number into `room`, and points `argument` there, if `parameter` has another type that
+/// the number fits.
+void convert_argument(const Parameter& parameter, backend::Argument& argument,
+                      Number& room) noexcept;
 
 /// Says what is wrong with an argument's type, once it has been converted. Empty if nothing is.
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,

@@ -110,15 +110,6 @@ Arguments::Arguments(const Arguments& other)
   repoint();
 }
 
-Arguments& Arguments::operator=(Arguments other) noexcept {
-  bound_.swap(other.bound_);
-  bytes_.swap(other.bytes_);
-  retained_.swap(other.retained_);
-  owners_.swap(other.owners_);
-  layouts_.swap(other.layouts_);
-  return *this;
-}
-
 Arguments& Arguments::add_bytes(std::span<const std::byte> bytes, DType dtype) {
   if (bytes.empty()) throw UsageError("add a kernel argument: it has no bytes");
   return append(
@@ -180,13 +171,6 @@ void Arguments::clear() noexcept {
 }  // namespace tenure
 
 namespace tenure::detail {
-
-Extent extent_at(const void* first, const Layout& layout, Mode mode) noexcept {
-  Extent extent = extent_at(static_cast<const std::byte*>(first) + layout.lowest_byte(),
-                            layout.span_bytes(), mode);
-  extent.sparse = !layout.is_contiguous();
-  return extent;
-}
 
 Extent extent_of(const Buffer& buffer, Mode mode) noexcept {
   return extent_at(buffer.data(), buffer.size(), mode);

@@ -46,7 +46,12 @@ struct Extent {
 [[nodiscard]] inline Extent extent_at(const void* begin, std::size_t bytes, Mode mode) noexcept {
   return {.begin = begin, .bytes = bytes, .mode = mode, .whole = false};
 }
-[[nodiscard]] Extent extent_at(const void* first, const Layout& layout, Mode mode) noexcept;
+[[nodiscard]] inline Extent extent_at(const void* first, const Layout& layout, Mode mode) noexcept {
+  Extent extent = extent_at(static_cast<const std::byte*>(first) + layout.lowest_byte(),
+                            layout.span_bytes(), mode);
+  extent.sparse = !layout.is_contiguous();
+  return extent;
+}
 [[nodiscard]] Extent extent_of(const Buffer& buffer, Mode mode) noexcept;
 [[nodiscard]] Extent extent_of(const Tensor& tensor, Mode mode) noexcept;
 
@@ -438,7 +443,8 @@ export class Arguments {
   Arguments() noexcept = default;
   Arguments(const Arguments& other);
   Arguments(Arguments&&) noexcept = default;
-  Arguments& operator=(Arguments other) noexcept;
+  inline Arguments& operator=(const Arguments& other) { return *this = Arguments(other); }
+  Arguments& operator=(Arguments&&) noexcept = default;
   ~Arguments() = default;
 
  private:

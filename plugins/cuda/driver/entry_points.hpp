@@ -143,7 +143,8 @@
   X(cuTensorMapEncodeTiled)                      \
   X(cuThreadExchangeStreamCaptureMode)           \
   X(cuUserObjectCreate)                          \
-  X(cuUserObjectRelease)
+  X(cuUserObjectRelease)                         \
+  X(cuUserObjectRetain)
 
 #define TENURE_QUOTE(name) #name
 #define TENURE_SYMBOL(name) TENURE_QUOTE(name)

@@ -111,25 +111,23 @@ TEST_F(GraphCopies, RawCallsMayCopyAnExposedGraph) {
   });
 }
 
-TEST_F(GraphCopies, AnExposedGraphsDroppedExecutableEndsAtItsNextInstantiationOrItsDrop) {
+TEST_F(GraphCopies, AnExposedGraphsDroppedExecutableReleasesItsArguments) {
   const Buffer sum = ints({0});
-  for (const bool instantiates : {true, false}) {
-    Probe first;
-    Graph graph(device);
-    Node node = graph.launch(kernel("add"), {}, sum, first.watch(ints({1})), 1);
+  enum class Made : std::uint8_t { directly, from_a_clone, and_updated };
+  for (const Made made : {Made::directly, Made::from_a_clone, Made::and_updated}) {
+    const Probe first;
+    const Graph graph(device);
+    const Node node = graph.launch(kernel("add"), {}, sum, first.watch(ints({1})), 1);
     (void)graph.native();
-    Executable executable = graph.instantiate();
+    Executable executable = (made == Made::from_a_clone ? graph.clone() : graph).instantiate();
+    if (made == Made::and_updated) executable.update(graph);
     node.change().set_argument(1, ints({2}));
+    stream.launch(executable);
+    EXPECT_TRUE(first.held());
     executable = {};
-    synchronize();
-    if (instantiates) {
-      executable = graph.instantiate();
-    } else {
-      node = {};
-      graph = {};
-    }
-    EXPECT_TRUE(eventually([&] { return first.released(); }));
+    EXPECT_TRUE(first.released());
   }
+  EXPECT_EQ(read(sum), Ints{3});
 }
 
 }  // namespace

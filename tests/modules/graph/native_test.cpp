@@ -72,6 +72,60 @@ TEST_F(NativeGraphs, ARawCloneHoldsNodesThatCameAfterTheHandle) {
   EXPECT_TRUE(probe.released());
 }
 
+TEST_F(NativeGraphs, AnExecutableOfOneReleasesTheArgumentsThatItReplaces) {
+  const Probe first;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node node = graph.launch(kernel("add"), {}, sum, first.watch(ints({1})), 1);
+  (void)graph.native();
+  const Executable replay = graph.instantiate();
+  node.change().set_argument(1, ints({2}));
+  EXPECT_TRUE(first.held());
+  replay.change(node).set_argument(1, ints({3}));
+  EXPECT_TRUE(first.released());
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{3});
+}
+
+TEST_F(NativeGraphs, AnUpdateAfterARawChangeOfEdgesKeepsWhatAnyNodeMayUse) {
+  const Probe probe;
+  const Buffer sum = ints({0});
+  const Graph graph(device);
+  const Node earlier = graph.launch(kernel("add"), {}, sum, ints({1}), 1);
+  const Node later = graph.launch(kernel("add"), {}, sum, probe.watch(ints({10})), 1);
+  auto* native = graph.native<CUgraph>();
+  auto* from = earlier.native<CUgraphNode>();
+  auto* to = later.native<CUgraphNode>();
+  const Executable replay = graph.instantiate();
+  const Current current(device);
+  RAW(cuGraphRemoveDependencies, native, &from, &to, nullptr, 1);
+  RAW(cuGraphAddDependencies, native, &to, &from, nullptr, 1);
+  replay.update(graph);  // The driver pairs nodes by their edges, so the two swap their arguments.
+  replay.change(later).launch(kernel("add"), {}, sum, ints({100}), 1);
+  later.change().set_argument(1, ints({0}));
+  EXPECT_TRUE(probe.held());
+  stream.launch(replay);
+  EXPECT_EQ(read(sum), Ints{110});
+}
+
+TEST_F(NativeGraphs, ARawCloneHoldsItsNodesAfterAnInstantiationAndAFailedUpdate) {
+  const Probe probe;
+  const Buffer sum = ints({0});
+  Graph graph(device);
+  graph.launch(kernel("add"), {}, sum, probe.watch(ints({5})), 1);
+  auto* native = graph.native<CUgraph>();
+  (void)graph.instantiate();
+  (void)graph.clone();
+  EXPECT_TRUE(refuses([&] { Graph(device).instantiate().update(graph); }, {"topology"}));
+  RawReplay raw(device, native);
+  graph = {};
+  EXPECT_TRUE(probe.held());
+  raw.launch(stream);
+  EXPECT_EQ(read(sum), Ints{5});
+  raw.destroy();
+  EXPECT_TRUE(probe.released());
+}
+
 TEST_F(NativeGraphs, RawChangesAreSeenHoweverLongAfterTheHandle) {
   const Probe probe;
   const Graph graph(device);
