@@ -28,17 +28,13 @@ void release_export(Managed* managed) noexcept {
   }
 }
 
-struct CallDeleter {
-  template <class Managed>
-  void operator()(Managed* managed) const noexcept {
-    if (managed->deleter != nullptr) managed->deleter(managed);
-  }
-};
-
 template <class Managed>
 Tensor import_tensor(Managed* managed, const ImportOptions& options) {
   if (managed == nullptr) throw UsageError("import a DLPack tensor: the pointer is null");
-  std::unique_ptr<Managed, CallDeleter> guard(managed);
+  const auto call_deleter = [](Managed* given) noexcept {
+    if (given->deleter != nullptr) given->deleter(given);
+  };
+  std::unique_ptr<Managed, decltype(call_deleter)> guard(managed, call_deleter);
   const Handle* owner = managed->deleter == &release_export<Managed>
                             ? &static_cast<backend::Exported*>(managed->manager_ctx)->tensor
                             : nullptr;

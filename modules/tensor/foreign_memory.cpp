@@ -44,7 +44,7 @@ Entry* find_entry(Owner& owner) noexcept {
 
 /// An owner leaves the table before its destructor begins.
 struct Table {
-  void link_to_lenders(Owner& owner, MemoryRange memory) const noexcept {
+  [[gnu::noinline]] void link_to_lenders(Owner& owner, MemoryRange memory) const noexcept {
     const auto [begin, end] = bounds_of(memory);
     lenders.for_each(begin, end, [&owner](Owner* lender) {
       if (lender != &owner) add_route(owner, *lender);
@@ -62,9 +62,8 @@ Table& table() { return support::per_process<Table>(); }
 
 class TableObserver final : public Observer {
   void created(Owner& owner) noexcept override {
-    if (!table().any_lent) return;
     const MemoryRange memory = owner.memory_range();
-    if (memory.address == nullptr || memory.bytes == 0) return;
+    if (memory.address == nullptr || memory.bytes == 0 || !table().any_lent) return;
     const std::scoped_lock lock(table().mutex);
     table().link_to_lenders(owner, memory);
   }
@@ -89,13 +88,7 @@ Entry& entry_of(Owner& owner) {
   return *find_entry(owner);
 }
 
-}  // namespace
-
-void note_lent_memory(Owner& owner, MemoryRange memory) {
-  auto [begin, end] = bounds_of(memory);
-  const Entry* known = find_entry(owner);
-  if (begin == end || (known != nullptr && known->lent_begin <= begin && end <= known->lent_end))
-    return;
+[[gnu::noinline]] void widen_lent_range(Owner& owner, Address begin, Address end) {
   // All of the owner's memory at once, so that an export of another part has nothing to do.
   if (const MemoryRange whole = owner.memory_range(); whole.address != nullptr) {
     begin = std::min(begin, bounds_of(whole).first);
@@ -110,6 +103,15 @@ void note_lent_memory(Owner& owner, MemoryRange memory) {
   table().any_lent = true;
   entry.lent_begin = begin;
   entry.lent_end = end;
+}
+
+}  // namespace
+
+void note_lent_memory(Owner& owner, MemoryRange memory) {
+  const auto [begin, end] = bounds_of(memory);
+  const Entry* known = find_entry(owner);
+  const bool is_lent = known != nullptr && known->lent_begin <= begin && end <= known->lent_end;
+  if (begin != end && !is_lent) widen_lent_range(owner, begin, end);
 }
 
 std::pair<Address, Address> lent_range(Owner& owner) noexcept {

@@ -289,7 +289,8 @@ class Executable final : public backend::Executable {
       const ContextScope current(context);
       replace(record, context, slots_[id.index].content, command);
     }
-    if (exposed_) wait_until_ready(Handle::share(*this));
+    if (exposed_) [[unlikely]]
+      wait_until_ready(Handle::share(*this));
   }
 
   void change_argument(backend::Graph& source, NodeId id, std::size_t index,
@@ -302,7 +303,8 @@ class Executable final : public backend::Executable {
       const ContextScope current(table_of(source).context_of(record));
       replace_argument(record.node, slots_[id.index].content, index, argument);
     }
-    if (exposed_) wait_until_ready(Handle::share(*this));
+    if (exposed_) [[unlikely]]
+      wait_until_ready(Handle::share(*this));
   }
 
  private:
@@ -379,7 +381,8 @@ class Executable final : public backend::Executable {
 
   void let_go(Owner& owner) {
     pass_stamps_to(owner);
-    if (exposed_) superseded_.push_back(Handle::share(owner));
+    if (exposed_) [[unlikely]]
+      superseded_.push_back(Handle::share(owner));
   }
 
   void hand_over(std::span<const Handle> before, std::span<const Handle> after) {
@@ -397,7 +400,7 @@ class Executable final : public backend::Executable {
     CUgraphNode node = record.node;
     content.check_change(record.type, command);
     if (const auto* fill = command.as<backend::Fill>()) limits_.check_change(node, *fill);
-    if (content.has_room_for(command)) {
+    if (content.has_room_for(command)) [[likely]] {
       for (const Handle* held = content.owners().data();
            const backend::Access& access : command.accesses) {
         hand_over(*held++, *access.owner);
@@ -421,7 +424,7 @@ class Executable final : public backend::Executable {
     detail::Number room;
     content.check_change(index, argument, room);
     const std::span<const Handle> replaced = content.owners(index);
-    if (Content::has_room_for(replaced, argument)) {
+    if (Content::has_room_for(replaced, argument)) [[likely]] {
       if (argument.owner != nullptr) hand_over(replaced.front(), *argument.owner);
       return content.change(executable_, node, index, replaced, argument);
     }

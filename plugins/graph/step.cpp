@@ -404,14 +404,12 @@ Content::Content(const Content& launch, std::size_t index, const backend::Argume
 std::span<const Handle> Content::owners(std::size_t index) const noexcept {
   assert(kernel() != nullptr);
   // After the kernel come the arguments in order, and then `retain`, whose -1 sorts last here.
-  const auto argument = [](const detail::Extent& each) {
-    return static_cast<std::uint16_t>(each.argument);
-  };
   const std::span<const detail::Extent> all = extents();
-  const auto first = std::ranges::lower_bound(all.subspan(1), index, {}, argument);
-  const auto end =
-      std::find_if(first, all.end(), [&](auto& each) { return argument(each) != index; });
-  return {handles() + (first - all.begin()), handles() + (end - all.begin())};
+  std::size_t first = 1;
+  while (first != all.size() && static_cast<std::uint16_t>(all[first].argument) < index) ++first;
+  std::size_t end = first;
+  while (end != all.size() && static_cast<std::uint16_t>(all[end].argument) == index) ++end;
+  return {handles() + first, end - first};
 }
 
 bool Content::same_as(const Content& other) const noexcept {

@@ -190,7 +190,8 @@ class NativeExecutable {
 template <class Visit>
 void for_each_owner_of(const backend::Argument& argument, const Visit& visit) {
   if (argument.owner != nullptr) visit(*argument.owner);
-  for (const backend::Retained& inner : argument.retained) visit(*inner.handle.owner());
+  for (const backend::Retained& inner : argument.retained) [[unlikely]]
+    visit(*inner.handle.owner());
 }
 
 /// What one node of a user's graph holds: a step, and a handle and an extent for each access. It is

@@ -94,8 +94,9 @@ Owner::~Owner() {
 }
 
 void detail::introduce(Owner& owner) noexcept {
-  if (owner.origin_ != nullptr) owner.note_edge_to(*owner.origin_);
-  owner.for_each_owner([&owner](Owner& member) { owner.note_edge_to(member); });
+  const auto note = [&owner](Owner& held) { owner.note_edge_to(held); };
+  if (owner.origin_ != nullptr) note(*owner.origin_);
+  if (owner.edges_.is_listed) owner.for_each_owner(note);
   tell_observers([&owner](Observer& each) { each.created(owner); });
 }
 

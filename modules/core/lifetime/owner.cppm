@@ -316,8 +316,8 @@ export class Owner {
   /// Call it from the constructor of an owner, such as a pool, whose dependents come and go so fast
   /// that listing them would cost too much. A wait for its work then waits for all work.
   inline void expect_many_dependents() noexcept { edges_.lists_dependents = false; }
-  /// Call it from the constructor if no work ever uses this owner, or if nothing but this owner can
-  /// name what it holds. That saves listing it as a dependent.
+  /// Call it from the constructor to save noting this owner's edges. That is safe if no work or
+  /// owner ever names this one, or if nobody waits for what it holds and its members hold nothing.
   inline void stay_out_of_routes() noexcept { edges_.is_listed = false; }
 
   /// Before adding an edge, and under no lock that any `for_each_owner` takes: throws `UsageError`

@@ -105,7 +105,7 @@ void detail::produce_at(const std::shared_ptr<Progress>& timeline, Tick tick, Ow
 }
 
 void detail::flush_uses(Owner& owner) {
-  gather_stamps(owner);
+  if (edges_of(owner).has_dependents()) gather_stamps(owner);
   if (stamps_of(owner).known_unused()) return;
   for (const Point& use : stamps_of(owner).unfinished_uses()) {
     Track::of(*use.timeline).lock_and_flush();
