@@ -442,11 +442,11 @@ class Executable final : public backend::Executable {
              "a node has a priority, which an executable that had none would ignore; instantiate "
              "the graph instead");
     }
-    std::vector<Cluster> clusters = limits_.check_update(table.graphs());
+    PatchLimits::Update update = limits_.check_update(table.graphs());
     // The driver does not say which node it pairs with which, unless both were built alike.
     const bool alike = table.history == history_ && table.records.size() == slots_.size() &&
                        (!(table.exposed || source_was_exposed_) ||
-                        (table.identity == source_ && limits_.has_order_of(table.graphs())));
+                        (table.identity == source_ && update.pairs_same_nodes));
     std::vector<Handle> extras = alike ? table.extras : table.held();
     hand_over(extras_, extras);
     std::vector<std::pair<Content*, Content>> changes;
@@ -469,7 +469,7 @@ class Executable final : public backend::Executable {
     });
     for (auto& [content, next] : changes) *content = std::move(next);
     extras_ = std::move(extras);
-    limits_.set_clusters(std::move(clusters));
+    limits_.set_clusters(std::move(update));
     has_user_objects_ |= table.has_user_objects;
   }
 

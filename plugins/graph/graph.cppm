@@ -87,13 +87,14 @@ class PatchLimits {
   [[nodiscard]] Cluster check_change(CUgraphNode node, const backend::Launch& launch) const;
   void set_cluster(CUgraphNode node, Cluster cluster);
 
-  /// Whether an update would pair each node with itself. Raw calls may have changed the edges.
-  [[nodiscard]] bool has_order_of(std::span<const CUgraph> graphs) const;
-  /// Gives each node's cluster, for `set_clusters` once the driver has taken the update.
-  [[nodiscard]] std::vector<Cluster> check_update(std::span<const CUgraph> graphs) const;
-  inline void set_clusters(std::vector<Cluster> clusters) noexcept {
-    clusters_ = std::move(clusters);
-  }
+  struct Update {
+    /// Each node's cluster, for `set_clusters` once the driver has taken the update.
+    std::vector<Cluster> clusters;
+    /// Whether the driver will pair each node with itself. Raw calls may have changed the edges.
+    bool pairs_same_nodes = false;
+  };
+  [[nodiscard]] Update check_update(std::span<const CUgraph> graphs) const;
+  inline void set_clusters(Update&& update) noexcept { clusters_ = std::move(update.clusters); }
 
  private:
   [[nodiscard]] std::vector<Cluster> clusters_of(std::span<const CUgraphNode> nodes) const;
@@ -199,8 +200,9 @@ class NodeTable final : public Owner {
   /// Lets raw clones and executables hold the content's owners. Null if it has none.
   [[nodiscard]] CUuserObject attach(const Content& content);
   void detach(CUuserObject object) noexcept;
-  /// Runs `copy`, which makes or updates an executable, while the graph lacks its nodes' user
-  /// objects. The executable would keep those objects, and their owners, through every change.
+  /// Runs `copy`, which makes or updates an executable, in the device's context and while the graph
+  /// lacks its nodes' user objects. The executable would keep those objects, and their owners,
+  /// through every change.
   void without_user_objects(const std::function<void()>& copy);
 
   const GraphDevice gpu;

@@ -147,14 +147,10 @@ void PatchLimits::set_cluster(CUgraphNode node, Cluster cluster) {
   clusters_[positions_.at(node)] = cluster;
 }
 
-bool PatchLimits::has_order_of(std::span<const CUgraph> graphs) const {
-  return in_pairing_order(graphs) == nodes_;
-}
-
-std::vector<Cluster> PatchLimits::check_update(std::span<const CUgraph> graphs) const {
+PatchLimits::Update PatchLimits::check_update(std::span<const CUgraph> graphs) const {
   constexpr const char* operation = "update an executable";
   const std::vector<CUgraphNode> nodes = in_pairing_order(graphs);
-  if (nodes.size() != clusters_.size()) return clusters_;  // The driver will refuse the update.
+  if (nodes.size() != clusters_.size()) return {clusters_};  // The driver will refuse the update.
   std::vector<Cluster> clusters = clusters_of(nodes);
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     const NodeType type = type_of(nodes[i]);
@@ -163,7 +159,7 @@ std::vector<Cluster> PatchLimits::check_update(std::span<const CUgraph> graphs) 
     const CUDA_MEMSET_NODE_PARAMS fill = fill_params(nodes[i]);
     check_fill(operation, fill.elementSize, fill.width);
   }
-  return clusters;
+  return {std::move(clusters), nodes == nodes_};
 }
 
 }  // namespace tenure::cuda

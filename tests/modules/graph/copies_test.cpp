@@ -130,5 +130,32 @@ TEST_F(GraphCopies, AnExposedGraphsDroppedExecutableReleasesItsArguments) {
   EXPECT_EQ(read(sum), Ints{3});
 }
 
+TEST_F(GraphCopies, AnExposedGraphsDroppedExecutableIsDestroyedAtItsNextInstantiationOrItsDrop) {
+  const Current current(device);
+  for (const bool instantiates : {true, false}) {
+    // Another library's user object, which lives while the graph or a native executable has it.
+    static std::atomic<bool> ended;
+    ended = false;
+    Graph graph(device);
+    graph.launch(kernel("add"), {}, ints({0}), ints({1}), 1);
+    auto* native = graph.native<CUgraph>();
+    CUuserObject object = nullptr;
+    const CUhostFn end = [](void* /*data*/) { ended = true; };
+    RAW(cuUserObjectCreate, &object, nullptr, end, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    RAW(cuGraphRetainUserObject, native, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    Executable executable = graph.instantiate();
+    RAW(cuGraphReleaseUserObject, native, object, 1);
+    executable = {};
+    synchronize();
+    EXPECT_FALSE(ended);
+    if (instantiates) {
+      executable = graph.instantiate();
+    } else {
+      graph = {};
+    }
+    EXPECT_TRUE(eventually([] { return ended.load(); }));
+  }
+}
+
 }  // namespace
 }  // namespace tenure::test

@@ -101,6 +101,7 @@ TEST_F(NativeGraphs, AnUpdateAfterARawChangeOfEdgesKeepsWhatAnyNodeMayUse) {
   RAW(cuGraphRemoveDependencies, native, &from, &to, nullptr, 1);
   RAW(cuGraphAddDependencies, native, &to, &from, nullptr, 1);
   replay.update(graph);  // The driver pairs nodes by their edges, so the two swap their arguments.
+  EXPECT_TRUE(refuses([&] { replay.change(later).set_argument(1, ints({0})); }, {"whole launch"}));
   replay.change(later).launch(kernel("add"), {}, sum, ints({100}), 1);
   later.change().set_argument(1, ints({0}));
   EXPECT_TRUE(probe.held());
