@@ -12,13 +12,21 @@ os.environ["TENURE_CACHE"] = "0"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: reads the free memory, so nothing may run beside it")
+
+
 @pytest.fixture(scope="session")
 def gpu():
     if tenure.Device.cuda_count() == 0:
         if os.environ.get("TENURE_REQUIRE_GPU"):
             pytest.fail("there is no GPU")
         pytest.skip("needs a GPU")
-    return tenure.Device.cuda(0)
+    gpu = tenure.Device.cuda(0)
+    gpu.create_stream()
+    # This process has its queues now. Those that tests start open the GPU sooner with fewer.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
+    return gpu
 
 
 @pytest.fixture(scope="session")

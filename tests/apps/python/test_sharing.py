@@ -126,6 +126,7 @@ def export_until_told(pipe):
         pipe.recv()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("fate", ["drops", "exits", "is killed"])
 def test_it_survives_under_the_importers_work_an_exporter_that(gpu, driver, fate):
     ours, theirs = spawn.Pipe()
