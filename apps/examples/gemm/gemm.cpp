@@ -88,6 +88,7 @@ void on_a_stream(const Cublas& cublas, const tenure::Device& device) {
   Multiplier(cublas, device)
       .multiply(stream, input(stream, rows, inner), input(stream, inner, columns), product);
   verify(stream, product);
+  stream.synchronize();  // A download only waits. This also releases what has finished.
   require(live_inputs == 0, "the inputs outlived the work");
   std::puts("on a stream: the product is right, and the inputs have been released");
 }
