@@ -248,7 +248,15 @@ TEST_F(Replays, OfAMillionCommandsTakeFlatMemory) {
     }
     stream.synchronize();
   };
-  run(100'000);
+  {
+    // The driver keeps the memory that its longest queue needed, so the warm-up fills the queue.
+    Gate gate(stream);
+    const std::jthread opener([&gate] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      gate.open();
+    });
+    run(100'000);
+  }
   const std::size_t warm = heap_bytes();
   const std::size_t reserved = device.memory().statistics().reserved_bytes;
   run(900'000);
