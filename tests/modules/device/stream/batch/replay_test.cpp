@@ -249,7 +249,7 @@ TEST_F(Replays, OfAMillionCommandsTakeFlatMemory) {
     stream.synchronize();
   };
   {
-    // The driver keeps the memory that its longest queue needed, so the warm-up fills the queue.
+    // The heap keeps the size that the longest queue needed, so the warm-up fills the queue.
     Gate gate(stream);
     const std::jthread opener([&gate] {
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
