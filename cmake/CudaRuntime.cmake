@@ -26,7 +26,7 @@ function(tenure_link_nvcc_source target source)
   cmake_path(ABSOLUTE_PATH source)
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
     COMMAND ${TENURE_NVCC} -c -O2 -arch=compute_75 -Xcompiler=-fPIC -I${PROJECT_SOURCE_DIR}
-            -I${PROJECT_SOURCE_DIR}/modules/c/include ${ARGN}
+            -I${PROJECT_SOURCE_DIR}/modules/c/include -I${PROJECT_SOURCE_DIR}/modules/tensor/include ${ARGN}
             -MD -MF ${object}.d -o ${object} ${source}
     VERBATIM)
   target_sources(${target} PRIVATE ${object})

@@ -6,6 +6,7 @@ install(EXPORT tenure NAMESPACE tenure:: FILE tenureTargets.cmake DESTINATION ${
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/tenureConfigVersion.cmake
                                  COMPATIBILITY AnyNewerVersion)
 file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+file(RELATIVE_PATH lib_to_bin ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
 configure_file(cmake/tenureConfig.cmake.in package/tenureConfig.cmake @ONLY)
 configure_file(cmake/tenure.pc.in package/tenure.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/package/tenure.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig

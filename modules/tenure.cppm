@@ -51,7 +51,8 @@ using tenure::Device, tenure::DeviceProperties, tenure::Partition, tenure::Strea
     tenure::CoreDumpSettings, tenure::core_dump_settings, tenure::set_core_dump_settings;
 
 // Batches
-using tenure::Batch, tenure::BatchOptions, tenure::BatchStatistics, tenure::batch;
+using tenure::Batch, tenure::BatchOptions, tenure::BatchStatistics, tenure::DirectCauses,
+    tenure::batch;
 
 // Ordering
 using tenure::reads, tenure::writes, tenure::as_is, tenure::check_races;

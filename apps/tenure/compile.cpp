@@ -45,6 +45,7 @@ Compiles .cu, .ll, .bc and .ptx files. Several files are linked, and then may al
   -lineinfo                add line numbers
   --use_fast_math          approximate division and square roots, and flush denormals
   --maxrregcount N         use at most N registers a thread
+  --early-start            let each kernel start while the one before it is ending
   --flag FLAG              pass FLAG to the compiler of each source file
   --no-cache               neither read nor write the cache
 
@@ -136,6 +137,8 @@ class Parser {
       options.line_info = true;
     } else if (is({"-use_fast_math", "--use_fast_math"})) {
       options.fast_math = true;
+    } else if (is({"--early-start"})) {
+      options.early_start = true;
     } else if (is({"--precompile-headers"})) {
       options.precompile_headers = true;
     } else if (is({"--no-cache"})) {
@@ -286,6 +289,7 @@ Code link_files(const Job& job) {
   each.format = job.options.debug ? Format::ptx : Format::ltoir;
   each.relocatable = true;
   each.max_registers = 0;
+  if (job.options.early_start) throw BadUsage("--early-start is for one source file, with no link");
   std::vector<Code> parts;
   bool used_flags = false;
   for (const std::string& file : job.files) {

@@ -1,6 +1,11 @@
 /// One step of the decode example, and the wait after it.
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <memory>
+#include <stdexcept>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "bench/paired.hpp"
@@ -10,48 +15,123 @@
 namespace bench {
 namespace {
 
-/// Each side goes round these positions, so a batch has arguments and grids to patch at each step.
+/// Each side goes round these positions, so a batch has arguments to patch at each step.
 constexpr int first_position = 100;
 constexpr int positions = 4;
 
-struct Model {
-  Model() {
-    for (int i = 0; i < positions; ++i) {
-      graphs.push_back(capture(stream, [&] { decoder.step(first_position + i); }).instantiate());
+constexpr decode::Shape narrow{};
+constexpr decode::Shape wide{.layers = 8, .heads = 32, .width = 4096, .hidden = 11008};
+
+enum class Products : std::uint8_t { own_kernels, cublas, cublas_without_workspace };
+
+tenure::Owned<decode::Blas> blas_for(Products products) {
+  if (products == Products::own_kernels) return {};
+  const std::size_t workspace = products == Products::cublas ? std::size_t{32} << 20U : 0;
+  return decode::create_blas(Cublas(), tenure::Device::cuda(0), workspace);
+}
+
+/// The frozen graphs are plain captures of the step, whose kernels have no early start.
+struct Subject {
+  Subject(const decode::Shape& shape, Products products, bool early_start)
+      : model(random_model(stream, shape)),
+        blas(blas_for(products)),
+        plain(stream, model, {.blas = blas}),
+        decoder(stream, model, {.early_start = early_start, .blas = blas}) {
+    for (int position = 0; position < first_position + positions; ++position) {
+      plain.step(position);
+      decoder.step(position);
+      if (position >= first_position) logits.push_back(plain.logits());
+    }
+    for (int turn = 0; turn < positions; ++turn) {
+      graphs.push_back(capture(stream, [&] { plain.step(first_position + turn); }).instantiate());
     }
   }
 
   tenure::Stream stream = tenure::Device::cuda(0).create_stream();
-  decode::Decoder decoder{stream, {}, decode::random_weights({}, 1)};
+  decode::Model model;
+  tenure::Owned<decode::Blas> blas;
+  decode::Decoder plain;
+  decode::Decoder decoder;
+  /// What plain launches give at each turn.
+  std::vector<std::vector<float>> logits;
   std::vector<tenure::Executable> graphs;
+  tenure::Executable updated;
 };
 
-template <class Step>
-Sample steps(const std::shared_ptr<Model>& model, Step step) {
-  return timed(positions, [model, step, turn = 0]() mutable {
-    step(*model, turn++ % positions);
-    model->stream.synchronize();
+using Step = std::function<void(Subject&, int turn)>;
+
+void plainly(Subject& subject, int turn) { subject.decoder.step(first_position + turn); }
+void frozen(Subject& subject, int turn) { subject.stream.launch(subject.graphs[turn]); }
+void batched(Subject& subject, int turn) {
+  batch(subject.stream, [&] { plainly(subject, turn); });
+}
+void parallel(Subject& subject, int turn) {
+  batch(subject.stream, [&] { plainly(subject, turn); }, {.parallel = true});
+}
+
+/// Reading the handle gives it a new version, so no call has the arguments that it had before.
+void batched_with_new_arguments(Subject& subject, int turn) {
+  (void)*subject.blas;
+  batched(subject, turn);
+}
+
+void captured_and_updated(Subject& subject, int turn) {
+  const tenure::Graph graph =
+      capture(subject.stream, [&] { plainly(subject, turn); }, {.reuse_memory = true});
+  subject.updated ? subject.updated.update(graph) : void(subject.updated = graph.instantiate());
+  subject.stream.launch(subject.updated);
+}
+
+Sample steps(const std::shared_ptr<Subject>& subject, Step step) {
+  return timed(positions, [subject, step = std::move(step), turn = 0]() mutable {
+    step(*subject, turn++ % positions);
+    subject->stream.synchronize();
   });
 }
 
-void plainly(const Model& model, int turn) { model.decoder.step(first_position + turn); }
-void batched(const Model& model, int turn) {
-  batch(model.stream, [&] { plainly(model, turn); });
-}
-void frozen(const Model& model, int turn) { model.stream.launch(model.graphs[turn]); }
+struct Setting {
+  decode::Shape shape = narrow;
+  Products products = Products::own_kernels;
+  bool early_start = false;
+  double target = 0;
+};
 
-Row row(const char* name, const char* baseline, double target, void (*against)(const Model&, int)) {
-  return {.name = name, .baseline = baseline, .target = target, .pairs = 101, .set_up = [against] {
-            const auto model = std::make_shared<Model>();
-            return Sides{steps(model, batched), steps(model, against)};
-          }};
+Row row(const std::string& how, const Step& step, Setting setting) {
+  const auto set_up = [step, setting] {
+    const auto subject = std::make_shared<Subject>(setting.shape, setting.products, setting.early_start);
+    for (int turn = 0; turn < 4 * positions; ++turn) {
+      step(*subject, turn % positions);
+      if (subject->decoder.logits() != subject->logits[turn % positions])
+        throw std::runtime_error("the step does not give the bits of plain launches");
+    }
+    return Sides{steps(subject, step), steps(subject, frozen)};
+  };
+  return {.name = "decode " + std::to_string(setting.shape.width) + ", " + how,
+          .baseline = "a frozen graph",
+          .target = setting.target,
+          .pairs = 61,
+          .set_up = set_up};
 }
 
 }  // namespace
 
 std::vector<Row> rows() {
-  return {row("decode step in a batch", "a frozen graph", 1.08, frozen),
-          row("decode step in a batch, against none", "the same without a batch", 0, plainly)};
+  constexpr Products cublas = Products::cublas;
+  constexpr Products no_workspace = Products::cublas_without_workspace;
+  return {
+      row("plain launches", plainly, {}),
+      row("batch", batched, {.target = 1.08}),
+      row("batch, early_start", batched, {.early_start = true}),
+      row("parallel batch", parallel, {.target = 0.93}),
+      row("parallel batch, early_start", parallel, {.early_start = true, .target = 0.80}),
+      row("parallel batch", parallel, {.shape = wide, .target = 1.00}),
+      row("parallel batch, early_start", parallel, {.shape = wide, .early_start = true}),
+      row("cuBLAS, plain calls", plainly, {.products = cublas}),
+      row("cuBLAS, batch", batched, {.products = cublas, .target = 1.10}),
+      row("cuBLAS, batch, no workspace", batched, {.products = no_workspace}),
+      row("cuBLAS, batch, no workspace", batched, {.shape = wide, .products = no_workspace}),
+      row("cuBLAS, batch, all arguments new", batched_with_new_arguments, {.products = cublas}),
+      row("cuBLAS, capture and update", captured_and_updated, {.products = cublas})};
 }
 
 }  // namespace bench

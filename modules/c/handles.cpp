@@ -88,7 +88,7 @@ tenure_status fail() noexcept {
 const char* kind_name(std::size_t index) noexcept {
   static constexpr std::array<const char*, std::variant_size_v<tenure_object::Value>> names{
       "a plain owner", "a device", "a stream", "an event",      "a buffer", "a tensor",
-      "code",          "a kernel", "a graph",  "an executable", "a batch",  "a capture"};
+      "code",          "a kernel", "a graph",  "an executable", "a batch",  "a capture", "an owned value"};
   return names[index];
 }
 
@@ -193,10 +193,14 @@ tenure_status tenure_own(void* value, void (*release)(void*), tenure_handle when
       static const Kind stalls("stalling", {.release = Release::when_idle});
       options = {.kind = stalls, .keeps_alive = get<Device>(when_idle, "when_idle")};
     }
-    const Handle made = own(std::move(held), std::move(options));
+    const OwnedValue made = own(std::move(held), std::move(options));
     given(owner, "the result");
     *owner = wrap(made);
   });
+}
+
+tenure_status tenure_owned_value(tenure_handle owner, void** value) {
+  return guarded([&] { *given(value, "the result") = get<OwnedValue>(owner, "owner")->get(); });
 }
 
 tenure_status tenure_keep_alive(tenure_handle handle, tenure_handle other) {

@@ -40,7 +40,7 @@ extern "C" {
 tenure_status tenure_compile(tenure_handle device, const char* source,
                              const tenure_compile_options* options, tenure_handle* code) {
   return produce(code, [&] {
-    const tenure_compile_options chosen = read(options);
+    const tenure_compile_options chosen = read(options, offsetof(tenure_compile_options, early_start));
     const Target target = chosen.architecture == nullptr ? Target(get<Device>(device, "device"))
                           : device == nullptr
                               ? Target(chosen.architecture)
@@ -51,6 +51,7 @@ tenure_status tenure_compile(tenure_handle device, const char* source,
          .names = strings_of(chosen.names),
          .defines = strings_of(chosen.defines),
          .include_paths = strings_of(chosen.include_paths),
+         .early_start = chosen.early_start != 0,
          .flags = strings_of(chosen.flags)});
   });
 }

@@ -6,6 +6,8 @@ module;
 #include <boost/mp11/algorithm.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <memory>
 #include <utility>
 #include <variant>
 module tenure.c:object;
@@ -18,7 +20,7 @@ extern "C++" {
 struct tenure_object {  // NOLINT(readability-identifier-naming): C's name.
   using Value = std::variant<tenure::Handle, tenure::Device, tenure::Stream, tenure::Event,
                              tenure::Buffer, tenure::Tensor, tenure::Code, tenure::Kernel,
-                             tenure::Graph, tenure::Executable, tenure::Batch, tenure::Capture>;
+                             tenure::Graph, tenure::Executable, tenure::Batch, tenure::Capture, tenure::Owned<std::shared_ptr<void>>>;
 
   Value value;
   std::atomic<std::size_t> count{1};
@@ -28,6 +30,9 @@ struct tenure_object {  // NOLINT(readability-identifier-naming): C's name.
 }
 
 namespace tenure::c {
+
+/// What `tenure_own` makes.
+using OwnedValue = Owned<std::shared_ptr<void>>;
 
 /// Keeps the message of the exception that is being handled, and gives its status.
 tenure_status fail() noexcept;
@@ -103,13 +108,15 @@ tenure_status produce(tenure_handle* result, const Make& make) noexcept {
 
 void require_size(const void* options, std::size_t size, std::size_t known);
 
-/// All zero for null.
+/// All zero for null. A struct that has grown may be as short as `first_size`, which it had at first.
 template <class Options>
-Options read(const Options* options) {
+Options read(const Options* options, std::size_t first_size = sizeof(Options)) {
   if (options == nullptr) return {};
-  if (options->struct_size != sizeof(Options))
-    require_size(options, options->struct_size, sizeof(Options));
-  return *options;
+  if (options->struct_size == sizeof(Options)) return *options;
+  if (options->struct_size != first_size) require_size(options, options->struct_size, sizeof(Options));
+  Options known{};
+  std::memcpy(&known, options, options->struct_size == first_size ? first_size : sizeof known);
+  return known;
 }
 
 inline DType from_c(tenure_dtype dtype) noexcept {

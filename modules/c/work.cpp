@@ -7,6 +7,7 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <forward_list>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -63,9 +64,59 @@ backend::Argument bind(const tenure_argument& argument, std::forward_list<Descri
       return number(argument, DType::Code::unsigned_integer);
     case TENURE_FORM_FLOATING:
       return number(argument, DType::Code::floating);
+    case TENURE_FORM_OWNED:
+      throw UsageError("call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
     default:
       throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
   }
+}
+
+/// A list of C arguments as Tenure's own, with what those point at.
+class BoundArguments {
+ public:
+  BoundArguments(const tenure_argument* arguments, std::size_t count, bool takes_handles) {
+    for (std::size_t index = 0; index < count; ++index) {
+      const tenure_argument& argument = given(arguments, "arguments")[index];
+      if (argument.form == TENURE_FORM_OWNED && takes_handles) [[unlikely]] {
+        const auto& owned = get<OwnedValue>(argument.memory, "an argument's owner");
+        bound_.push_back(backend::handle_argument(owned, address_of_value(owned)->get()));
+        continue;
+      }
+      backend::Argument& added = bound_.emplace_back(bind(argument, described_));
+      added.mode = mode_of(argument.mode);
+      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
+    }
+  }
+
+  [[nodiscard]] std::span<const backend::Argument> all() const { return {bound_.data(), bound_.size()}; }
+
+ private:
+  boost::container::small_vector<backend::Argument, 16> bound_;
+  std::forward_list<Described> described_;
+};
+
+Parameter parameter_for(const backend::Argument& argument, const tenure_parameter& stated) {
+  if (stated.alignment != 0 && !std::has_single_bit(stated.alignment))
+    throw UsageError(text("invoke: an alignment of {} is not a power of two", stated.alignment));
+  return {.form = argument.form,
+          .dtype = c::from_c(stated.dtype),
+          .size = stated.bytes,
+          .writes = stated.is_const == 0,
+          .alignment = stated.alignment};
+}
+
+/// Calls `work` with the stream's lock let go, so that it can use Tenure.
+void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenure_handle retain,
+          bool exposes) {
+  const auto& queue = get<Stream>(stream, "stream");
+  const auto call = given(work, "work");
+  const Group uses{any_or_none(retain, "retain")};
+  if (exposes) (void)queue.native();
+  void* native = nullptr;
+  queue.enqueue({uses}, [&](void* lent) { native = lent; });  // The stream waits until they are ready.
+  const backend::Batcher::Pause pause(backend::Handles::get(queue, "lend a stream").batcher());
+  call(context, native);
+  queue.enqueue({uses}, [](void*) {});
 }
 
 Dim3 dim3_of(std::span<const std::int64_t, 3> size, std::int64_t for_zero) {
@@ -102,17 +153,35 @@ tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
                             const tenure_launch_options* options, const tenure_argument* arguments,
                             size_t count) {
   return guarded([&] {
-    boost::container::small_vector<backend::Argument, 16> bound;
-    std::forward_list<Described> described;
-    for (std::size_t index = 0; index < count; ++index) {
-      const tenure_argument& argument = given(arguments, "arguments")[index];
-      backend::Argument& added = bound.emplace_back(bind(argument, described));
-      added.mode = mode_of(argument.mode);
-      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
-    }
+    const BoundArguments bound(arguments, count, false);
     backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"),
-                    get<Kernel>(kernel, "kernel"), options_of(options),
-                    {bound.data(), bound.size()});
+                    get<Kernel>(kernel, "kernel"), options_of(options), bound.all());
+  });
+}
+
+tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
+                            const tenure_invoke_options* options, const tenure_argument* arguments,
+                            size_t count) {
+  return guarded([&] {
+    const tenure_invoke_options chosen = read(options);
+    const BoundArguments bound(arguments, count, true);
+    boost::container::small_vector<Parameter, 16> parameters;
+    for (std::size_t index = 0; chosen.parameters != nullptr && index < count; ++index) {
+      parameters.push_back(parameter_for(bound.all()[index], chosen.parameters[index]));
+    }
+    struct Call {
+      tenure_function function;
+      void* context;
+    } call{given(function, "function"), chosen.context};
+    const auto run = [](void* context, void* native, void* const* values) {
+      const Call& each = *static_cast<Call*>(context);
+      if (const int status = each.function(each.context, native, values); status != 0)
+        throw Error(text("invoke: the function failed with status {}", status));
+    };
+    const auto identity = chosen.identity != nullptr ? reinterpret_cast<std::uintptr_t>(chosen.identity)
+                                                     : reinterpret_cast<std::uintptr_t>(function);
+    get<Stream>(stream, "stream")
+        .invoke_bound({identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
   });
 }
 
@@ -170,16 +239,12 @@ tenure_status tenure_enqueue(tenure_handle stream, void (*work)(void*, void*), v
 
 tenure_status tenure_lend(tenure_handle stream, void (*work)(void*, void*), void* context,
                           tenure_handle retain) {
-  return guarded([&] {
-    const auto& queue = get<Stream>(stream, "stream");
-    const auto call = given(work, "work");
-    const Group uses{any_or_none(retain, "retain")};
-    void* native = queue.native();
-    const backend::Batcher::Pause pause(backend::Handles::get(queue, "lend a stream").batcher());
-    queue.enqueue({uses}, [](void*) {});  // The stream waits until they are ready.
-    call(context, native);
-    queue.enqueue({uses}, [](void*) {});
-  });
+  return guarded([&] { lend(stream, work, context, retain, true); });
+}
+
+tenure_status tenure_lend_briefly(tenure_handle stream, void (*work)(void*, void*), void* context,
+                                  tenure_handle retain) {
+  return guarded([&] { lend(stream, work, context, retain, false); });
 }
 
 tenure_status tenure_retain(tenure_handle stream, tenure_handle handle) {
@@ -189,12 +254,27 @@ tenure_status tenure_retain(tenure_handle stream, tenure_handle handle) {
 tenure_status tenure_batch_begin(tenure_handle stream, const tenure_batch_options* options,
                                  tenure_handle* batch) {
   return produce(batch, [&] {
-    return Batch(get<Stream>(stream, "stream"), {.exclusive = read(options).exclusive != 0});
+    const tenure_batch_options chosen = read(options, offsetof(tenure_batch_options, parallel));
+    return Batch(get<Stream>(stream, "stream"),
+                 {.exclusive = chosen.exclusive != 0, .parallel = chosen.parallel != 0});
   });
 }
 
 tenure_status tenure_batch_end(tenure_handle batch) {
   return guarded([&] { scope_of<Batch>(batch, "batch").end(); });
+}
+
+tenure_status tenure_get_batch_statistics(tenure_handle stream,
+                                          tenure_batch_statistics* statistics) {
+  return guarded([&] {
+    const std::size_t size = given(statistics, "statistics")->struct_size;
+    if (size < sizeof *statistics) require_size(statistics, size, sizeof *statistics);
+    const BatchStatistics all = get<Stream>(stream, "stream").batch_statistics();
+    const DirectCauses& why = all.why_direct;
+    *statistics = {size, all.replayed, all.patched, all.direct, all.built, all.captured,
+                   {why.exposed_stream, why.short_run, why.new_run, why.enqueued, why.not_captured,
+                    why.unsuitable, why.batching_off}};
+  });
 }
 
 tenure_status tenure_capture_begin(tenure_handle stream, const tenure_capture_options* options,

@@ -239,10 +239,10 @@ struct Reader {
 
 std::string key_of(backend::Compiler& compiler, std::span<const backend::CompilerInput> inputs,
                    const CompileOptions& options) {
-  // A new option does not compile until it is named here.
+  // A new option does not compile until it is named here. `early_start` reaches a compiler only
+  // through the PTX that it is given.
   const auto& [target, format, relocatable, names, defines, include_paths, headers, standard,
-               precompile_headers, debug, line_info, optimize, fast_math, fma, max_registers, flags,
-               cache] = options;
+               precompile_headers, debug, line_info, optimize, fast_math, fma, max_registers, early_start, flags, cache] = options;
   Writer key;
   key.field(layout);
   key.field(compiler.identity());

@@ -120,6 +120,9 @@ export struct CompileOptions {
   bool fma = true;
   /// For each thread, from 16 to 255. Zero leaves it to the compiler.
   int max_registers = 0;
+  /// Each kernel may start while the one before it is ending, and waits for that one before it
+  /// touches memory. The source and the launches stay as they are. It has no effect before sm_90.
+  bool early_start = false;
 
   /// Passed as they are to NVRTC, to NVVM, or, for PTX and `link`, to nvJitLink.
   Strings flags{};

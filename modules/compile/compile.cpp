@@ -32,6 +32,8 @@ struct Stages {
   /// Turns PTX into machine code.
   bool assembles = false;
   bool links = false;
+  /// Has PTX in hand, and so can give it an early start.
+  bool rewrites_ptx = false;
 };
 
 void check_values(const CompileOptions& options, std::string_view operation) {
@@ -108,6 +110,9 @@ void check_options(const CompileOptions& options, Stages stages, std::string_vie
           {{"optimize", options.optimize.has_value()}, {"line_info", options.line_info}});
   only_if(generates || stages.links, "this step generates no code",
           {{"debug", options.debug}, {"flags", !options.flags.empty()}});
+  only_if(stages.rewrites_ptx,
+          "it changes PTX, so give it to a compile whose result is PTX or a finished cubin",
+          {{"early_start", options.early_start}});
   only_if(!stages.links, "this step ends in the linker; link the PTX or LTO-IR instead",
           {{"relocatable", options.relocatable}});
 }
@@ -177,12 +182,46 @@ Code make_code(const std::string& name, CompilerOutput output, const CompileOpti
                                                  std::move(sources)));
 }
 
+/// The options of a job's first step, which stops at PTX.
+CompileOptions up_to_ptx(CompileOptions options) {
+  options.format = Format::ptx;
+  options.max_registers = 0;
+  return options;
+}
+
+/// The second step: applies `early_start`, and makes machine code if the job asks for that.
+CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::string& operation,
+                        const CompileOptions& options) {
+  if (options.early_start) ptx.bytes = backend::with_early_start(ptx.bytes);
+  if (options.format == Format::ptx) return ptx;
+  CompileOptions assembly{.target = options.target,
+                          .debug = options.debug,
+                          .line_info = options.line_info,
+                          .optimize = options.optimize,
+                          .max_registers = options.max_registers,
+                          .cache = options.cache};
+  for (const std::string& flag : options.flags) {
+    for (const std::string_view prefix : {"--ptxas-options=", "-Xptxas="}) {
+      if (flag.starts_with(prefix)) assembly.flags.push_back("-Xptxas=" + flag.substr(prefix.size()));
+    }
+  }
+  const std::string ptx_name = name + " (as PTX)";
+  CompilerOutput cubin =
+      run(linker, operation, std::array{CompilerInput{ptx_name, ptx.bytes}}, assembly);
+  ptx.bytes = std::move(cubin.bytes);
+  ptx.log += cubin.log;
+  return ptx;
+}
+
 Code compile_cuda(std::string source, const std::string& name, const std::string& operation,
                   CompileOptions options) {
-  check_options(
-      options,
-      {.preprocesses = true, .optimizes = true, .assembles = options.format == Format::cubin},
-      operation);
+  const bool to_cubin = options.format == Format::cubin;
+  check_options(options,
+                {.preprocesses = true,
+                 .optimizes = true,
+                 .assembles = to_cubin,
+                 .rewrites_ptx = options.format == Format::ptx || (to_cubin && !options.relocatable)},
+                operation);
   for (Header& header : options.headers) {
     header.text = clean_text(header.text, Language::cuda, header.name);
   }
@@ -194,23 +233,26 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
     if (files.owner) options.cache = false;
   }
   const std::array inputs{CompilerInput{name, source}};
-  CompilerOutput output = run(cuda_compiler, operation, inputs, options, files, compile_with_types);
+  CompilerOutput output = run(cuda_compiler, operation, inputs, options.early_start ? up_to_ptx(options) : options, files, compile_with_types);
   if (output.bytes.empty()) {
     throw UsageError(
         text("{}: NVRTC made no code of this format; choose it by the options format "
              "and target, not flags",
              operation));
   }
+  if (options.early_start) output = from_ptx(std::move(output), name, operation, options);
   const auto kept =
       std::make_shared<CudaSource>(CudaSource{name, std::move(source), options, output.files});
   kept->options.target.device = {};
   return make_code(name, std::move(output), options, files.owner, {kept});
 }
 
-/// A kernel that launches a kernel must be linked, and the linker adds the runtime.
+/// A kernel that launches a kernel must be linked, and the linker adds the runtime. Such code is
+/// given no early start.
 Code compile_with_device_runtime(std::string source, const std::string& name,
                                  const std::string& operation, CompileOptions options) {
   options.relocatable = true;
+  options.early_start = false;
   return link({compile_cuda(std::move(source), name, operation, options)},
               {.target = options.target, .debug = options.debug, .cache = options.cache});
 }
@@ -218,30 +260,20 @@ Code compile_with_device_runtime(std::string source, const std::string& name,
 Code compile_nvvm(const std::string& source, const std::string& name, const std::string& operation,
                   const CompileOptions& options) {
   const bool to_cubin = options.format == Format::cubin;
-  check_options(options, {.optimizes = true, .assembles = to_cubin, .links = to_cubin}, operation);
+  const bool has_ptx = options.format != Format::ltoir;
+  check_options(options,
+                {.optimizes = true, .assembles = to_cubin, .links = to_cubin, .rewrites_ptx = has_ptx},
+                operation);
   const std::array inputs{CompilerInput{name, source}};
-  if (!to_cubin) return make_code(name, run(nvvm_compiler, operation, inputs, options), options);
-
-  CompileOptions first = options;
-  first.format = Format::ptx;
-  first.max_registers = 0;
-  const CompilerOutput ptx = run(nvvm_compiler, operation, inputs, first);
-  const std::string ptx_name = name + " (as PTX)";
-  CompilerOutput cubin = run(linker, operation, std::array{CompilerInput{ptx_name, ptx.bytes}},
-                             {.target = options.target,
-                              .debug = options.debug,
-                              .line_info = options.line_info,
-                              .optimize = options.optimize,
-                              .max_registers = options.max_registers,
-                              .cache = options.cache});
-  cubin.log.insert(0, ptx.log);
-  return make_code(name, std::move(cubin), options);
+  if (!has_ptx) return make_code(name, run(nvvm_compiler, operation, inputs, options), options);
+  CompilerOutput ptx = run(nvvm_compiler, operation, inputs, up_to_ptx(options));
+  return make_code(name, from_ptx(std::move(ptx), name, operation, options), options);
 }
 
 Code compile_ptx(std::string source, const std::string& name, const std::string& operation,
                  const CompileOptions& options) {
   const bool to_cubin = options.format == Format::cubin;
-  check_options(options, {.assembles = to_cubin, .links = to_cubin}, operation);
+  check_options(options, {.assembles = to_cubin, .links = to_cubin, .rewrites_ptx = true}, operation);
   if (options.format == Format::ltoir) {
     throw UsageError(
         text("{}: option format cannot be ltoir for PTX; link it as it is", operation));
@@ -254,6 +286,7 @@ Code compile_ptx(std::string source, const std::string& name, const std::string&
     throw UsageError(
         text("{}: it is compiled code, not PTX; read it as a Code, with from_file", operation));
   }
+  if (options.early_start) source = backend::with_early_start(source);
   if (!to_cubin) return make_code(name, {.bytes = std::move(source)}, options);
   return make_code(name, run(linker, operation, std::array{CompilerInput{name, source}}, options),
                    options);

@@ -19,9 +19,10 @@ namespace {
 }
 
 void enqueue(const ContextScope& api, CUstream stream, const backend::Launch& launch,
-             bool barrier) {
+             backend::IssueOptions options) {
   LaunchConfig config(*launch.options, stream);
-  if (barrier) config.forbid_early_start();
+  if (options.barrier) config.forbid_early_start();
+  if (options.early) config.allow_early_start();
   auto* function = static_cast<CUfunction>(launch.kernel->description().function);
   const CUresult result = api->cuLaunchKernelEx(&config, function, launch.values, nullptr);
   if (result != CUDA_SUCCESS) refuse(result, *launch.kernel);
@@ -100,7 +101,7 @@ void issue_on(Device& gpu, CUstream stream, const backend::Command& command,
   // A node may take the current context, where work that runs takes its stream's.
   const ContextScope api(options.captured ? gpu.context.get()
                                           : context_for(stream, gpu.context.get()));
-  if (launch != nullptr) return enqueue(api, stream, *launch, options.barrier);
+  if (launch != nullptr) return enqueue(api, stream, *launch, options);
   replay->launch.enqueue(replay->launch.context, stream);
 }
 

@@ -30,7 +30,8 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
       .max_block_threads = attribute_of(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
       .architecture = attribute_of(function, CU_FUNC_ATTRIBUTE_BINARY_VERSION),
       .ptx_architecture = attribute_of(function, CU_FUNC_ATTRIBUTE_PTX_VERSION),
-      .code = code};
+      .code = code,
+      .has_own_cluster = required_cluster(function).x != 0};
   // The driver has no count. Without the image's, the first index that it refuses is the end, but
   // compute-sanitizer reports that refusal as an error.
   for (std::size_t index = 0; parameters != index; ++index) {

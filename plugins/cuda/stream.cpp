@@ -75,11 +75,11 @@ CUcontext context_of(const Device& device, CUstream stream) {
 
 backend::StreamTraits with_batches_if_possible(const Device& device, backend::StreamTraits traits) {
   // A replay's nodes would leave a green context. Any thread may have to flush, and to any other
-  // thread the per-thread handle names another queue. The variable is for finding the kernel at
-  // fault, which a replay would hide.
+  // thread the per-thread handle names another queue. CUDA_LAUNCH_BLOCKING is for finding the kernel
+  // at fault, which a replay would hide.
   traits.can_batch = traits.context == device.context.get() &&
                      traits.queue != CU_STREAM_PER_THREAD &&
-                     support::environment("CUDA_LAUNCH_BLOCKING") != "1";
+                     support::environment("CUDA_LAUNCH_BLOCKING") != "1" && support::environment("TENURE_BATCH") != "0";
   return traits;
 }
 
@@ -169,7 +169,7 @@ class Stream : public backend::Stream {
   [[nodiscard]] StreamId id() const noexcept { return id_; }
 
   void* native() override {
-    expose();
+    expose_queue();
     const std::scoped_lock lock(gpu_.directory.mutex);
     if (id_ != unknown_id) gpu_.directory.streams[id_] = this;
     listed_ = true;
@@ -224,6 +224,7 @@ class Stream : public backend::Stream {
     Undo give_back([&] {
       if (spare == 0) gpu_.context.return_event(event);
     });
+    const backend::Batcher::Unwatched unwatched(batcher());
     check(ContextScope(needed_)->cuEventRecord(event, stream_), "record a fence");
     give_back.dismiss();
     return reinterpret_cast<Fence>(event);
@@ -262,6 +263,7 @@ class Stream : public backend::Stream {
 
   bool wait_for(Timeline& producer, Fence fence) override {
     if (dynamic_cast<Stream*>(&producer) == nullptr || fence == 0) return false;
+    const backend::Batcher::Unwatched unwatched(batcher());
     check(ContextScope(context_)->cuStreamWaitEvent(stream_, event_of(fence), 0),
           "wait for another stream");
     return true;

@@ -409,7 +409,7 @@ class Executable final : public backend::Executable {
     }
     const auto* launch = command.as<backend::Launch>();
     if (launch != nullptr && content.kernel() == nullptr) {
-      require_options(node, limits_.cluster_of(node), *launch->options);
+      require_options(node, limits_.cluster_of(node), *launch);
     }
     const Cluster cluster = launch != nullptr ? limits_.check_change(node, *launch) : Cluster{};
     Content fresh(command);

@@ -16,6 +16,8 @@ export module tenure_cuda.graphs;
 
 export import tenure.graph;
 export import tenure_cuda.driver;
+export import :calls;
+export import :run;
 export import :step;
 
 export namespace tenure::cuda {
@@ -64,8 +66,8 @@ void clear_cluster(CUgraphNode node);
 
 [[noreturn]] void refuse_other_options();
 /// For a kernel node whose launch Tenure did not see, and which has `cluster`. A change keeps the
-/// node's attributes and edges, so this throws unless they suit `options`.
-void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& options);
+/// node's attributes and edges, so this throws unless they suit `launch`.
+void require_options(CUgraphNode node, Cluster cluster, const backend::Launch& launch);
 
 /// Patches that the driver accepts but does not carry out, and that are refused here instead:
 /// - A kernel node that has a cluster keeps it when it is patched to have none.
@@ -175,6 +177,7 @@ class NodeTable final : public Owner {
   NodeId add(std::uint32_t scope, backend::After after, NodeType type, CUgraphNodeParams& params,
              Content content = {}, Types inside = 0);
   NodeId add(std::uint32_t scope, backend::After after, Content content);
+  NodeId add(std::uint32_t scope, backend::After after, Content content, CapturedCall& call);
   /// Notes a node that the driver already has.
   Record& enter(CUgraphNode node, std::uint32_t scope, NodeType type);
   /// Call this before `forget`, and before replacing the record's content: work that names the
@@ -224,6 +227,8 @@ class NodeTable final : public Owner {
   std::unordered_map<std::uint64_t, bool> conditions;
   /// Whether each memory node's allocation has its free yet.
   std::unordered_map<const void*, bool> allocations;
+  /// A child graph from `invoke` has memory nodes.
+  bool has_allocating_call = false;
   /// The native graph may have user objects, which each executable made from it holds too.
   bool has_user_objects = false;
   /// The graph's buffers share memory, which only its edges make safe.
@@ -247,7 +252,7 @@ class NodeTable final : public Owner {
   bool indexed_ = false;
   std::vector<Record*> earlier_;
   std::vector<CUgraphNode> dependencies_;
-  std::vector<NodeType> dependency_types_;
+  std::vector<backend::Start> dependency_starts_;
 };
 
 /// The owner of a memory node's buffer, which names its graph but holds nothing.

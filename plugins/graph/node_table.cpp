@@ -254,10 +254,13 @@ void NodeTable::list_dependencies(std::uint32_t index, backend::After after) {
     earlier_.erase(std::ranges::unique(earlier_).begin(), earlier_.end());
   }
   dependencies_.clear();
-  dependency_types_.clear();
+  dependency_starts_.clear();
   for (const Record* record : earlier_) {
     dependencies_.push_back(record->node);
-    dependency_types_.push_back(record->type);
+    // A kernel node that another library has added may be a programmatic one.
+    dependency_starts_.push_back(record->content.kernel() != nullptr ? record->content.step().form.attributes.start
+                                 : record->type == NodeType::kernel ? backend::Start::programmatic
+                                                                    : backend::Start::no_kernel);
   }
 }
 
@@ -298,6 +301,16 @@ NodeId NodeTable::add_with(std::uint32_t index, backend::After after, NodeType t
   return leaves.emplace_back(id_of(record));
 }
 
+NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content,
+                      CapturedCall& call) {
+  const NodeId id = add_with(index, after, NodeType::child, call.allocates() ? memory_nodes : 0,
+                             std::move(content),
+                             [&](CUgraph graph) { return call.add_to(graph, dependencies_); });
+  has_allocating_call |= call.allocates();
+  records[id.index].context = nullptr;  // The library's fills are left as they are.
+  return id;
+}
+
 NodeId NodeTable::add(std::uint32_t index, backend::After after, NodeType type,
                       CUgraphNodeParams& params, Content content, Types inside) {
   return add_with(index, after, type, inside, std::move(content), [&](CUgraph graph) {
@@ -312,7 +325,7 @@ NodeId NodeTable::add(std::uint32_t index, backend::After after, NodeType type,
 NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content) {
   Step& step = content.step();
   const NodeId id = add_with(index, after, step.type(), 0, std::move(content), [&](CUgraph graph) {
-    return add_node(graph, step, dependencies_, dependency_types_, gpu.context);
+    return add_node(graph, step, dependencies_, dependency_starts_, gpu.context);
   });
   const Step::Attributes& attributes = step.form.attributes;
   if (attributes.cluster[0] == 0 && !attributes.cooperative && !attributes.has_priority) return id;

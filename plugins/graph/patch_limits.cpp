@@ -87,11 +87,13 @@ void clear_cluster(CUgraphNode node) {
 
 void refuse_other_options() {
   refuse("change a node",
-         "its cluster, cooperative, programmatic and priority options must stay as they are, and a "
-         "programmatic node needs a kernel that waits; remove it and add another");
+         "its cluster, cooperative, programmatic and priority options must stay as they are, a "
+         "programmatic node needs a kernel that waits, and either both kernels or neither must have "
+         "been compiled with early_start; remove it and add another");
 }
 
-void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& options) {
+void require_options(CUgraphNode node, Cluster cluster, const backend::Launch& launch) {
+  const LaunchOptions& options = *launch.options;
   const bool starts_early =
       std::ranges::count(edges_of(node, false).data, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
                          &CUgraphEdgeData::type) != 0;
@@ -100,7 +102,7 @@ void require_options(CUgraphNode node, Cluster cluster, const LaunchOptions& opt
        attribute_of(node, CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative == 0) ||
       (options.priority &&
        *options.priority != attribute_of(node, CU_LAUNCH_ATTRIBUTE_PRIORITY).priority) ||
-      (starts_early && !options.programmatic)) {
+      (starts_early && !options.programmatic) || start_of(launch) == backend::Start::early) {
     refuse_other_options();
   }
 }

@@ -95,6 +95,12 @@ class Scope final : public backend::Graph {
 
   NodeId add(After after, const backend::Command& command) override {
     Content content = table.bind(command);
+    if (const auto* call = command.as<backend::Foreign>(); call != nullptr && call->invocation != nullptr) {
+      const CaptureStream stream(table.gpu.context);
+      CapturedCall captured(*table.gpu.device, stream, *call);
+      const Locked locked(table);
+      return table.add(index, after, std::move(content), captured);
+    }
     const Locked locked(table);
     return table.add(index, after, std::move(content));
   }
@@ -333,7 +339,7 @@ class Scope final : public backend::Graph {
              "the graph was captured with reuse_memory, so its buffers rely on its order; capture "
              "it without that, or disable the node in the executable");
     }
-    if (table.allocations.empty()) return;
+    if (table.allocations.empty() && !table.has_allocating_call) return;
     refuse(operation, "the driver removes nothing from a graph that has memory nodes");
   }
 
@@ -341,7 +347,7 @@ class Scope final : public backend::Graph {
     if (record.content.kernel() == launch.kernel) return;
     const bool has_clusters = device().properties().has_clusters;
     const Cluster cluster = has_clusters ? cluster_attribute(record.node) : Cluster{};
-    if (record.content.kernel() == nullptr) require_options(record.node, cluster, *launch.options);
+    if (record.content.kernel() == nullptr) require_options(record.node, cluster, launch);
     // A capture copies a kernel's `__cluster_dims__` to the node, where it would outlast the
     // kernel.
     if (cluster != Cluster{} && !launch.options->cluster) clear_cluster(record.node);

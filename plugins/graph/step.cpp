@@ -133,12 +133,13 @@ NodeType type_of(CUgraphNode node) {
   return static_cast<NodeType>(std::ranges::find(native_types, native) - native_types.begin());
 }
 
-Step::Attributes Step::Attributes::of(const LaunchOptions& options) noexcept {
+Step::Attributes Step::Attributes::of(const backend::Launch& launch) noexcept {
+  const LaunchOptions& options = *launch.options;
   return {.cluster = options.cluster ? narrow(*options.cluster) : Cluster{},
           .priority = options.priority.value_or(0),
           .has_priority = options.priority.has_value(),
           .cooperative = options.cooperative,
-          .programmatic = options.programmatic,
+          .start = start_of(launch),
           .type = NodeType::kernel};
 }
 
@@ -156,7 +157,7 @@ Step& Step::pack(const backend::Command& command, std::byte* room) noexcept {
     const LaunchOptions& options = *launch->options;
     const backend::Kernel::Description& code = launch->kernel->description();
     step.kernel = launch->kernel;
-    step.form = {code.function, code.code, Attributes::of(options), 0};
+    step.form = {code.function, code.code, Attributes::of(*launch), 0};
     step.shape = {narrow(options.grid), narrow(options.block), options.shared_bytes};
     const std::size_t* offset = code.parameter_offsets.data();
     for (void* const* value = launch->values; const std::size_t size : code.parameter_sizes) {
@@ -195,7 +196,7 @@ backend::Command Step::unpack(Unpacked& room) {
       .cluster =
           attributes.cluster[0] != 0 ? std::optional(widen(attributes.cluster)) : std::nullopt,
       .cooperative = attributes.cooperative,
-      .programmatic = attributes.programmatic,
+      .programmatic = attributes.start == backend::Start::programmatic,
       .priority = attributes.has_priority ? std::optional(attributes.priority) : std::nullopt};
   point_at_arguments(*this, room.values);
   return {backend::Launch{kernel, &room.options, room.values.data()}};
@@ -209,8 +210,8 @@ bool Step::has_values_of(const Step& other) const noexcept {
 }
 
 CUgraphNode add_node(CUgraph graph, Step& step, std::span<const CUgraphNode> after,
-                     std::span<const NodeType> types, CUcontext context) {
-  assert(after.size() == types.size());
+                     std::span<const backend::Start> starts, CUcontext context) {
+  assert(after.size() == starts.size());
   const CUgraphNode* earlier = after.empty() ? nullptr : after.data();
   CUgraphNode node = nullptr;
   if (step.type() != NodeType::kernel) {
@@ -221,13 +222,16 @@ CUgraphNode add_node(CUgraph graph, Step& step, std::span<const CUgraphNode> aft
   ArgumentPointers pointers;
   point_at_arguments(step, pointers);
   const CUDA_KERNEL_NODE_PARAMS kernel = launch_params(step, pointers.data(), nullptr);
-  if (!step.form.attributes.programmatic || after.empty()) {
+  const auto overlaps = [&later = step.form.attributes](backend::Start before) {
+    return may_overlap(before, later.start) && !(later.cooperative && later.start == backend::Start::early);
+  };
+  if (std::ranges::none_of(starts, overlaps)) {
     check(cu().cuGraphAddKernelNode(&node, graph, earlier, after.size(), &kernel), "add a node");
     return node;
   }
   std::vector<CUgraphEdgeData> edges(after.size());
   for (std::size_t i = 0; i < after.size(); ++i) {
-    if (types[i] != NodeType::kernel) continue;
+    if (!overlaps(starts[i])) continue;
     edges[i].from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
     edges[i].type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
   }
@@ -393,7 +397,7 @@ Content::Content(const Content& launch, std::size_t index, const backend::Argume
   const std::span<const Handle> replaced = launch.owners(index);
   const auto first = static_cast<std::size_t>(replaced.data() - launch.handles());
   keep(0, first);
-  for_each_access(*launch.kernel(), index, argument, append);
+  for_each_access(launch.kernel()->description().parameter(index), index, argument, append);
   keep(first + replaced.size(), launch.owners().size());
 
   std::memcpy(&step(), &launch.step(), launch.step().size);
@@ -465,9 +469,10 @@ void Content::check_change(NodeType type, const backend::Command& command) const
   }
   const auto* launch = command.as<backend::Launch>();
   if (launch == nullptr || kernel() == nullptr) return;
-  Step::Attributes wanted = Step::Attributes::of(*launch->options);
+  Step::Attributes wanted = Step::Attributes::of(*launch);
   // The node may have been asked for as programmatic too. Its ordinary edges suit any kernel.
-  if (kernel()->description().never_waits) wanted.programmatic = false;
+  if (kernel()->description().never_waits && wanted.start == backend::Start::programmatic)
+    wanted.start = backend::Start::ordinary;
   if (wanted != step().form.attributes) refuse_other_options();
 }
 

@@ -52,19 +52,19 @@ using Cluster = std::array<unsigned, 3>;
 struct Step {
   /// The launch options that belong to a node or its edges, and so cannot be patched.
   struct Attributes {
-    static Attributes of(const LaunchOptions& options) noexcept;
+    static Attributes of(const backend::Launch& launch) noexcept;
     bool operator==(const Attributes&) const = default;
 
     Cluster cluster;
     int priority;
     bool has_priority;
     bool cooperative;
-    bool programmatic;
+    backend::Start start;
     /// The type is no option, but is here to fill the last byte.
     NodeType type;
   };
 
-  /// What a cached executable must have in common with a step to take the step as a patch.
+  /// The part of a step that is dear or impossible to patch.
   struct Form {
     bool operator==(const Form&) const = default;
 
@@ -72,7 +72,8 @@ struct Step {
     /// Tells the function from an unloaded one that had its address.
     std::uint64_t code;
     Attributes attributes;
-    /// A fill's width. In a batch, also which sides of a copy are mapped memory.
+    /// A fill's width. In a batch, also which sides of a copy are mapped memory, and whether a
+    /// kernel has a cluster of its own.
     std::uint32_t operands;
   };
 
@@ -133,10 +134,10 @@ inline constexpr const char* copy_node_rule =
 
 // The node's context must be current for these three.
 
-/// Adds a node behind `after`, which are nodes of the given `types`. A programmatic launch gets a
-/// programmatic edge from each kernel among them. Call `set_attributes` next.
+/// Adds a node behind `after`, which are nodes that start as `starts` says. An edge is programmatic
+/// where the two kernels may overlap. Call `set_attributes` next.
 [[nodiscard]] CUgraphNode add_node(CUgraph graph, Step& step, std::span<const CUgraphNode> after,
-                                   std::span<const NodeType> types, CUcontext context);
+                                   std::span<const backend::Start> starts, CUcontext context);
 /// Gives a kernel node its cluster, cooperative and priority options.
 void set_attributes(CUgraphNode node, const Step& step);
 /// Gives a node the step's values: in `executable`, or in the node's graph if that is null.

@@ -256,6 +256,7 @@ void Temporaries::admit(Lease& lease, StreamState& state, backend::Stream& strea
   if (!covers(state.clock, lease.earlier)) {
     depend_on(lease.earlier_nodes, state, stream);
     merge(state.clock, lease.earlier);
+    stream.join_in_capture();
   }
   stream.require_barrier(true);
   lease.admitted.push_back(&state);

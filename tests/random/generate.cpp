@@ -9,7 +9,10 @@ namespace {
 
 class Generator {
  public:
-  explicit Generator(unsigned seed) : engine_(seed) {}
+  explicit Generator(unsigned seed) : engine_(seed) {
+    program_.parallel = seed % 2 != 0;
+    program_.early_start = seed / 2 % 2 != 0;
+  }
 
   Program generate(std::size_t most_bytes) {
     program_.streams = static_cast<Streams>(below(3));
@@ -29,12 +32,13 @@ class Generator {
  private:
   std::size_t below(std::size_t limit) { return engine_() % limit; }
   bool one_in(std::size_t n) { return below(n) == 0; }
+  [[nodiscard]] bool is_on_stream() const { return route_ <= Route::batch; }
 
   Loop loop() {
-    route_ = one_in(4) ? Route::batch : static_cast<Route>(below(6));
+    route_ = one_in(program_.parallel ? 2 : 4) ? Route::batch : static_cast<Route>(below(6));
     // Most batches have only what can be replayed, so that their runs are long enough.
     replayable_ = route_ == Route::batch ? !one_in(4) : one_in(3);
-    std::vector<Command> commands(4 + below(one_in(10) ? 40 : 5));
+    std::vector<Command> commands(4 + below(one_in(10) ? 70 : 5));
     std::ranges::generate(commands, [this] { return command(); });
     Loop made{.route = route_, .iterations = {}};
     for (std::size_t n = 4 + below(6); n != 0; --n) {
@@ -50,13 +54,20 @@ class Generator {
   }
 
   Command command() {
-    constexpr std::array actions{Action::mix,  Action::mix,  Action::mix_through_temporary,
-                                 Action::copy, Action::copy, Action::fill,
-                                 Action::fill, Action::fill};
+    constexpr std::array actions{Action::mix, Action::mix, Action::mix, Action::mix_through_temporary,
+                                 Action::flip, Action::mix_by_call, Action::copy, Action::copy,
+                                 Action::fill, Action::fill, Action::fill};
     Command made{.action = actions.at(below(actions.size()))};
+    if (made.action == Action::mix && one_in(8)) made.action = Action::mix_unmanaged;
+    if (made.action == Action::mix_by_call && is_on_stream() && one_in(4))
+      made.action = Action::mix_by_allocating_call;
+    // No node can be changed into a call, and ordered streams cannot follow an unmanaged pointer.
+    if ((made.action == Action::mix_by_call && route_ == Route::change) ||
+        (made.action == Action::mix_unmanaged && program_.streams == Streams::ordered)) {
+      made.action = Action::mix;
+    }
     if (!replayable_ && one_in(2)) made.where = one_in(3) ? Where::host : Where::side_stream;
-    const bool can_allocate =
-        route_ == Route::direct || route_ == Route::batch || route_ == Route::update_captured;
+    const bool can_allocate = is_on_stream() || route_ == Route::update_captured;
     if (made.action == Action::mix_through_temporary && !can_allocate) made.action = Action::mix;
     choose_width(made);
     choose_slots(made);
@@ -65,9 +76,12 @@ class Generator {
     return made;
   }
 
-  /// Leaves the command as it is, or changes some of what a patch can change.
+  /// Leaves the command as it is, leaves it out, or changes some of what a patch can change.
   void vary(Command& command) {
+    command.is_skipped = is_on_stream() && one_in(30);
     if (one_in(2)) return;
+    if (is_on_stream() && one_in(4) && (command.action == Action::mix || command.action == Action::flip))
+      command.action = one_in(2) ? Action::mix : Action::flip;
     const bool new_width = one_in(10);
     const bool new_slots = one_in(10);
     if (new_width) choose_width(command);
@@ -82,11 +96,10 @@ class Generator {
   }
 
   [[nodiscard]] bool can_use(const Command& command, Memory memory) const {
-    if (memory == Memory::pageable && route_ != Route::direct && route_ != Route::batch) {
-      return false;
-    }
+    if (memory == Memory::pageable && !is_on_stream()) return false;
+
     if (command.where == Where::host) return host_can_reach(memory);
-    if (replayable_ && command.action >= Action::copy) return !host_can_reach(memory);
+    if (replayable_ && command.action >= Action::mix_by_call && command.action != Action::flip) return !host_can_reach(memory);
     return memory != Memory::pageable || command.action == Action::copy;
   }
 

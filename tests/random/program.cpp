@@ -23,7 +23,7 @@ std::string to_string(const Program& program, const Command& command) {
                 slot, offset);
   };
   std::string line = text("{}.{}({}, {} bytes", name_of(command.where, {"main", "side", "host"}),
-                          name_of(command.action, {"mix", "mix_through_temporary", "copy", "fill"}),
+                          name_of(command.action, {"mix", "mix_through_temporary", "mix_unmanaged", "mix_by_call", "mix_by_allocating_call", "flip", "copy", "fill"}),
                           operand(command.to, command.to_offset), command.bytes);
   if (command.action != Action::fill)
     line += ", from " + operand(command.from, command.from_offset);
@@ -38,7 +38,7 @@ std::string to_string(const Program& program, const Command& command) {
 }  // namespace
 
 std::string to_string(const Program& program) {
-  std::string all = text("{} streams\n", name_of(program.streams, {"plain", "adopted", "ordered"}));
+  std::string all = text("{} streams{}{}\n", name_of(program.streams, {"plain", "adopted", "ordered"}), program.parallel ? ", parallel batches" : "", program.early_start ? ", early starts" : "");
   for (const Loop& loop : program.loops) {
     all += text("loop by {}\n", name_of(loop.route, {"direct calls", "batch", "change", "update",
                                                      "update, embedded", "update, captured"}));
@@ -48,6 +48,7 @@ std::string to_string(const Program& program) {
                   iteration.checked ? ", checked" : "");
       for (std::size_t i = 0; i < iteration.commands.size(); ++i) {
         if (iteration.throws_at == i) all += "    throw\n";
+        if (iteration.commands[i].is_skipped) continue;
         all += "    " + to_string(program, iteration.commands[i]) + "\n";
       }
     }
@@ -64,6 +65,8 @@ void run_on_host(const Command& command, std::uint8_t* to, const std::uint8_t* f
     for (std::size_t done = command.width; done < bytes; done *= 2) {
       std::memcpy(to + done, to, std::min(done, bytes - done));
     }
+  } else if (command.action == Action::flip) {
+    for (std::size_t i = 0; i < bytes; ++i) to[i] ^= from[i];
   } else {
     const int salt = command.value[0];
     for (std::size_t i = 0; i < bytes; ++i) {

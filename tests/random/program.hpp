@@ -21,8 +21,18 @@ struct Slot {
   std::size_t bytes = 0;
 };
 
-/// `mix` is a kernel whose result depends on both its source and its destination.
-enum class Action : std::uint8_t { mix, mix_through_temporary, copy, fill };
+/// `mix` is a kernel whose result depends on both its source and its destination. `flip` is another
+/// such kernel, which never has an early start.
+enum class Action : std::uint8_t {
+  mix,
+  mix_through_temporary,
+  mix_unmanaged,
+  mix_by_call,
+  mix_by_allocating_call,
+  flip,
+  copy,
+  fill
+};
 enum class Where : std::uint8_t { main_stream, side_stream, host };
 
 struct Command {
@@ -37,10 +47,13 @@ struct Command {
   std::size_t width = 1;
   std::array<std::uint8_t, 16> value{};
 
+  /// Only on a stream: the command is left out of this iteration.
+  bool is_skipped = false;
+
   bool operator==(const Command&) const = default;
 };
 
-/// One iteration of a loop. All iterations have the same actions, in the same order.
+/// One iteration of a loop. All iterations have as many commands.
 struct Iteration {
   std::vector<Command> commands;
   /// The program throws an exception in place of this command.
@@ -64,11 +77,13 @@ enum class Streams : std::uint8_t { plain, adopted, ordered };
 
 struct Program {
   Streams streams = Streams::plain;
+  bool parallel = false;
+  bool early_start = false;
   std::vector<Slot> slots;
   std::vector<Loop> loops;
 };
 
-/// No buffer is larger than `most_bytes`.
+/// No buffer is larger than `most_bytes`. Of each four seeds, one has each pair of options.
 Program generate(unsigned seed, std::size_t most_bytes);
 
 /// Removes and simplifies parts of a failing program for as long as it still fails.

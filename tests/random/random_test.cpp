@@ -14,16 +14,17 @@ using RandomPrograms = CudaTest;
 
 TEST_F(RandomPrograms, GiveTheModelsBytesOnEveryRoute) {
   const bool simulated = simulator() != nullptr;
-  const unsigned count = setting("TENURE_TEST_PROGRAMS", simulated ? 150 : 5000);
+  const unsigned count = setting("TENURE_TEST_PROGRAMS", simulated ? 150 : 4 * 5000);
   const unsigned first = setting("TENURE_TEST_SEED", 1);
   const std::size_t most_bytes = simulated ? 20000 : 5 * mebibyte;
   const auto adopt_stream = [this] { return Stream::adopt(device, raw_stream()); };
 
   Coverage coverage;
   const Library kernels = load_kernels();
+  const Library early_kernels = load_early_kernels();
   std::vector<Workbench> benches;
   while (benches.size() < (simulated ? 2 : 8)) {
-    benches.emplace_back(device, kernels, most_bytes, coverage);
+    benches.emplace_back(device, kernels, early_kernels, most_bytes, coverage);
   }
 
   std::atomic<unsigned> next{first};
@@ -53,6 +54,7 @@ TEST_F(RandomPrograms, GiveTheModelsBytesOnEveryRoute) {
   if (count < 150) return;  // Too few to be sure of meeting everything.
   EXPECT_GT(coverage.replayed, count);
   EXPECT_GT(coverage.patched, count / 2);
+  EXPECT_GT(coverage.captured, count / 4);
   EXPECT_GT(coverage.built_after_eviction, 0U);
   EXPECT_GT(coverage.changed, count / 10);
   EXPECT_GT(coverage.updated, count / 2);

@@ -11,6 +11,23 @@ struct Planned : std::exception {};
 
 std::uint8_t* bytes_of(const Buffer& buffer) { return static_cast<std::uint8_t*>(buffer.data()); }
 
+// A library, whose handle is its kernel.
+
+void mix_by_call(CUstream queue, CUfunction kernel, void* to, const void* from, unsigned salt, int bytes) {
+  std::array<void*, 4> values{static_cast<void*>(&to), static_cast<void*>(&from), &salt, &bytes};
+  const CUlaunchConfig config{1 + static_cast<unsigned>(bytes) / 16384, 1, 1, 32, 1, 1, 0, queue, nullptr, 0};
+  RAW(cuLaunchKernelEx, &config, kernel, values.data(), nullptr);
+}
+
+void mix_by_allocating_call(CUstream queue, CUfunction kernel, void* to, const void* from,
+                            unsigned salt, int bytes) {
+  CUdeviceptr workspace = 0;
+  RAW(cuMemAllocAsync, &workspace, bytes, queue);
+  RAW(cuMemcpyAsync, workspace, reinterpret_cast<CUdeviceptr>(from), bytes, queue);
+  mix_by_call(queue, kernel, to, std::bit_cast<const void*>(workspace), salt, bytes);
+  RAW(cuMemFreeAsync, workspace, queue);
+}
+
 /// One program's streams, memory and model.
 class Execution {
  public:
@@ -47,6 +64,7 @@ class Execution {
     check();
     bench_.coverage.replayed += main_.batch_statistics().replayed;
     bench_.coverage.patched += main_.batch_statistics().patched;
+    bench_.coverage.captured += main_.batch_statistics().captured;
   }
 
  private:
@@ -66,6 +84,7 @@ class Execution {
   }
 
   void model(const Command& command) {
+    if (command.is_skipped) return;
     run_on_host(command, &model_[command.to][command.to_offset],
                 &model_[command.from][command.from_offset]);
   }
@@ -111,9 +130,22 @@ class Execution {
       return std::forward<Target>(target).fill_bytes(
           to, std::as_bytes(std::span(command.value).first(command.width)));
     }
-    return std::forward<Target>(target).launch(
-        bench_.mix, {.grid = 1 + command.bytes / 16384, .block = 32}, to, reads(from),
-        unsigned{command.value[0]}, static_cast<int>(command.bytes));
+    const LaunchOptions shape{.grid = 1 + command.bytes / 16384, .block = 32};
+    const Kernel& mix = program_.early_start ? bench_.early_mix : bench_.mix;
+    const unsigned salt = command.value[0];
+    const auto bytes = static_cast<int>(command.bytes);
+    if (command.action == Action::flip)
+      return std::forward<Target>(target).launch(bench_.flip, shape, to, reads(from), bytes);
+    if (command.action == Action::mix_unmanaged) {
+      return std::forward<Target>(target).launch(mix, shape, unmanaged(to.data()), unmanaged(from.data()), salt, bytes);
+    }
+    if constexpr (!std::same_as<Target, NodeChange>) {
+      if (command.action >= Action::mix_by_call) {
+        return target.invoke(command.action == Action::mix_by_call ? mix_by_call : mix_by_allocating_call,
+                             handles_[command.to % handles_.size()], to, from, salt, bytes);
+      }
+    }
+    return std::forward<Target>(target).launch(mix, shape, to, reads(from), salt, bytes);
   }
 
   template <class Target>
@@ -126,6 +158,7 @@ class Execution {
   // Commands on streams.
 
   void give(const Command& command, bool captured) const {
+    if (command.is_skipped) return;
     if (command.where == Where::host) {
       if (!ordered_ || captured) return put_host_call(main_, command);
       if (command.action < Action::copy) return put_host_call(host_, command);
@@ -154,7 +187,7 @@ class Execution {
   void give_in_batch(const Iteration& iteration) {
     if (iteration.evicts) crowd_out_executables();
     const std::size_t built = main_.batch_statistics().built;
-    batch(main_, [&] { give(iteration, false); }, {.exclusive = true});
+    batch(main_, [&] { give(iteration, false); }, {.exclusive = true, .parallel = program_.parallel});
     if (evicted_) bench_.coverage.built_after_eviction += main_.batch_statistics().built - built;
   }
 
@@ -240,6 +273,8 @@ class Execution {
   const Stream main_;
   const Stream side_ = bench_.device.create_stream({.ordered = ordered_});
   const Stream host_ = Device::host().create_stream({.ordered = ordered_});
+  const std::array<Owned<CUfunction>, 2> handles_{own(bench_.mix.native<CUfunction>()),
+                                                  own(bench_.mix.native<CUfunction>())};
   std::vector<Buffer> slots_;
   std::vector<std::vector<std::uint8_t>> model_;
 
@@ -252,10 +287,12 @@ class Execution {
 
 }  // namespace
 
-Workbench::Workbench(const Device& gpu, const Library& kernels, std::size_t most_bytes,
+Workbench::Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels, std::size_t most_bytes,
                      Coverage& counts)
     : device(gpu),
       mix(kernels.kernel("mix_bytes")),
+      early_mix(early_kernels.kernel("mix_bytes")),
+      flip(kernels.kernel("flip_bytes")),
       nothing(kernels.kernel("nothing")),
       noise(gpu.pinned_memory().allocate(most_bytes + 64)),
       staging(gpu.pinned_memory().allocate(most_bytes)),

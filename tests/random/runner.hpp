@@ -12,6 +12,7 @@ namespace tenure::test::programs {
 struct Coverage {
   std::atomic<std::size_t> replayed{0};
   std::atomic<std::size_t> patched{0};
+  std::atomic<std::size_t> captured{0};
   std::atomic<std::size_t> built_after_eviction{0};
   std::atomic<std::size_t> changed{0};
   std::atomic<std::size_t> updated{0};
@@ -20,10 +21,12 @@ struct Coverage {
 
 /// What one thread's programs share, because it is slow to make.
 struct Workbench {
-  Workbench(const Device& gpu, const Library& kernels, std::size_t most_bytes, Coverage& counts);
+  Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels, std::size_t most_bytes, Coverage& counts);
 
   Device device;
   Kernel mix;
+  Kernel early_mix;
+  Kernel flip;
   Kernel nothing;
   /// Every buffer starts as a copy of this pinned memory.
   Buffer noise;

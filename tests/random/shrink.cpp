@@ -20,6 +20,8 @@ class Shrinker {
     for (std::string before; before != to_string(best_);) {
       before = to_string(best_);
       attempt([](Program& program) { program.streams = Streams::plain; });
+      attempt([](Program& program) { program.parallel = false; });
+      attempt([](Program& program) { program.early_start = false; });
       for (std::size_t loop = best_.loops.size(); loop-- != 0;) {
         if (!attempt([&](Program& program) { erase_at(program.loops, loop); })) shrink_loop(loop);
       }

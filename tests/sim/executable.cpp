@@ -299,6 +299,15 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
   SIM_CALL(context, { set_params(executable, node, *params); });
 }
 
+CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraph child) {
+  SIM_CALL(context, {
+    if (has_conditional_or_memory_node(child)) forbid("a patch of a child graph with memory nodes");
+    Executable unused;
+    CUgraphExecUpdateResultInfo info{};
+    update(step_of(executable, node).inner.at(0), freeze(child, unused), false, info);
+  });
+}
+
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
   SIM_CALL(none, { step_of(executable, node).enabled = enabled != 0; });
 }

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstring>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 namespace sim {
@@ -17,6 +18,8 @@ Graphs& all() {
 bool has_conditional_or_memory_node(CUgraph graph) {
   return std::ranges::any_of(all().graphs[graph]->nodes, [](CUgraphNode node) {
     const CUgraphNodeType type = all().nodes[node]->type;
+    if (type == CU_GRAPH_NODE_TYPE_GRAPH)
+      return has_conditional_or_memory_node(all().nodes[node]->inner.at(0));
     return type == CU_GRAPH_NODE_TYPE_CONDITIONAL || type == CU_GRAPH_NODE_TYPE_MEM_ALLOC ||
            type == CU_GRAPH_NODE_TYPE_MEM_FREE;
   });
@@ -122,6 +125,7 @@ void configure(Node& node, CUgraphNodeParams& params) {
     const CUDA_MEMCPY3D& c = params.memcpy.copyParams;
     node.work = copy(c.dstDevice, c.srcDevice, c.WidthInBytes);
     node.facts = {.context = params.memcpy.copyCtx,
+                  .operands = {c.dstDevice, c.srcDevice},
                   .mapped = {is_mapped(c.dstDevice), is_mapped(c.srcDevice)}};
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEMSET) {
     const auto& m = params.memset;
@@ -135,11 +139,15 @@ void configure(Node& node, CUgraphNodeParams& params) {
   } else if (params.type == CU_GRAPH_NODE_TYPE_WAIT_EVENT) {
     node.work = await_event(params.eventWait.event);
   } else if (params.type == CU_GRAPH_NODE_TYPE_GRAPH) {
-    for (CUgraph old : std::exchange(node.inner, {clone(params.graph.graph)})) destroy(old);
+    const bool moves = params.graph.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE;
+    if (moves && driver_version() < 12090) forbid("a child graph that is moved");
+    CUgraph child = moves ? params.graph.graph : clone(params.graph.graph);
+    for (CUgraph old : std::exchange(node.inner, {child})) destroy(old);
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
     params.alloc.dptr =
         allocate({.size = params.alloc.bytesize, .usable = false, .of_graph = true});
     node.work = set_usable(params.alloc.dptr, true);
+    node.facts.operands = {params.alloc.dptr, params.alloc.bytesize};
   } else if (params.type == CU_GRAPH_NODE_TYPE_MEM_FREE) {
     node.work = set_usable(params.free.dptr, false);
   } else if (params.type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
@@ -159,6 +167,12 @@ CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& 
                    .after = stream.capture_tail,
                    .work = work,
                    .facts = facts});
+}
+
+void capture_memory_node(CUstream stream, CUdeviceptr& address, std::size_t bytes) {
+  if (bytes != 0) address = allocate({.size = bytes, .usable = false, .of_graph = true});
+  enqueue(stream, bytes != 0 ? CU_GRAPH_NODE_TYPE_MEM_ALLOC : CU_GRAPH_NODE_TYPE_MEM_FREE,
+          set_usable(address, bytes != 0), {.operands = {address, bytes}});
 }
 
 std::size_t live_graph_objects() {
@@ -196,7 +210,13 @@ CUresult cuGraphAddNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* af
                         const CUgraphEdgeData* edges, std::size_t count,
                         CUgraphNodeParams* params) {
   SIM_CALL(context, {
-    const bool early = edges != nullptr && edges->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    bool early = false;
+    for (std::size_t i = 0; edges != nullptr && i < count; ++i) {
+      if (edges[i].type != CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC) continue;
+      if (all().nodes[after[i]]->type != CU_GRAPH_NODE_TYPE_KERNEL)
+        forbid("a programmatic edge from a node that is no kernel");
+      early = true;
+    }
     if (early) sim::count("early start");
     if (count > 1) sim::count("join");
     Node node{.graph = graph, .after = {after, after + count}, .facts = {.programmatic = early}};
@@ -251,6 +271,18 @@ CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* p
     params->func = all().nodes[node]->facts.function;
     params->ctx = all().nodes[node]->facts.context;
   });
+}
+
+CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D* params) {
+  SIM_CALL(none, {
+    *params = {};
+    params->dstMemoryType = params->srcMemoryType = CU_MEMORYTYPE_UNIFIED;
+    std::tie(params->dstDevice, params->srcDevice) = all().nodes[node]->facts.operands;
+  });
+}
+
+CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARAMS* params) {
+  SIM_CALL(none, { std::tie(params->dptr, params->bytesize) = all().nodes[node]->facts.operands; });
 }
 
 CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS* params) {

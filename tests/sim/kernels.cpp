@@ -82,6 +82,7 @@ void scramble(unsigned* to, const unsigned* from, int rounds, int size) {
 }
 
 namespace decode {
+using half = _Float16;  // NOLINT(readability-identifier-naming): CUDA's own name.
 #include "apps/examples/decode/kernels.cu"
 }
 
@@ -172,6 +173,9 @@ const std::vector<KernelCode>& known_kernels() {
       SIM_KERNEL(measure_cluster),
       SIM_KERNEL(measure_pair),
       SIM_KERNEL(mix_bytes),
+      SIM_KERNEL(flip_bytes),
+      SIM_KERNEL(read_slowly),
+      SIM_KERNEL(multiply_padded),
       SIM_KERNEL(take_half),
       SIM_KERNEL(add_matrix),
       SIM_KERNEL(bias_gelu),
@@ -181,10 +185,11 @@ const std::vector<KernelCode>& known_kernels() {
       SIM_KERNEL(scramble),
       SIM_DECODE(embed),
       SIM_DECODE(normalise),
-      SIM_DECODE(linear),
-      SIM_DECODE(gelu),
-      SIM_DECODE(remember),
-      SIM_DECODE(score),
+      SIM_DECODE(project),
+      SIM_DECODE(rotate),
+      SIM_DECODE(accumulate),
+      SIM_DECODE(swiglu),
+      SIM_DECODE(randomise),
       SIM_DECODE(attend),
       SIM_DECODE(pick),
       SIM_KERNEL(locate),
@@ -259,6 +264,11 @@ unsigned required_cluster(CUfunction function) {
   const std::string& name = state().functions[function]->code->name;
   if (name == "clustered") return 16;
   return name == "measure_pair" ? 2 : 0;
+}
+
+bool waits_first(CUfunction function) {
+  const Function& known = *state().functions[function];
+  return known.library->image.find("tenure_early_start$" + known.code->name) != std::string::npos;
 }
 
 Emit in_cluster(unsigned blocks, const Emit& kernel) {
@@ -448,7 +458,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (starts_early) count("early start");
     if (const auto stream = stream_of(config->hStream); !stream->capture) {
       const auto free = std::exchange(stream->last_free, nullptr);
-      if (starts_early && free && *free < 0) violation("a kernel that may start before a free");
+      if (starts_early && free && *free < 0 && !waits_first(function)) violation("a kernel that may start before a free");
     }
     const Emit work = launch(function, *config, values);
     // An executable adds the cluster itself, since a patch may leave the wrong one in place.

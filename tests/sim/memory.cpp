@@ -330,8 +330,18 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, std::size_t bytes, CUmemo
   });
 }
 
+/// For a library's workspace. Tenure itself names a pool.
+CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t bytes, CUstream stream) {
+  SIM_CALL(on_stream, {
+    if (stream_of(stream)->capture) return capture_memory_node(stream, *address, bytes);
+    *address = allocate({.size = bytes, .device = stream_of(stream)->device});
+  });
+}
+
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   SIM_CALL(on_stream | unsafe, {
+    if (const auto found = allocation_at(bytes_at(address), 1); found && found->of_graph)
+      return capture_memory_node(stream, address, 0);
     refuse_memory_node(stream);
     const Allocation allocation = give_up(address);
     // A free with nothing before it happens at once: that is when an early one does its harm.
@@ -552,7 +562,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
     }
     if (captured || target->device < 0 || allocation_at(bytes_at(from), bytes)) {
       return enqueue(stream, CU_GRAPH_NODE_TYPE_MEMCPY, copy(to, from, bytes),
-                     {.mapped = {is_mapped(to), is_mapped(from)}});
+                     {.operands = {to, from}, .mapped = {is_mapped(to), is_mapped(from)}});
     }
     // Ordinary host memory is read at once, however far behind the stream is.
     const auto stage =

@@ -84,6 +84,8 @@ struct Facts {
   bool programmatic = false;
 
   CUDA_MEMSET_NODE_PARAMS fill{};
+  /// Of a copy: the destination and the source. Of an allocation: the address and the size.
+  std::pair<CUdeviceptr, CUdeviceptr> operands{};
   /// Whether a copy's destination and source are `is_mapped`, which an executable cannot change.
   std::pair<bool, bool> mapped{};
 };
@@ -271,6 +273,8 @@ void release(CUdeviceptr address);
 void set_attribute(Facts& kernel, CUlaunchAttributeID which, const CUlaunchAttributeValue& value);
 /// The x of the kernel's `__cluster_dims__`, or zero.
 unsigned required_cluster(CUfunction function);
+/// Whether the kernel waits for the previous one before it touches any memory.
+bool waits_first(CUfunction function);
 Emit in_cluster(unsigned blocks, const Emit& kernel);
 Emit launch(CUfunction function, const CUlaunchConfig& config, void** values);
 /// The address of each value in the packed form that a launch's `extra` gives.
@@ -279,6 +283,8 @@ std::vector<void*> unpack(CUfunction function, void** extra);
 // graph.cpp
 CUgraphNode add_captured_node(Stream& stream, CUgraphNodeType type, const Emit& work,
                               Facts facts = {});
+/// Captures the allocation of `bytes`, or with zero the free of `address`.
+void capture_memory_node(CUstream stream, CUdeviceptr& address, std::size_t bytes);
 std::size_t live_graph_objects();
 
 inline int driver_version() {

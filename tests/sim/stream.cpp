@@ -128,6 +128,10 @@ CUresult cuStreamGetPriority(CUstream stream, int* priority) {
   SIM_CALL(context, { *priority = stream_of(stream)->priority; });
 }
 
+CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) {
+  SIM_CALL(context, { *flags = stream_of(stream)->blocking ? 0 : CU_STREAM_NON_BLOCKING; });
+}
+
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
   SIM_CALL(context, {
     refuse_in_capture(stream_of(stream)->capture);

@@ -145,6 +145,15 @@ Library CudaTest::load_kernels() const {
   return device.load(image);
 }
 
+Library CudaTest::load_early_kernels() const {
+  static const std::vector<std::byte> image = [&] {
+    const std::string architecture = text("sm_{}", device.properties().architecture);
+    const Code code = compile(Source::cuda(kernel_source), {.target = architecture.c_str(), .early_start = true});
+    return std::vector(code.bytes().begin(), code.bytes().end());
+  }();
+  return device.load(image);
+}
+
 Kernel CudaTest::kernel(const std::string& name) const {
   const auto found = std::ranges::find(kernels_, name, &std::pair<std::string, Kernel>::first);
   return found != kernels_.end() ? found->second : library_.kernel(name);

@@ -66,6 +66,8 @@ class CudaTest : public Test {
   [[nodiscard]] Kernel kernel(const std::string& name) const;
   /// The same kernels, loaded afresh.
   [[nodiscard]] Library load_kernels() const;
+  /// The kernels compiled with `early_start`, and loaded from their saved bytes.
+  [[nodiscard]] Library load_early_kernels() const;
   /// The same with their source, from which signatures are inferred.
   [[nodiscard]] Code compile_kernels() const;
 

@@ -37,6 +37,10 @@ extern "C" __global__ void mix_bytes(unsigned char* to, const unsigned char* fro
   FOR_EACH(i, n) to[i] = static_cast<unsigned char>(31U * to[i] + from[i] + salt);
 }
 
+extern "C" __global__ void flip_bytes(unsigned char* to, const unsigned char* from, int n) {
+  FOR_EACH(i, n) to[i] ^= from[i];
+}
+
 extern "C" __global__ void nothing() { MAY_START_EARLY; }
 
 struct Job {
@@ -105,6 +109,22 @@ extern "C" __global__ void read_late(int* to, const int* from) {
 #endif
   *to = *static_cast<const volatile int*>(from);
 }
+
+// Reads only after some 20 ms.
+extern "C" __global__ void read_slowly(int* to, const int* from) {
+#ifdef __CUDA_ARCH__
+  for (const long long start = clock64(); clock64() - start < 40000000;) {
+  }
+#endif
+  *to = *static_cast<const volatile int*>(from);
+}
+
+struct Padded {
+  char factor;
+  int* to;
+};
+
+extern "C" __global__ void multiply_padded(Padded job) { *job.to *= job.factor; }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 #define CLUSTER_OF(blocks) __cluster_dims__(blocks)

@@ -1,5 +1,5 @@
 # The benchmarks use it too.
-add_library(decoder STATIC decoder.cpp weights.cpp)
+add_library(decoder STATIC decoder.cpp model.cpp)
 tenure_quote_kernels(decoder)
 target_link_libraries(decoder PUBLIC tenure tenure_support)
 

@@ -1,6 +1,5 @@
-#include <algorithm>
 #include <cstddef>
-#include <span>
+#include <utility>
 #include <vector>
 
 #include "apps/examples/decode/decoder.hpp"
@@ -9,123 +8,113 @@ namespace decode {
 namespace {
 
 using tenure::Buffer;
-using tenure::LaunchOptions;
 
-constexpr const char* source =
-#include "kernels.inc"
-    ;
+int count_halves(const Buffer& buffer) { return static_cast<int>(buffer.size() / sizeof(_Float16)); }
 
-constexpr int lanes = 32;
-constexpr int warps_per_block = 4;
-
-int divide_up(int count, int by) { return (count + by - 1) / by; }
-
-LaunchOptions warps(int count) {
-  return {.grid = divide_up(count, warps_per_block), .block = {lanes, warps_per_block}};
+/// For `invoke`. The matrix and `x` are const, so the call only reads them.
+void gemv(void* stream, const Blas& blas, void* out, const void* matrix, const void* x, int rows,
+          int columns) {
+  blas.library.use(blas.handle, stream, blas.workspace.data(), blas.workspace.size());
+  blas.library.half_gemv(blas.handle, rows, columns, matrix, x, out);
 }
-
-LaunchOptions threads(int count) { return warps(divide_up(count, lanes)); }
-
-int count_floats(const Buffer& buffer) { return static_cast<int>(buffer.size() / sizeof(float)); }
 
 }  // namespace
 
 void Decoder::step(int position) const {
-  Buffer x = floats(shape_.width);
-  stream_.launch(embed_, threads(shape_.width), x, weights_.words, weights_.places, tokens_,
-                 position, shape_.width);
-  for (std::size_t index = 0; index < weights_.layers.size(); ++index) {
-    const auto& layer = weights_.layers[index];
-    const Buffer qkv = linear(layer.qkv, normalise(layer.first_norm, x));
-    x = linear(layer.projection, attend(index, qkv, position), x);
-    const Buffer hidden = linear(layer.up, normalise(layer.second_norm, x));
-    stream_.launch(gelu_, threads(count_floats(hidden)), hidden, count_floats(hidden));
-    x = linear(layer.down, hidden, x);
+  const int width = model_.shape.width;
+  const Buffer x = halves(width);
+  const auto add_to_x = [&](const Buffer& more) {
+    stream_.launch(accumulate_, threads(width), x, more, width);
+  };
+  stream_.launch(embed_, threads(width), x, model_.words, tokens_, position, width);
+  for (std::size_t index = 0; index < model_.layers.size(); ++index) {
+    const Model::Layer& layer = model_.layers[index];
+    add_to_x(attend(index, normalise(layer.first_gain, x), position));
+    add_to_x(feed_forward(layer, normalise(layer.second_gain, x)));
   }
-  stream_.launch(linear_, warps(shape_.vocabulary), logits_, weights_.words, nullptr,
-                 normalise(weights_.last_norm, x), nullptr, shape_.vocabulary, shape_.width);
+  project(logits_, model_.words, normalise(model_.last_gain, x));
   pick_token(position + 1);
 }
 
-Buffer Decoder::floats(std::size_t count) const { return stream_.allocate(count * sizeof(float)); }
+Buffer Decoder::attend(std::size_t layer, const Buffer& x, int position) const {
+  const Model::Layer& weights = model_.layers[layer];
+  const int width = model_.shape.width;
+  const int head_size = width / model_.shape.heads;
+  const Buffer query = project(weights.query, x);
+  const Buffer key = project(weights.key, x);
+  const Buffer value = project(weights.value, x);
+  stream_.launch(rotate_, threads(width / 2), query, keys_[layer], values_[layer], key, value,
+                 position, width, head_size);
+  const Buffer mean = halves(width);
+  stream_.launch(attend_, warps(width / 8), mean, query, keys_[layer], values_[layer], position + 1,
+                 width, head_size);
+  return project(weights.output, mean);
+}
 
-Buffer Decoder::normalise(const Affine& weights, const Buffer& x) const {
-  Buffer out = floats(shape_.width);
-  stream_.launch(normalise_, threads(shape_.width), out, x, weights.scale, weights.bias,
-                 shape_.width);
+Buffer Decoder::feed_forward(const Model::Layer& layer, const Buffer& x) const {
+  const Buffer gate = project(layer.gate, x);
+  const Buffer up = project(layer.up, x);
+  stream_.launch(swiglu_, threads(count_halves(gate)), gate, up, count_halves(gate));
+  return project(layer.down, gate);
+}
+
+Buffer Decoder::halves(std::size_t count) const { return stream_.allocate(count * sizeof(_Float16)); }
+
+Buffer Decoder::normalise(const Buffer& gain, const Buffer& x) const {
+  Buffer out = halves(count_halves(x));
+  stream_.launch(normalise_, threads(count_halves(x)), out, x, gain, count_halves(x));
   return out;
 }
 
-Buffer Decoder::linear(const Affine& weights, const Buffer& x, const Buffer& residual) const {
-  const int rows = count_floats(weights.bias);
-  Buffer out = floats(rows);
-  const auto launch = [&](const auto& added) {
-    stream_.launch(linear_, warps(rows), out, weights.scale, weights.bias, x, added, rows,
-                   count_floats(x));
-  };
-  residual ? launch(residual) : launch(nullptr);
+Buffer Decoder::project(const Buffer& matrix, const Buffer& x) const {
+  Buffer out = halves(count_halves(matrix) / count_halves(x));
+  project(out, matrix, x);
   return out;
 }
 
-Buffer Decoder::attend(std::size_t layer, const Buffer& qkv, int position) const {
-  const int length = position + 1;
-  const int width = shape_.width;
-  stream_.launch(remember_, threads(width), keys_[layer], values_[layer], qkv, position, width);
-  const Buffer scores = floats(static_cast<std::size_t>(shape_.heads) * length);
-  stream_.launch(score_, {.grid = length, .block = {lanes, shape_.heads}}, scores, qkv,
-                 keys_[layer], width);
-  Buffer out = floats(width);
-  stream_.launch(attend_, warps(width), out, scores, values_[layer], length, width, shape_.heads);
-  return out;
+void Decoder::project(const Buffer& out, const Buffer& matrix, const Buffer& x) const {
+  const int rows = count_halves(out);
+  if (blas_) return stream_.invoke(gemv, blas_, out, matrix, x, rows, count_halves(x));
+  stream_.launch(project_, warps(rows), out, matrix, x, rows, count_halves(x));
 }
 
 void Decoder::pick_token(int position) const {
   constexpr int share = 256;
-  const int finalists = divide_up(shape_.vocabulary, share);
-  const Buffer best = floats(finalists);
+  const int words = model_.shape.vocabulary;
+  const int finalists = (words + share - 1) / share;
+  const Buffer best = halves(finalists);
   const Buffer names = stream_.allocate(finalists * sizeof(int));
-  stream_.launch(pick_, warps(finalists), best, names, logits_, nullptr, shape_.vocabulary, share,
-                 0);
+  stream_.launch(pick_, warps(finalists), best, names, logits_, nullptr, words, share, 0);
   stream_.launch(pick_, warps(1), nullptr, tokens_, best, names, finalists, finalists, position);
 }
 
-Decoder::Decoder(const tenure::Stream& stream, const Shape& shape, const HostWeights& weights)
-    : stream_(stream), shape_(shape) {
-  const tenure::Code code = compile(tenure::Source::cuda(source), {.target = stream.device()});
+Decoder::Decoder(const tenure::Stream& stream, Model model, const DecoderOptions& options)
+    : stream_(stream), model_(std::move(model)), blas_(options.blas) {
+  const tenure::Code code = compile_kernels(stream.device(), options.early_start);
   embed_ = code.kernel("embed");
   normalise_ = code.kernel("normalise");
-  linear_ = code.kernel("linear");
-  gelu_ = code.kernel("gelu");
-  remember_ = code.kernel("remember");
-  score_ = code.kernel("score");
+  project_ = code.kernel("project");
+  rotate_ = code.kernel("rotate");
   attend_ = code.kernel("attend");
+  accumulate_ = code.kernel("accumulate");
+  swiglu_ = code.kernel("swiglu");
   pick_ = code.kernel("pick");
 
-  const auto upload = [&](const std::vector<float>& numbers) {
-    Buffer buffer = floats(numbers.size());
-    stream.copy(buffer, numbers);
-    return buffer;
-  };
-  const auto both = [&](const HostWeights::Affine& affine) {
-    return Affine{upload(affine.scale), upload(affine.bias)};
-  };
-  weights_ = {upload(weights.words), upload(weights.places), {}, both(weights.last_norm)};
-  for (const HostWeights::Layer& layer : weights.layers) {
-    weights_.layers.push_back({both(layer.first_norm), both(layer.qkv), both(layer.projection),
-                               both(layer.second_norm), both(layer.up), both(layer.down)});
-    keys_.push_back(floats(weights.places.size()));
-    values_.push_back(floats(weights.places.size()));
+  const Shape& shape = model_.shape;
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    keys_.push_back(halves(static_cast<std::size_t>(shape.context) * shape.width));
+    values_.push_back(halves(static_cast<std::size_t>(shape.context) * shape.width));
   }
   tokens_ = stream.allocate((shape.context + 1) * sizeof(int));
-  logits_ = floats(shape.vocabulary);
+  logits_ = halves(shape.vocabulary);
   reset();
 }
 
 void Decoder::reset() const {
-  stream_.fill(tokens_, 0);
-  stream_.fill(logits_, 0.0F);
-  for (const Buffer& keys : keys_) stream_.fill(keys, 0.0F);
-  for (const Buffer& values : values_) stream_.fill(values, 0.0F);
+  stream_.zero(tokens_);
+  stream_.zero(logits_);
+  for (const Buffer& keys : keys_) stream_.zero(keys);
+  for (const Buffer& values : values_) stream_.zero(values);
   stream_.synchronize();
 }
 
@@ -133,6 +122,16 @@ std::vector<int> Decoder::tokens(std::size_t count) const {
   return stream_.download<int>(tokens_.subbuffer(0, count * sizeof(int)));
 }
 
-std::vector<float> Decoder::logits() const { return stream_.download<float>(logits_); }
+std::vector<float> Decoder::logits() const { return download_halves(stream_, logits_); }
+
+tenure::Owned<Blas> create_blas(const Cublas& library, const tenure::Device& device,
+                                std::size_t workspace_bytes) {
+  // cublasDestroy waits for the whole device.
+  static const tenure::Kind kind("cublas", {.release = tenure::Release::when_idle});
+  Buffer workspace = workspace_bytes != 0 ? device.memory().allocate(workspace_bytes) : Buffer();
+  return tenure::own(Blas{library, library.create(), std::move(workspace)},
+             [](const Blas& blas) { blas.library.destroy(blas.handle); },
+             {.kind = kind, .keeps_alive = device});
+}
 
 }  // namespace decode

@@ -4,17 +4,34 @@
 #include <cstddef>
 #include <vector>
 
-#include "apps/examples/decode/weights.hpp"
-
-import tenure;
+#include "apps/examples/cublas.hpp"
+// Last, since it imports.
+#include "apps/examples/decode/model.hpp"
 
 namespace decode {
+
+/// A cuBLAS handle, and what its calls need.
+struct Blas {
+  Cublas library;
+  void* handle;
+  /// May be empty. In a capture cuBLAS then allocates what it needs.
+  tenure::Buffer workspace;
+};
+
+tenure::Owned<Blas> create_blas(const Cublas& library, const tenure::Device& device,
+                                std::size_t workspace_bytes);
+
+struct DecoderOptions {
+  bool early_start = false;
+  /// Does the matrix products, unless it is empty.
+  tenure::Owned<Blas> blas{};
+};
 
 /// A transformer decoder on a GPU, which picks the likeliest token at each step.
 class Decoder {
  public:
   /// The first token is 0.
-  Decoder(const tenure::Stream& stream, const Shape& shape, const HostWeights& weights);
+  Decoder(const tenure::Stream& stream, Model model, const DecoderOptions& options = {});
 
   /// Queues the work that turns the token at `position` into the next. It is plain stream code.
   void step(int position) const;
@@ -28,20 +45,19 @@ class Decoder {
 
  private:
   using Buffer = tenure::Buffer;
-  using Affine = Weights<Buffer>::Affine;
 
-  [[nodiscard]] Buffer floats(std::size_t count) const;
-  [[nodiscard]] Buffer normalise(const Affine& weights, const Buffer& x) const;
-  /// `residual` may be empty.
-  [[nodiscard]] Buffer linear(const Affine& weights, const Buffer& x,
-                              const Buffer& residual = {}) const;
-  [[nodiscard]] Buffer attend(std::size_t layer, const Buffer& qkv, int position) const;
+  [[nodiscard]] Buffer halves(std::size_t count) const;
+  [[nodiscard]] Buffer normalise(const Buffer& gain, const Buffer& x) const;
+  [[nodiscard]] Buffer project(const Buffer& matrix, const Buffer& x) const;
+  void project(const Buffer& out, const Buffer& matrix, const Buffer& x) const;
+  [[nodiscard]] Buffer attend(std::size_t layer, const Buffer& x, int position) const;
+  [[nodiscard]] Buffer feed_forward(const Model::Layer& layer, const Buffer& x) const;
   void pick_token(int position) const;
 
   tenure::Stream stream_;
-  Shape shape_;
-  tenure::Kernel embed_, normalise_, linear_, gelu_, remember_, score_, attend_, pick_;
-  Weights<Buffer> weights_;
+  Model model_;
+  tenure::Owned<Blas> blas_;
+  tenure::Kernel embed_, normalise_, project_, rotate_, attend_, accumulate_, swiglu_, pick_;
   /// By layer. Each step adds a row.
   std::vector<Buffer> keys_, values_;
   Buffer tokens_;

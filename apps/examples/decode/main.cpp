@@ -1,5 +1,6 @@
-/// decode [--small]: generates tokens with a decoder of GPT-2's shape and random weights. The one
-/// step of decoder.cpp runs plainly, in a batch and as a frozen graph.
+/// decode [--small]: generates tokens with a float16 decoder of Llama's shape and random weights.
+/// The one step of decoder.cpp runs plainly, as frozen graphs and in each kind of batch: first with
+/// its own kernels, and then with cuBLAS for the matrix products.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -11,9 +12,9 @@
 #include <string_view>
 #include <vector>
 
-#include "apps/examples/decode/reference.hpp"
-// Last, since it imports.
+// Last, since they import.
 #include "apps/examples/decode/decoder.hpp"
+#include "apps/examples/decode/reference.hpp"
 
 namespace {
 
@@ -26,29 +27,6 @@ void require(bool condition, const char* what) {
   if (!condition) throw std::runtime_error(what);
 }
 
-void check_against_cpu(const Decoder& decoder, const decode::Shape& shape,
-                       const decode::HostWeights& weights) {
-  std::vector<std::vector<float>> logits;
-  for (int position = 0; position < checked_steps; ++position) {
-    decoder.step(position);
-    logits.push_back(decoder.logits());
-  }
-  const std::vector<int> tokens = decoder.tokens(checked_steps + 1);
-  const auto expected = reference_logits(shape, weights, std::span(tokens).first(checked_steps));
-  double worst = 0;
-  for (int position = 0; position < checked_steps; ++position) {
-    const std::vector<float>& found = logits[position];
-    for (std::size_t word = 0; word < found.size(); ++word) {
-      const double error = std::abs(found[word] - expected[position][word]);
-      require(error < 1e-3, "a logit is not that of the CPU");
-      worst = std::max(worst, error);
-    }
-    require(tokens[position + 1] == std::ranges::max_element(found) - found.begin(),
-            "a token is not the likeliest");
-  }
-  std::printf("%d steps agree with the CPU, to %.1e\n", checked_steps, worst);
-}
-
 struct Result {
   std::vector<int> tokens;
   std::vector<float> last_logits;
@@ -56,47 +34,105 @@ struct Result {
   bool operator==(const Result&) const = default;
 };
 
-/// Waits after each step, as a program that shows each token must. The first pass warms up.
-Result generate(const char* name, const tenure::Stream& stream, const Decoder& decoder, int length,
-                const std::function<void(int)>& step) {
-  std::chrono::duration<double> took{};
-  for (int pass = 0; pass < 2; ++pass) {
-    decoder.reset();
-    const auto start = std::chrono::steady_clock::now();
-    for (int position = 0; position < length; ++position) {
-      step(position);
-      stream.synchronize();
+/// Generates one sequence in several ways, which must all give the bits of the first.
+class Comparison {
+ public:
+  Comparison(const tenure::Stream& stream, const decode::Model& model, int length)
+      : stream_(stream), model_(model), length_(length) {}
+
+  void check_against_cpu(const Decoder& decoder) const {
+    std::vector<std::vector<float>> logits;
+    for (int position = 0; position < checked_steps; ++position) {
+      decoder.step(position);
+      logits.push_back(decoder.logits());
     }
-    took = std::chrono::steady_clock::now() - start;
+    const std::vector<int> tokens = decoder.tokens(checked_steps + 1);
+    const auto expected = reference_logits(stream_, model_, std::span(tokens).first(checked_steps));
+    double worst = 0;
+    for (int position = 0; position < checked_steps; ++position) {
+      const std::vector<float>& found = logits[position];
+      for (std::size_t word = 0; word < found.size(); ++word) {
+        const double error = std::abs(found[word] - expected[position][word]);
+        require(error < 0.05, "a logit is not that of the CPU");
+        worst = std::max(worst, error);
+      }
+      require(tokens[position + 1] == std::ranges::max_element(found) - found.begin(),
+              "a token is not the likeliest");
+    }
+    std::printf("  %d steps agree with the CPU, to %.1e\n", checked_steps, worst);
   }
-  std::printf("%-16s %7.0f tokens a second\n", name, length / took.count());
-  return {decoder.tokens(length + 1), decoder.logits()};
-}
+
+  void plainly(const Decoder& decoder) {
+    plain_ = generate("plainly", decoder, [&](int position) { decoder.step(position); });
+  }
+
+  /// A graph cannot follow a changing position, so each position has its own, made beforehand.
+  void as_frozen_graphs(const Decoder& decoder) const {
+    std::vector<tenure::Executable> graphs;
+    for (int position = 0; position < length_; ++position) {
+      graphs.push_back(capture(stream_, [&] { decoder.step(position); }).instantiate());
+    }
+    const auto replay = [&](int position) { stream_.launch(graphs[position]); };
+    require(generate("as frozen graphs", decoder, replay) == plain_, "the graphs give other bits");
+  }
+
+  void in_batches(const char* name, const Decoder& decoder, tenure::BatchOptions options = {}) const {
+    const auto step = [&](int position) {
+      tenure::batch(stream_, [&] { decoder.step(position); }, options);
+    };
+    require(generate(name, decoder, step) == plain_, "the batches give other bits");
+  }
+
+ private:
+  /// Waits after each step, as a program that shows each token must. The first pass warms up.
+  Result generate(const char* name, const Decoder& decoder,
+                  const std::function<void(int)>& step) const {
+    std::chrono::duration<double> took{};
+    for (int pass = 0; pass < 2; ++pass) {
+      decoder.reset();
+      const auto start = std::chrono::steady_clock::now();
+      for (int position = 0; position < length_; ++position) {
+        step(position);
+        stream_.synchronize();
+      }
+      took = std::chrono::steady_clock::now() - start;
+    }
+    std::printf("  %-38s %7.0f tokens a second\n", name, length_ / took.count());
+    return {decoder.tokens(length_ + 1), decoder.logits()};
+  }
+
+  const tenure::Stream& stream_;
+  const decode::Model& model_;
+  int length_;
+  Result plain_;
+};
 
 void run(const decode::Shape& shape, int length) {
-  const tenure::Stream stream = tenure::Device::cuda(0).create_stream();
-  const decode::HostWeights weights = random_weights(shape, 1);
-  const Decoder decoder(stream, shape, weights);
-  check_against_cpu(decoder, shape, weights);
+  const tenure::Device gpu = tenure::Device::cuda(0);
+  const tenure::Stream stream = gpu.create_stream();
+  const decode::Model model = random_model(stream, shape);
+  Comparison comparison(stream, model, length);
+  const auto compare = [&](const char* title, const tenure::Owned<decode::Blas>& blas) {
+    std::puts(title);
+    const Decoder decoder(stream, model, {.blas = blas});
+    const Decoder early(stream, model, {.early_start = true, .blas = blas});
+    comparison.check_against_cpu(decoder);
+    comparison.plainly(decoder);
+    comparison.as_frozen_graphs(decoder);
+    comparison.in_batches("in a batch", decoder);
+    comparison.in_batches("in a batch, with early_start", early);
+    comparison.in_batches("in a parallel batch", decoder, {.parallel = true});
+    comparison.in_batches("in a parallel batch, with early_start", early, {.parallel = true});
+  };
 
-  const Result plain =
-      generate("plainly", stream, decoder, length, [&](int position) { decoder.step(position); });
-
-  const Result batched = generate("in a batch", stream, decoder, length, [&](int position) {
-    tenure::batch(stream, [&] { decoder.step(position); });
-  });
-
-  // A graph cannot follow a changing position, so each position has its own, made beforehand.
-  std::vector<tenure::Executable> graphs;
-  for (int position = 0; position < length; ++position) {
-    graphs.push_back(capture(stream, [&] { decoder.step(position); }).instantiate());
+  compare("with its own kernels", {});
+  if (const Cublas cublas; cublas && cublas.can_start()) {
+    compare("with cuBLAS", decode::create_blas(cublas, gpu, std::size_t{32} << 20U));
+  } else {
+    std::puts("with cuBLAS: skipped, since it is missing or cannot start");
   }
-  const Result frozen = generate("as frozen graphs", stream, decoder, length,
-                                 [&](int position) { stream.launch(graphs[position]); });
-
-  require(batched == plain && frozen == plain, "the three runs differ");
   const tenure::BatchStatistics statistics = stream.batch_statistics();
-  std::printf("all three agree; the batches replayed %zu commands, patched %zu and launched %zu\n",
+  std::printf("all agree; the batches replayed %zu commands, patched %zu and launched %zu\n",
               statistics.replayed, statistics.patched, statistics.direct);
 }
 
@@ -113,7 +149,7 @@ int main(int argc, char** argv) try {
     return skipped;
   }
   if (small) {
-    run({.layers = 3, .heads = 2, .width = 16, .vocabulary = 300, .context = 8}, 5);
+    run({.layers = 3, .heads = 2, .width = 16, .hidden = 24, .vocabulary = 300, .context = 8}, 4);
   } else {
     run({}, 128);
   }

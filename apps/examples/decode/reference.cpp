@@ -1,87 +1,106 @@
-#include "apps/examples/decode/reference.hpp"
-
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <cstddef>
 #include <functional>
-#include <numbers>
 #include <numeric>
+#include <span>
+#include <vector>
+
+#include "apps/examples/decode/reference.hpp"
 
 namespace decode {
 namespace {
 
 using Vector = std::vector<double>;
+/// A vector for each position.
+using Sequence = std::vector<Vector>;
+using Weights = std::vector<float>;
 
-Vector multiply(const std::vector<float>& matrix, const Vector& x) {
-  Vector out(matrix.size() / x.size());
-  for (std::size_t row = 0; row < out.size(); ++row) {
-    out[row] = std::inner_product(x.begin(), x.end(), &matrix[row * x.size()], 0.0);
-  }
-  return out;
-}
-
-template <class Other>
-Vector plus(Vector x, const Other& other) {
-  std::ranges::transform(x, other, x.begin(), std::plus());
-  return x;
-}
-
-Vector linear(const HostWeights::Affine& weights, const Vector& x) {
-  return plus(multiply(weights.scale, x), weights.bias);
-}
-
-Vector normalise(const HostWeights::Affine& weights, Vector x) {
-  const auto size = static_cast<double>(x.size());
-  const double mean = std::reduce(x.begin(), x.end()) / size;
-  for (double& element : x) element -= mean;
-  const double spread =
-      std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / size + 1e-5);
-  for (std::size_t i = 0; i < x.size(); ++i) x[i] = x[i] / spread * weights.scale[i];
-  return plus(x, weights.bias);
-}
-
-/// `history` has each position's query, key and value, and the last is the one that asks.
-Vector attend(const Shape& shape, const std::vector<Vector>& history) {
-  const std::size_t width = shape.width;
-  const std::size_t size = width / shape.heads;
-  Vector out(width);
-  for (std::size_t first = 0; first < width; first += size) {
-    const double* query = &history.back()[first];
-    double total = 0;
-    for (const Vector& qkv : history) {
-      const double score = std::inner_product(query, query + size, &qkv[width + first], 0.0);
-      const double weight = std::exp(score / std::sqrt(size));
-      total += weight;
-      for (std::size_t i = first; i < first + size; ++i) out[i] += weight * qkv[2 * width + i];
+Sequence project(const Weights& matrix, Sequence all) {
+  for (Vector& x : all) {
+    Vector out(matrix.size() / x.size());
+    for (std::size_t row = 0; row < out.size(); ++row) {
+      out[row] = std::inner_product(x.begin(), x.end(), &matrix[row * x.size()], 0.0);
     }
-    for (std::size_t i = first; i < first + size; ++i) out[i] /= total;
+    x = out;
   }
-  return out;
+  return all;
+}
+
+template <class Combine>
+Sequence combine(Sequence all, const Sequence& others, Combine each) {
+  for (std::size_t at = 0; at < all.size(); ++at) {
+    std::ranges::transform(all[at], others[at], all[at].begin(), each);
+  }
+  return all;
+}
+
+Sequence normalise(const Weights& gain, Sequence all) {
+  for (Vector& x : all) {
+    const double squares = std::inner_product(x.begin(), x.end(), x.begin(), 0.0);
+    const double spread = std::sqrt(squares / static_cast<double>(x.size()) + 1e-5);
+    for (std::size_t i = 0; i < x.size(); ++i) x[i] *= gain[i] / spread;
+  }
+  return all;
+}
+
+Sequence rotate(Sequence all, std::size_t head_size) {
+  for (std::size_t at = 0; at < all.size(); ++at) {
+    for (std::size_t i = 0; i < all[at].size(); i += 2) {
+      const double exponent = static_cast<double>(i % head_size) / static_cast<double>(head_size);
+      const std::complex turned = std::complex(all[at][i], all[at][i + 1]) *
+                                  std::polar(1.0, static_cast<double>(at) / std::pow(1e4, exponent));
+      all[at][i] = turned.real();
+      all[at][i + 1] = turned.imag();
+    }
+  }
+  return all;
+}
+
+Sequence attend(const Sequence& queries, const Sequence& keys, const Sequence& values,
+                std::size_t head_size) {
+  Sequence all(queries.size(), Vector(queries[0].size()));
+  for (std::size_t at = 0; at < all.size(); ++at) {
+    for (std::size_t first = 0; first < all[at].size(); first += head_size) {
+      const double* query = &queries[at][first];
+      const std::span mean(&all[at][first], head_size);
+      double total = 0;
+      for (std::size_t earlier = 0; earlier <= at; ++earlier) {
+        const double score = std::inner_product(query, query + head_size, &keys[earlier][first], 0.0);
+        const double weight = std::exp(score / std::sqrt(head_size));
+        total += weight;
+        for (std::size_t i = 0; i < head_size; ++i) mean[i] += weight * values[earlier][first + i];
+      }
+      for (double& each : mean) each /= total;
+    }
+  }
+  return all;
 }
 
 }  // namespace
 
-std::vector<Vector> reference_logits(const Shape& shape, const HostWeights& weights,
-                                     std::span<const int> tokens) {
-  std::vector<Vector> logits;
-  std::vector<std::vector<Vector>> history(shape.layers);
-  const auto row = [&](const std::vector<float>& table, std::size_t index) {
-    return std::span(table).subspan(index * shape.width, shape.width);
-  };
-  for (const int token : tokens) {
-    Vector x = plus(plus(Vector(shape.width), row(weights.words, token)),
-                    row(weights.places, logits.size()));
-    for (int index = 0; index < shape.layers; ++index) {
-      const HostWeights::Layer& layer = weights.layers[index];
-      history[index].push_back(linear(layer.qkv, normalise(layer.first_norm, x)));
-      x = plus(x, linear(layer.projection, attend(shape, history[index])));
-      Vector hidden = linear(layer.up, normalise(layer.second_norm, x));
-      for (double& each : hidden) each *= 0.5 * (1 + std::erf(each / std::numbers::sqrt2));
-      x = plus(x, linear(layer.down, hidden));
-    }
-    logits.push_back(multiply(weights.words, normalise(weights.last_norm, x)));
+Sequence reference_logits(const tenure::Stream& stream, const Model& model,
+                          std::span<const int> tokens) {
+  const auto host = [&](const tenure::Buffer& weights) { return download_halves(stream, weights); };
+  const std::size_t width = model.shape.width;
+  const std::size_t head_size = width / model.shape.heads;
+  const Weights words = host(model.words);
+  Sequence x;
+  for (const int token : tokens) x.emplace_back(&words[token * width], &words[token * width] + width);
+  for (const Model::Layer& layer : model.layers) {
+    Sequence input = normalise(host(layer.first_gain), x);
+    const Sequence mean = attend(rotate(project(host(layer.query), input), head_size),
+                                 rotate(project(host(layer.key), input), head_size),
+                                 project(host(layer.value), input), head_size);
+    x = combine(x, project(host(layer.output), mean), std::plus());
+    input = normalise(host(layer.second_gain), x);
+    const Sequence hidden =
+        combine(project(host(layer.gate), input), project(host(layer.up), input),
+                [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
+    x = combine(x, project(host(layer.down), hidden), std::plus());
   }
-  return logits;
+  return project(words, normalise(host(model.last_gain), x));
 }
 
 }  // namespace decode

@@ -1,14 +1,16 @@
+/// Include it last: it imports.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "apps/examples/decode/weights.hpp"
+#include "apps/examples/decode/model.hpp"
 
 namespace decode {
 
-/// The logits that follow each of `tokens`, worked out on the CPU in double precision.
-std::vector<std::vector<double>> reference_logits(const Shape& shape, const HostWeights& weights,
+/// The logits that follow each of `tokens`, worked out on the CPU in double precision. `stream`
+/// downloads the weights.
+std::vector<std::vector<double>> reference_logits(const tenure::Stream& stream, const Model& model,
                                                   std::span<const int> tokens);
 
 }  // namespace decode

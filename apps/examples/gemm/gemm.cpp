@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "apps/examples/gemm/cublas.hpp"
+#include "apps/examples/cublas.hpp"
 
 import tenure;
 

@@ -54,7 +54,7 @@ double sum(const cu::Stream& stream, const cu::Tensor& values) {
   cu::ThrustAllocator allocator(stream);
   const float* first = values.native<float*>();
   double total = 0;
-  stream.lend({cu::reads(values)}, [&](void* native) {
+  stream.lend_briefly({cu::reads(values)}, [&](void* native) {
     total = thrust::reduce(thrust::cuda::par(allocator).on(cudaStream_t(native)), first,
                            first + values.size(), 0.0);
   });

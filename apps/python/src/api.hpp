@@ -13,6 +13,7 @@ namespace tenure::python {
 
 void bind_lifetime(nb::module_& module);
 void bind_batch(nb::module_& module);
+void bind_invoke(nb::module_& module);
 void bind_wait(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_library(nb::module_& module);

@@ -132,6 +132,10 @@ const Parameter* parameter_for(const Kernel& kernel, std::size_t index);
 bool is_plain_number(nb::handle value);
 /// Empty unless `object` is the result of `reads` or `writes`.
 Handle retained_with_mode(nb::handle object, Operands& operands);
+/// What `reads` or `writes` has wrapped, with its mode. Any other object is itself.
+std::pair<nb::handle, tenure::detail::Mode> without_mode(nb::handle object);
+/// Whether the object is any library's tensor.
+bool is_tensor(nb::handle value);
 /// Tells autograd that `object`, which is any library's tensor, has been written.
 void note_write(nb::handle object);
 

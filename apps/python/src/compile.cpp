@@ -87,7 +87,7 @@ Compiled compile_source(nb::handle source, nb::handle target,
                         nb::handle include_paths, const std::map<std::string, std::string>& headers,
                         std::string standard, bool precompile_headers, bool debug, bool line_info,
                         std::optional<bool> optimize, bool fast_math, bool fma, int max_registers,
-                        Words flags, bool cache) {
+                        bool early_start, Words flags, bool cache) {
   CompileOptions options{.target = to_target(target),
                          .format = to_format(format),
                          .relocatable = relocatable,
@@ -101,6 +101,7 @@ Compiled compile_source(nb::handle source, nb::handle target,
                          .fast_math = fast_math,
                          .fma = fma,
                          .max_registers = max_registers,
+                         .early_start = early_start,
                          .flags = std::move(flags),
                          .cache = cache};
   for (const nb::handle path : items_of(include_paths, "compile: include_paths")) {
@@ -277,7 +278,7 @@ void bind_compile(nb::module_& module) {
       "names"_a = nb::tuple(), "defines"_a = nb::tuple(), "include_paths"_a = nb::tuple(),
       "headers"_a = nb::dict(), "standard"_a = "", "precompile_headers"_a = false,
       "debug"_a = false, "line_info"_a = false, "optimize"_a = nb::none(), "fast_math"_a = false,
-      "fma"_a = true, "max_registers"_a = 0, "flags"_a = nb::tuple(), "cache"_a = true,
+      "fma"_a = true, "max_registers"_a = 0, "early_start"_a = false, "flags"_a = nb::tuple(), "cache"_a = true,
       "Compiles CUDA C++, NVVM IR or PTX to a cubin, PTX or LTO-IR.\n\n"
       "source: text or bytes in `language` ('cuda', 'nvvm' or 'ptx'), or a pathlib.Path.\n"
       "target: a Device or torch.device, a name such as 'sm_90', or a pair of both.\n"
@@ -286,6 +287,7 @@ void bind_compile(nb::module_& module) {
       "names: templates to instantiate and C++ names to look up, such as 'reduce<256>'.\n"
       "defines: a dict, or a list of 'NAME' and 'NAME=value'.\n"
       "headers: the text of headers that are not on disk, by name.\n"
+      "early_start: lets each kernel start while the one before it is ending.\n"
       "flags: passed to the compiler as they are.\n\n"
       "Raises CompileError for bad source, and UsageError for an option that has no effect.");
   module.def("link", link_code, "inputs"_a, "target"_a, nb::kw_only(), "format"_a = "cubin",

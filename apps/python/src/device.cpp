@@ -105,7 +105,7 @@ class ForeignWork {
   /// Also after an exception, since some of the work may have been queued.
   void exit() {
     if (!held_) throw UsageError("enqueue: this block has not begun");
-    pause_.reset();
+    const auto pause = std::move(pause_);
     (void)mark(std::exchange(held_, {}));
   }
 

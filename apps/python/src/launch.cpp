@@ -24,13 +24,19 @@ struct Passed {
 nb::handle kernel_type;
 nb::handle passed_type;
 
+}  // namespace
+
 bool is_tensor(nb::handle value) {
   if (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr())) return false;
   const detail::Producer producer = detail::producer_of(value.ptr());
   return producer.table != nullptr || producer.has_method;
 }
 
-}  // namespace
+std::pair<nb::handle, tenure::detail::Mode> without_mode(nb::handle object) {
+  const Passed* passed = object.type().is(passed_type) ? nb::inst_ptr<Passed>(object) : nullptr;
+  if (passed == nullptr || !passed->is_mark()) return {object, tenure::detail::Mode::unknown};
+  return {passed->tensor, passed->mode()};
+}
 
 void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
                   Operands& operands) {

@@ -109,6 +109,7 @@ NB_MODULE(_tenure, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_compile(module);
   bind_library(module);
   bind_graph(module);
+  bind_invoke(module);
   bind_inspection(module);
   bind_communication(module);
 }

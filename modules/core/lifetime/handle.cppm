@@ -216,13 +216,17 @@ class Owned : public Handle {
       : Handle(std::move(owner)),
         value_(&static_cast<detail::Value<T, Action>*>(Handle::owner())->value()) {}
 
+  /// The caller may change the value, so batches capture their calls that take it again.
   T& operator*() const {
-    (void)checked("read an owned value");
+    detail::forget_version(checked("read an owned value"));
     return *value_;
   }
   T* operator->() const { return &**this; }
 
  private:
+  /// For a caller that will not change the value. The handle must not be empty.
+  friend T* address_of_value(const Owned& owned) noexcept { return owned.value_; }
+
   T* value_ = nullptr;
 };
 

@@ -1,7 +1,9 @@
 /// Kinds, owners, handles and groups.
 module;
+#include <atomic>
 #include <cassert>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -206,5 +208,13 @@ class Members final : public Owner {
 }  // namespace
 
 Group::Group(std::vector<Handle> members) : Handle(make_owner<Members>(std::move(members))) {}
+
+std::uint64_t detail::version_of(Owner& owner) noexcept {
+  static std::atomic<std::uint64_t> last{0};
+  std::uint64_t version = owner.version_;
+  if (version != 0) return version;
+  const std::uint64_t fresh = ++last;
+  return owner.version_.compare_exchange_strong(version, fresh) ? fresh : version;
+}
 
 }  // namespace tenure

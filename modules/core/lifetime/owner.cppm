@@ -203,6 +203,12 @@ export inline void observe(Owner& owner) noexcept;
 /// A word in which one observer keeps its own record of the owner, to find it without a lock.
 export inline std::atomic<void*>& record_of(Owner& owner) noexcept;
 
+/// Names the owner in its present state, for a cache that must keep nothing alive. No other owner
+/// or state ever has the same number.
+export [[nodiscard]] std::uint64_t version_of(Owner& owner) noexcept;
+/// Says that the owner's state may have changed, so that it needs a new version.
+export inline void forget_version(Owner& owner) noexcept;
+
 /// The last step of `make_owner`: notes the owner's edges, and tells the observers.
 void introduce(Owner& owner) noexcept;
 
@@ -345,6 +351,8 @@ export class Owner {
   friend detail::Holdings detail::holdings_of(const Owner& owner) noexcept;
   friend void detail::observe(Owner& owner) noexcept;
   friend std::atomic<void*>& detail::record_of(Owner& owner) noexcept;
+  friend std::uint64_t detail::version_of(Owner& owner) noexcept;
+  friend void detail::forget_version(Owner& owner) noexcept;
   friend void detail::introduce(Owner& owner) noexcept;
   friend void detail::for_each_edge(Owner& owner, const Visitor& visit);
   friend void detail::add_kept_edge(Owner& dependent, const Handle& owner);
@@ -402,6 +410,8 @@ export class Owner {
   /// The next in the dropping thread's list of deferred drops.
   Owner* next_dropped_ = nullptr;
   std::atomic<void*> record_{nullptr};
+  /// Zero until `version_of` is asked.
+  std::atomic<std::uint64_t> version_{0};
 
   std::atomic<NewMemory> new_memory_{NewMemory::own};
   std::atomic<bool> observed_{false};
@@ -426,5 +436,8 @@ inline detail::Holdings detail::holdings_of(const Owner& owner) noexcept {
 }
 inline void detail::observe(Owner& owner) noexcept { publish(owner.observed_, true); }
 inline std::atomic<void*>& detail::record_of(Owner& owner) noexcept { return owner.record_; }
+inline void detail::forget_version(Owner& owner) noexcept {
+  if (owner.version_ != 0) owner.version_ = 0;
+}
 
 }  // namespace tenure

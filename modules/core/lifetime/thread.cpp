@@ -55,6 +55,13 @@ void detail::require_free_thread(const char* operation) {
   if (thread_state.enqueuing) refuse(operation, "another enqueue; do it before or after");
 }
 
+detail::EnqueueScope::EnqueueScope() {
+  require_free_thread("enqueue");
+  thread_state.enqueuing = true;
+}
+
+detail::EnqueueScope::~EnqueueScope() { thread_state.enqueuing = false; }
+
 CallbackScope::CallbackScope() noexcept { ++thread_state.callbacks; }
 CallbackScope::~CallbackScope() { --thread_state.callbacks; }
 

@@ -18,7 +18,7 @@ struct ThreadState {
   /// While this count is positive, owners that lose their last handle are only put on `dropped`.
   int deferrals = 0;
   Owner* dropped = nullptr;
-  /// Whether the thread holds a timeline's lock for a `Work`.
+  /// Whether the thread holds a timeline's lock for a `Work`, or is in an `EnqueueScope`.
   bool enqueuing = false;
   /// Whether the thread is settling owners, which it does at the end of its outermost deferral.
   bool settling = false;
@@ -71,6 +71,21 @@ export class DeferralScope {
  private:
   detail::ThreadState& thread_;
 };
+
+namespace detail {
+/// Gives user code that runs outside a `Work` the limits that it would have inside one: it can
+/// neither enqueue nor wait, and what it drops is released afterwards.
+export class EnqueueScope {
+ public:
+  EnqueueScope();
+  EnqueueScope(const EnqueueScope&) = delete;
+  EnqueueScope& operator=(const EnqueueScope&) = delete;
+  ~EnqueueScope();
+
+ private:
+  DeferralScope deferral_;
+};
+}  // namespace detail
 
 /// Marks this thread as inside a driver's callback, where no driver may be called. A drop is handed
 /// to the collector, and an enqueue or a wait is refused.

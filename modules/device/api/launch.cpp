@@ -168,7 +168,7 @@ class Bindings {
     numbers_.resize(values.size(), default_init);
     check_argument(kernel, index, argument, numbers_[index]);
     if (argument.value == &numbers_[index]) values[index] = &numbers_[index];
-    for_each_access(kernel, index, argument, [&](const Access& each) { accesses.push_back(each); });
+    for_each_access(kernel.description().parameter(index), index, argument, [&](const Access& each) { accesses.push_back(each); });
   }
 
   /// Room for converted numbers. Empty while every argument is a usual one.
@@ -233,7 +233,7 @@ void launch(Sink& sink, const tenure::Kernel& kernel, const LaunchOptions& optio
   if (options.retain) bound.accesses.push_back({options.retain.owner()});
   const std::span<Access> accesses(bound.accesses.data(), bound.accesses.size());
   if (is_empty(options.grid)) return launch_nothing(sink, accesses);
-  sink.submit({Launch{&code, &options, bound.values.data()}, accesses});
+  sink.submit({Launch{&code, &options, bound.values.data(), arguments}, accesses});
 }
 
 }  // namespace tenure::backend

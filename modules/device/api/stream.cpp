@@ -38,6 +38,7 @@ void backend::call(Sink& sink, std::function<void()> function, const Handle& ret
   if (!function) throw UsageError("host call: the function is empty");
   const Ref<HostCall> call = HostCall::create(sink, std::move(function));
   const std::array accesses{untouched(*call), Access{retain.owner()}};
+  forget_versions(std::span(accesses).subspan(1, retain ? 1 : 0));
   sink.submit({Call{call.get()}, std::span(accesses).first(retain ? 2 : 1)});
 }
 
@@ -100,6 +101,7 @@ void Stream::enqueue_foreign(std::span<const Handle> uses, backend::Foreign work
   for (const Handle& handle : uses) {
     handle ? accesses.push_back({handle.owner()}) : detail::report_empty_handle("enqueue");
   }
+  backend::forget_versions({accesses.data(), accesses.size()});
   sink().submit({work, {accesses.data(), accesses.size()}});
 }
 
@@ -145,7 +147,7 @@ Batch::Batch(const Stream& stream, BatchOptions options)
     : stream_(Ref<backend::Stream>::share(backend::Handles::get(stream, "begin a batch"))),
       options_(options) {
   require_outside_callback("begin a batch");
-  joined_ = stream_->batcher().open(options.exclusive);
+  joined_ = stream_->batcher().open(options);
 }
 
 Batch::~Batch() {
@@ -160,7 +162,7 @@ void Batch::end() {
   if (!stream_) throw UsageError("end a batch: it has already ended");
   const Ref<backend::Stream> stream = std::exchange(stream_, {});
   const detail::Traced range = std::move(range_);
-  if (joined_) stream->batcher().close(options_.exclusive);
+  if (joined_) stream->batcher().close(options_);
 }
 
 BatchStatistics Stream::batch_statistics() const {

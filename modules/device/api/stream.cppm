@@ -13,6 +13,7 @@ export module tenure.device:stream;
 import tenure.inspection;
 import tenure.tensor;
 import :arguments;
+import :backend.batcher;
 import :backend.device;
 import :backend.stream;
 import :buffer;
@@ -144,15 +145,7 @@ class Stream : public Handle, public Vocabulary<Stream> {
   void enqueue_foreign(std::span<const Handle> uses, backend::Foreign work) const;
 };
 
-struct BatchOptions {
-  /// A promise that nothing but Tenure enqueues on the stream, or captures it, during the batch,
-  /// and that nothing relies on its implicit order with the legacy default stream.
-  /// Without it, a stream that others can see runs its commands directly.
-  bool exclusive = false;
-};
-
-/// While a batch lasts, this thread's launches, copies and fills on a stream go to the driver in
-/// runs. A run that has been seen before is replayed as a graph, with only its differences patched
+/// While a batch lasts, this thread's launches, copies, fills and `invoke` calls on a stream go to the driver in runs. A run that has been seen before is replayed as a graph, with only its differences patched
 /// in. That changes when work starts, never its results or order. Batches nest.
 ///
 ///     Batch scope(stream);
@@ -176,7 +169,7 @@ class Batch {
  private:
   Ref<backend::Stream> stream_;
   BatchOptions options_;
-  /// False if the stream has no batches, or is in another thread's.
+  /// False if the stream is in another thread's batch.
   bool joined_ = false;
   detail::Traced range_{"batch"};
 };

@@ -17,6 +17,7 @@ import :buffer;
 import :code;
 import :command;
 import :device;
+import :invoke;
 import :kernel;
 
 export namespace tenure {
@@ -85,6 +86,34 @@ class Vocabulary {
 
   auto launch(const Kernel& kernel, const LaunchOptions& options, const Arguments& list) const {
     return launch_bound(kernel, options, list.bound());
+  }
+
+  /// Queues another library's work, as if it were a kernel. `function` is a function, or a lambda
+  /// that captures nothing. Its first parameter is the native stream. The others take what a
+  /// kernel's do, or an `Owned` handle of the library's, which the call counts as writing.
+  ///
+  ///     stream.invoke([](cudaStream_t queue, cublasHandle_t blas, const float* x, float* y, int n) {
+  ///       cublasSetStream(blas, queue);
+  ///       cublasScopy(blas, n, x, 1, y, 1);
+  ///     }, blas, x, y, n);
+  ///
+  /// The function must only queue work on that stream, and the work must depend only on the
+  /// arguments. A batch captures the work, and may then skip a call or repeat one.
+  template <class Function, class... Values>
+  auto invoke(const Function& function, const Values&... values) const {
+    static_assert(requires { +function; },
+                  "tenure: invoke takes a function, or a lambda that captures nothing and has no "
+                  "auto parameter; pass what the lambda needs as arguments");
+    const auto submit_bound = [this](const backend::Callable& callable, const auto& arguments) {
+      return invoke_bound(callable, arguments);
+    };
+    return detail::bind_call(submit_bound, +function, values...);
+  }
+
+  /// `invoke`, for a binding to another language.
+  auto invoke_bound(const backend::Callable& function,
+                    std::span<const backend::Argument> arguments) const {
+    return submit([&](backend::Sink& sink) { backend::invoke(sink, function, arguments); });
   }
 
   /// Each side is a `Buffer` or a `Tensor`. Two tensors must have the same dtype and shape;

@@ -3,6 +3,8 @@ module;
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <thread>
@@ -10,8 +12,12 @@ module;
 #include <utility>
 #include <vector>
 
+#include "modules/device/backend/run_cutter.hpp"
+#include "modules/device/order/run_dependencies.hpp"
 #include "modules/support/per_process.hpp"
 module tenure.device;
+
+import :ordering;
 
 namespace tenure::backend {
 namespace {
@@ -33,6 +39,28 @@ Ref<BatchRecorder> create_recorder(Device& device) try {
   return {};
 }
 
+/// Stands for the command's kernel, function or type. Zero if the command cannot join a run.
+std::uintptr_t name_of(const Command& command) noexcept {
+  if (const auto* launch = command.as<Launch>())
+    return reinterpret_cast<std::uintptr_t>(launch->kernel->description().function);
+  if (const auto* work = command.as<Foreign>())
+    return work->invocation != nullptr && work->invocation->captured ? work->invocation->function : 0;
+  // No node can copy between two GPUs that cannot reach each other.
+  if (const auto* copy = command.as<Copy>()) return copy->to_device == nullptr ? 1 : 0;
+  return command.as<Fill>() != nullptr ? 2 : 0;
+}
+
+void add_to(BatchStatistics& sum, const BatchStatistics& more) noexcept {
+  sum.replayed += more.replayed;
+  sum.patched += more.patched;
+  sum.direct += more.direct;
+  sum.built += more.built;
+  sum.captured += more.captured;
+  sum.why_direct.short_run += more.why_direct.short_run;
+  sum.why_direct.new_run += more.why_direct.new_run;
+  sum.why_direct.not_captured += more.why_direct.not_captured;
+}
+
 }  // namespace
 
 void BatchRecorder::list() {
@@ -51,88 +79,164 @@ void BatchRecorder::forget_everywhere(std::uint64_t code) noexcept {
   for (BatchRecorder* recorder : recorders().all) recorder->forget(code);
 }
 
-bool Batcher::open(bool exclusive) {
-  if (!stream_.traits().can_batch) return false;
-  const bool is_first = recorder_ == nullptr;
-  Ref<BatchRecorder> created = is_first ? create_recorder(stream_.device()) : Ref<BatchRecorder>();
-  if (is_first && !created) return false;
+struct Batcher::Plan {
+  static_assert(detail::RunCutter::longest == longest_run);
+
+  detail::RunCutter cutter;
+  order::RunDependencies dependencies;
+  /// The outermost batch whose commands the cutter has seen.
+  std::uint64_t batch = 0;
+};
+
+Batcher::Batcher(Stream& stream) noexcept : stream_(stream) {}
+Batcher::~Batcher() = default;
+
+bool Batcher::open(BatchOptions options) {
+  const bool needs_recorder = recorder_ == nullptr && stream_.traits().can_batch;
+  Ref<BatchRecorder> created =
+      needs_recorder ? create_recorder(stream_.device()) : Ref<BatchRecorder>();
   if (created) stream_.inherit_readiness(*created);
   const std::scoped_lock lock(mutex_);
-  if (!recorder_handle_) {
+  if (created && !recorder_handle_) {
     recorder_ = created.get();
     recorder_handle_ = std::move(created);
   }
   if (depth_ != 0 && thread_ != std::this_thread::get_id()) return false;
   thread_ = std::this_thread::get_id();
   if (depth_++ == 0) ++batches_;
-  if (exclusive) ++exclusive_depth_;
+  if (options.exclusive) ++exclusive_depth_;
+  if (options.parallel) ++parallel_depth_;
   return true;
 }
 
-void Batcher::close(bool exclusive) {
+void Batcher::close(BatchOptions options) {
   {
     const std::scoped_lock lock(mutex_);
-    const bool shared_again = exclusive && --exclusive_depth_ == 0;
+    if (options.parallel) --parallel_depth_;
+    const bool shared_again = options.exclusive && --exclusive_depth_ == 0;
     if (--depth_ != 0 && !shared_again) return;
     if (depth_ == 0) thread_ = std::thread::id();
   }
+  if (recorder_ == nullptr) return;
   // Any enqueue flushes, and queues the frees that were waiting for that.
   (void)Work(stream_, std::span<Owner* const>());
   hold({}, 0);
   throw_any_failure();
 }
 
+bool Batcher::keeps_commands() const noexcept {
+  return thread_ == std::this_thread::get_id() && recorder_ != nullptr && pauses_ == 0 &&
+         (exclusive_depth_ != 0 || !detail::Track::of(stream_).exposed());
+}
+
+CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
+  const auto mark = [&] { stream_.submit({Foreign::mark(), command.accesses}); };
+  const CallOutcome outcome = recorder_.load()->capture(invocation, *command.as<Foreign>(), mark);
+  if (outcome == CallOutcome::captured) count({.captured = 1});
+  if (outcome == CallOutcome::no_work) {
+    count({.direct = 1, .why_direct = {.not_captured = 1}});
+    mark();  // The work may have gone straight to the stream.
+  }
+  return outcome;
+}
+
 bool Batcher::may_take(const Command& command) const noexcept {
   // What only retains needs no place on the queue, so it joins the run from any thread.
-  if (command.as<Nothing>() != nullptr) return true;
-  if (thread_ != std::this_thread::get_id()) return false;
-  // No node can copy between two GPUs that cannot reach each other.
-  if (const auto* copy = command.as<Copy>()) return copy->to_device == nullptr;
-  return command.as<Launch>() != nullptr || command.as<Fill>() != nullptr;
+  return command.as<Nothing>() != nullptr || (name_of(command) != 0 && keeps_commands());
+}
+
+bool Batcher::ends_run(const Command& command) noexcept {
+  return plan_ && command.as<Nothing>() == nullptr && plan_->cutter.cuts_before(name_of(command));
 }
 
 bool Batcher::add(Work& work, const Command& command) {
   assert(holds(detail::Lock::timeline));
   if (command.as<Nothing>() != nullptr) return true;
-  // Asked under the lock, since another thread may close the batch or expose the stream.
-  if (thread_ == std::this_thread::get_id() && pauses_ == 0 &&
-      (exclusive_depth_ != 0 || !detail::Track::of(stream_).exposed())) {
-    Barrier barrier(stream_.needs_barrier_, command);
-    if (recorder_.load()->add(command, barrier.needed())) {
-      barrier.placed();
-      work.add_to(*this);
-      ++run_length_;
-      return true;
-    }
+  // Asked again under the lock, since another thread may close the batch or expose the stream.
+  if (may_take(command) && record(command)) {
+    work.add_to(*this);
+    if (detail::checking && !watching_) start_watching();
+    return true;
   }
-  count({.direct = 1});
+  count_direct(command);
   work.flush();
   return false;
 }
 
+/// False if the command cannot be a node.
+bool Batcher::record(const Command& command) {
+  if (!plan_) plan_ = std::make_unique<Plan>();
+  if (const std::uint64_t batch = batches_; std::exchange(plan_->batch, batch) != batch)
+    plan_->cutter.begin_batch();
+  const std::size_t position = plan_->cutter.length();
+  const bool parallel = parallel_depth_ != 0;
+  const CommandSet after =
+      parallel && !has_hidden_accesses(command)
+          ? plan_->dependencies.add(position, detail::Footprint(command, false).spans())
+          : plan_->dependencies.add_serial(position);
+  // With branches, a programmatic launch could overlap other kernels than the previous one.
+  Barrier barrier(stream_.needs_barrier_, command);
+  if (!recorder_.load()->add(command, after, barrier.needed() || parallel)) {
+    plan_->dependencies.clear();
+    return false;
+  }
+  // A captured call that goes directly is replayed as a graph, and so is a barrier too.
+  barrier.placed();
+  plan_->cutter.add(name_of(command));
+  if (parallel && reusable_through_ == any_tick)
+    reusable_through_ = detail::progress_of(stream_)->submitted();
+  return true;
+}
+
 void Batcher::flush() noexcept {
-  run_length_ = 0;
+  plan_->cutter.end_run();
+  plan_->dependencies.clear();
+  detail::publish(reusable_through_, any_tick);
+  if (watching_) {
+    const Stream::CaptureLock lock = stream_.lock_capture();
+    stop_watching();
+  }
   bool failed = false;
-  count(recorder_.load()->flush(stream_.queue(), batches_, [&](const Command& command) {
+  const auto attempt = [&](const auto& issue) {
     try {
-      stream_.issue(command, {.barrier = failed});
+      issue();
     } catch (...) {
       note_failure();
       // The command that failed may have been the barrier.
       stream_.needs_barrier_ = failed = true;
     }
-  }));
+  };
+  const auto issue = [&](const Command& command) {
+    attempt([&] { stream_.issue_behind_last(command, failed, false); });
+  };
+  const BatchStatistics run = recorder_.load()->flush(stream_.queue(), batches_, std::cref(issue));
+  attempt([&] { stream_.end_overlap(false); });
+
+  const std::scoped_lock lock(mutex_);
+  add_to(statistics_, run);
+  flushed_ = held_.size();
+  held_bytes_ = 0;
 }
 
 void Batcher::count(const BatchStatistics& more) noexcept {
   const std::scoped_lock lock(mutex_);
-  statistics_.replayed += more.replayed;
-  statistics_.patched += more.patched;
-  statistics_.direct += more.direct;
-  statistics_.built += more.built;
-  if (run_length_ != 0) return;
-  flushed_ = held_.size();
-  held_bytes_ = 0;
+  add_to(statistics_, more);
+}
+
+/// Counts a command that does not join the run.
+void Batcher::count_direct(const Command& command) noexcept {
+  const auto* work = command.as<Foreign>();
+  const bool is_counted = work != nullptr ? !work->is_mark() && (pauses_ == 0 || work->invocation != nullptr)
+                                          : command.as<Copy>() != nullptr || name_of(command) != 0;
+  if (!is_counted || thread_ != std::this_thread::get_id()) return;
+  const std::scoped_lock lock(mutex_);
+  DirectCauses& why = statistics_.why_direct;
+  ++statistics_.direct;
+  ++(recorder_ == nullptr                               ? why.batching_off
+     : work != nullptr && work->invocation == nullptr ? why.enqueued
+     : !keeps_commands()                                ? why.exposed_stream
+     : work != nullptr                                  ? why.not_captured
+                                                        : why.unsuitable);
 }
 
 void Batcher::note_failure() noexcept {
@@ -145,6 +249,7 @@ void Batcher::throw_failure() {
 }
 
 void Batcher::throw_any_failure() {
+  if (intrusion_ != Intrusion::none) report_intrusion();
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }

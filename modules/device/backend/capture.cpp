@@ -108,6 +108,7 @@ bool Capture::add(Stream& stream, const Command& command, detail::OrderedCommand
   }
   if (order != nullptr && stream.is_ordered()) wait_for_conflicts(stream, *order);
   record(stream, command);
+  if (log_) stream.end_overlap(true);
   if (order != nullptr) log(stream, *order);
   return true;
 }
@@ -225,6 +226,7 @@ void Capture::close() noexcept {
     if (stream->capture_ != this) continue;
     stream->capture_ = nullptr;
     stream->needs_barrier_in_capture_ = false;
+    stream->last_start_in_capture_ = Start::no_kernel;
   }
   // What was kept for work from before the capture can be fenced again.
   try {

@@ -121,16 +121,47 @@ struct CoreDumpSettings {
   std::optional<unsigned> flags{};
 };
 
-/// What became of the launches, copies and fills that a stream was given in batches.
+struct BatchOptions {
+  /// A promise that nothing but Tenure enqueues on the stream, or captures it, during the batch,
+  /// and that nothing relies on its implicit order with the legacy default stream.
+  /// Without it, a stream that others can see runs its commands directly.
+  bool exclusive = false;
+  /// Commands that do not write each other's memory may run together. It is a promise that no
+  /// kernel follows a pointer that is stored in memory, unless `retain` names the target.
+  bool parallel = false;
+};
+
+/// Why batched commands went to the driver one by one.
+struct DirectCauses {
+  /// Others can see the stream and the batch is not `exclusive`, or the stream was lent just then.
+  std::size_t exposed_stream = 0;
+  /// The command was alone in its run.
+  std::size_t short_run = 0;
+  /// The run had no executable: none like it had been seen, or the cache had no room.
+  std::size_t new_run = 0;
+  /// The work of `enqueue`, `lend` or a collective.
+  std::size_t enqueued = 0;
+  /// A function of `invoke` could not be captured, and so was called on the stream itself.
+  std::size_t not_captured = 0;
+  /// No node can do the command, such as a cooperative launch or a copy of ordinary host memory.
+  std::size_t unsuitable = 0;
+  /// The stream cannot batch, or an environment variable has turned batches off.
+  std::size_t batching_off = 0;
+};
+
+/// What became of the launches, copies, fills and library calls that a stream was given in batches.
 struct BatchStatistics {
   /// Ran from a cached executable, as it was.
   std::size_t replayed = 0;
   /// Ran from a cached executable, once their nodes had been changed.
   std::size_t patched = 0;
-  /// Went to the driver one by one.
+  /// Went to the driver one by one. This is the sum of `why_direct`.
   std::size_t direct = 0;
   /// How many executables have been built.
   std::size_t built = 0;
+  /// How often a function of `invoke` has been called to capture its work.
+  std::size_t captured = 0;
+  DirectCauses why_direct{};
 };
 
 }  // namespace tenure

@@ -54,20 +54,24 @@ void Stream::submit_unordered(const Command& command) {
 }
 
 /// The enqueue protocol. Returns false, with nothing queued, if the stream's capture has just
-/// ended, if the command may make the stream join a capture, or if conflicting work must be waited
-/// for.
+/// ended, if a batch's run has ended before the command, if the command may make the stream join a capture, or if conflicting work must be waited for.
 bool Stream::try_submit(const Command& command, OrderedCommand* order) {
-  const bool batched = batcher_.is_open() && batcher_.may_take(command);
+  const bool in_batch = batcher_.is_open();
+  const bool batched = in_batch && batcher_.may_take(command);
   // Locks the timeline, and makes the stream wait for the producers of what the command uses.
   Work work(*this, command.accesses, batched ? detail::Flush::later : detail::Flush::first);
   if (work.capturing()) return add_to_capture(command, order);
+  if (batched && batcher_.ends_run(command)) {
+    work.flush();  // The next try can then record the fences and frees that waited for the run.
+    return false;
+  }
   if (may_join_capture(command) || (order != nullptr && !order->admit())) return false;
   try {
     if (const auto* replay = command.as<Replay>()) {
       const std::scoped_lock unchanged(*replay->unchanged);
       issue(command, {});
       work.stamp();
-    } else if (!batched || !batcher_.add(work, command)) {
+    } else if (!in_batch || !batcher_.add(work, command)) {
       issue_in(0, command);
     }
   } catch (...) {
@@ -76,18 +80,60 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
     throw;
   }
   work.commit();
-  if (batcher_.run_length_ == Batcher::longest_run) work.flush();
+  if (last_start_ == Start::early && !detail::Track::of(*this).has_pending_batch()) end_overlap(false);
   return true;
 }
 
 /// `capture` is the id of the stream's capture, or zero if the command will run.
 void Stream::issue_in(std::uint64_t capture, const Command& command) {
   Barrier barrier(barrier_flag(capture != 0), command);
-  issue(command, {.barrier = barrier.needed(), .captured = capture != 0});
+  issue_behind_last(command, barrier.needed(), capture != 0);
   barrier.placed();
   if (const auto* record = command.as<Record>()) record->event->capture_id_ = capture;
   // A programmatic launch would make this edge programmatic too, and so overtake the wait.
-  if (capture != 0 && command.as<Wait>() != nullptr) require_barrier(true);
+  if (capture != 0 && command.as<Wait>() != nullptr) join_in_capture();
+}
+
+// Kernels that overlap.
+
+/// Issues the command, and lets its kernels overlap the previous one only where that is safe.
+void Stream::issue_behind_last(const Command& command, bool barrier, bool captured) {
+  std::atomic<Start>& last = captured ? last_start_in_capture_ : last_start_;
+  const Start before = last;
+  IssueOptions options{.barrier = barrier || before == Start::early, .captured = captured};
+  const auto* launch = command.as<Launch>();
+  if (launch == nullptr) {
+    if (command.as<Foreign>() != nullptr) detail::publish(last, Start::programmatic);
+    issue(command, options);
+    // No kernel starts early across a copy or a fill.
+    if (command.as<Copy>() != nullptr || command.as<Fill>() != nullptr)
+      detail::publish(last, Start::no_kernel);
+    return;
+  }
+  const Start start = start_of(*launch);
+  if (start == Start::early) {
+    // Such a kernel waits before it touches memory, so reused memory needs no barrier.
+    options.barrier = true;
+    options.early = may_overlap(before, start) && !launch->options->cooperative && !takes_raw_work();
+  }
+  issue(command, options);
+  detail::publish(last, start);
+}
+
+bool Stream::takes_raw_work() noexcept {
+  return detail::Track::of(*this).exposed() || batcher_.pauses_ != 0;
+}
+
+/// A kernel with `early_start` lets any programmatic launch start at once. Tenure cannot put a
+/// barrier before a raw launch, so where one may come next, the barrier goes in beforehand.
+void Stream::end_overlap(bool captured) {
+  if ((captured ? last_start_in_capture_ : last_start_) == Start::early && takes_raw_work())
+    issue_behind_last({Foreign::mark()}, true, captured);
+}
+
+void Stream::expose_queue() {
+  expose();
+  if (last_start_ == Start::early || last_start_in_capture_ == Start::early) submit({Foreign::mark()});
 }
 
 // Captures.
@@ -114,6 +160,7 @@ bool Stream::add_to_capture(const Command& command, OrderedCommand* order) {
   if (traits_.partition) used.push_back(traits_.partition);
   if (!used.empty()) attach_to_foreign_graph(info.graph, std::move(used));
   issue_in(info.id, command);
+  end_overlap(true);
   return true;
 }
 
@@ -145,7 +192,7 @@ bool Stream::wait_outside_capture(const Command& command) {
   issue(command, {});
   const CaptureInfo joined = capture_info();
   lock.unlock();
-  if (joined.capturing) require_barrier(true);
+  if (joined.capturing) join_in_capture();
   if (ours && joined.id == ours->id_) ours->add_member(*this);
   return true;
 }
@@ -167,13 +214,14 @@ Capture* Stream::own_capture() {
 Stream::CaptureLock Stream::lock_outside_capture(const char* refusal) {
   require_outside_callback("use a stream");
   CaptureLock lock = lock_capture();
+  batcher_.stop_watching();
   if (own_capture() != nullptr || queue_is_capturing()) throw UsageError(refusal);
   return lock;
 }
 
 bool Stream::capturing() {
   const CaptureLock lock = lock_capture();
-  return own_capture() != nullptr || queue_is_capturing();
+  return !batcher_.watching_ && (own_capture() != nullptr || queue_is_capturing());
 }
 
 bool Stream::runs_its_work() {
@@ -188,6 +236,7 @@ bool Stream::makes_lasting_node() {
 std::uint64_t Stream::capture_id() {
   require_outside_callback("use a stream");
   const CaptureLock lock = lock_capture();
+  if (batcher_.watching_) return 0;
   return own_capture() != nullptr ? capture_->id_ : capture_info().id;
 }
 

@@ -3,16 +3,15 @@ module;
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 export module tenure.device:backend.stream;
 
 import tenure.tensor;
+import :backend.batcher;
 import :buffer;
 import :command;
 import :options;
@@ -24,7 +23,6 @@ export class Allocator;
 
 export namespace backend {
 class Capture;
-class Stream;
 }  // namespace backend
 
 namespace detail {
@@ -55,103 +53,6 @@ class Event : public Owner {
 
   Device& device_;
   std::atomic<std::uint64_t> capture_id_{0};
-};
-
-/// Keeps one stream's run: the batched commands that are not on the queue yet. The graph plugin
-/// implements it. `add` and `flush` are called with the timeline locked.
-class BatchRecorder : public Owner {
- public:
-  /// Copies a launch, copy or fill to the end of the run. False if the command cannot be a node.
-  /// See `IssueOptions` for `barrier`.
-  virtual bool add(const Command& command, bool barrier) = 0;
-  /// Replays the run on `queue`, or else gives its commands to `issue` one by one. Then empties the
-  /// run. `batch` tells one outermost batch from the next.
-  virtual BatchStatistics flush(void* queue, std::uint64_t batch,
-                                const std::function<void(const Command&)>& issue) noexcept = 0;
-
-  /// Destroys every recorder's executables that launch this code, before the code is unloaded.
-  static void forget_everywhere(std::uint64_t code) noexcept;
-
- protected:
-  using Owner::Owner;
-
-  /// Call `list` last in the constructor, and `unlist` in the destructor. Both can wait.
-  void list();
-  void unlist() noexcept;
-
- private:
-  virtual void forget(std::uint64_t code) noexcept = 0;
-};
-
-/// One stream's batches: which thread's commands are kept back, and for how long.
-class Batcher final : private detail::PendingBatch {
- public:
-  /// Long enough to spread a replay's cost, and short enough to keep the device fed.
-  static constexpr std::size_t longest_run = 32;
-
-  /// While one exists, the user may mix raw work with Tenure's commands, so batches keep nothing
-  /// back.
-  class Pause {
-   public:
-    inline explicit Pause(Batcher& batcher) noexcept : batcher_(batcher) { ++batcher_.pauses_; }
-    Pause(const Pause&) = delete;
-    Pause& operator=(const Pause&) = delete;
-    inline ~Pause() { --batcher_.pauses_; }
-
-   private:
-    Batcher& batcher_;
-  };
-
-  /// False if the stream cannot batch, or if another thread has a batch open on it.
-  [[nodiscard]] bool open(bool exclusive);
-  void close(bool exclusive);
-  [[nodiscard]] inline bool is_open() const noexcept { return thread_ != std::thread::id(); }
-
-  /// Keeps `handle` until soon after the commands so far are on the queue, and never waits. Other
-  /// libraries cannot reuse its `bytes` meanwhile, so after a true result call `release_held`.
-  bool hold(Handle handle, std::size_t bytes);
-  /// Ends the run early, and drops what `hold` has kept. This can wait.
-  void release_held();
-  /// On the batch's own thread, throws the error of a command that the driver has refused.
-  void throw_failure();
-  [[nodiscard]] BatchStatistics statistics() const;
-
- private:
-  friend class Stream;
-
-  inline explicit Batcher(Stream& stream) noexcept : stream_(stream) {}
-
-  /// Whether `add` is worth trying. Needs no lock.
-  [[nodiscard]] bool may_take(const Command& command) const noexcept;
-  /// Adds the command to the run. If that is not possible, flushes the run and returns false.
-  [[nodiscard]] bool add(Work& work, const Command& command);
-  void flush() noexcept override;
-  void note_failure() noexcept;
-  void throw_any_failure();
-  void count(const BatchStatistics& more) noexcept;
-
-  Stream& stream_;
-  /// Null until the first batch. Then `recorder_handle_` keeps it for as long as the stream lives.
-  std::atomic<BatchRecorder*> recorder_{nullptr};
-  /// Guarded by the timeline's lock.
-  std::size_t run_length_ = 0;
-
-  /// Guards the rest, although the atomics may be read without it.
-  mutable detail::Mutex<detail::Lock::leaf> mutex_;
-  Handle recorder_handle_;
-  std::atomic<std::thread::id> thread_;
-  /// Counts the outermost batches.
-  std::atomic<std::uint64_t> batches_{0};
-  int depth_ = 0;
-  std::atomic<int> exclusive_depth_{0};
-  std::atomic<int> pauses_{0};
-  /// The first error that has not been thrown yet.
-  std::exception_ptr failure_;
-  /// See `hold`. The first `flushed_` handles are no longer needed.
-  std::vector<Handle> held_;
-  std::size_t flushed_ = 0;
-  std::size_t held_bytes_ = 0;
-  BatchStatistics statistics_;
 };
 
 /// A capture that Tenure began. Its one lock is held for each whole command and for the end. So a
@@ -232,6 +133,8 @@ class MemoryCache {
 struct IssueOptions {
   /// No kernel of the command may start before all earlier kernels have ended.
   bool barrier = false;
+  /// The kernel was compiled with `early_start`, and may start before the previous one has ended.
+  bool early = false;
   bool captured = false;
 };
 
@@ -286,6 +189,11 @@ class Stream : public detail::OrderedTimeline, public Sink {
   inline void require_barrier(bool in_capture) noexcept {
     if (!barrier_flag(in_capture)) barrier_flag(in_capture) = true;
   }
+  /// Says that the capture's next kernel also follows nodes of which nothing is known.
+  inline void join_in_capture() noexcept {
+    require_barrier(true);
+    last_start_in_capture_ = Start::programmatic;
+  }
   [[nodiscard]] inline std::atomic<bool>& barrier_flag(bool in_capture) noexcept {
     return in_capture ? needs_barrier_in_capture_ : needs_barrier_;
   }
@@ -309,6 +217,9 @@ class Stream : public detail::OrderedTimeline, public Sink {
 
   Stream(Kind kind, Device& device, StreamTraits traits);
   ~Stream() override;
+
+  /// `Timeline::expose`, which also keeps raw kernels from overlapping the stream's last kernel.
+  void expose_queue();
 
   /// For a driver call that is illegal in a capture. Throws `UsageError(refusal)` during a capture,
   /// and otherwise keeps the stream out of Tenure's captures for as long as the result is held.
@@ -338,6 +249,9 @@ class Stream : public detail::OrderedTimeline, public Sink {
   void submit_ordered(const Command& command);
   void submit_unordered(const Command& command);
   void issue_in(std::uint64_t capture, const Command& command);
+  void issue_behind_last(const Command& command, bool barrier, bool captured);
+  void end_overlap(bool captured);
+  [[nodiscard]] bool takes_raw_work() noexcept;
   [[nodiscard]] bool add_to_capture(const Command& command, detail::OrderedCommand* order);
   [[nodiscard]] bool wait_outside_capture(const Command& command);
   void wait_for_conflicts(detail::OrderedCommand& order);
@@ -352,6 +266,9 @@ class Stream : public detail::OrderedTimeline, public Sink {
   /// Cleared only under the timeline's lock, or the capture's.
   std::atomic<bool> needs_barrier_{false};
   std::atomic<bool> needs_barrier_in_capture_{false};
+  /// How the last kernel that the queue was given starts. Changed under the same locks.
+  std::atomic<Start> last_start_{Start::no_kernel};
+  std::atomic<Start> last_start_in_capture_{Start::no_kernel};
 
   /// Guards `capture_`, and is held for each driver call that asks about a capture or enters one.
   detail::Mutex<detail::Lock::stream_capture> capture_mutex_;

@@ -73,9 +73,11 @@ void backend::Kernel::learn(std::shared_ptr<CodeInfo> library) {
     const int running =
         code.format == Format::ptx ? description_.ptx_architecture : description_.architecture;
     description_.never_waits |= code.architecture == running && !code.waits;
+    description_.starts_early |= code.architecture == running && code.starts_early;
     description_.surveyed = true;
     variables.insert(code.variables.begin(), code.variables.end());
   }
+  description_.starts_early &= !description_.never_waits;
   for (const std::string& symbol : variables) {
     const MemoryRange memory = library->tracks(symbol) ? find_variable(symbol) : MemoryRange();
     if (memory.bytes != 0) description_.variables.push_back(memory);
@@ -351,7 +353,12 @@ std::string mistake_in(const backend::Kernel& kernel, std::size_t index,
     return text("its signature has {} for parameter {}, but its source has {}; make them agree",
                 show((*stated)[index]), index, show((*real)[index]));
   }
-  const Parameter& parameter = description.parameters[index];
+  return mistake_in(description.parameters[index], index, argument);
+}
+
+std::string mistake_in(const Parameter& parameter, std::size_t index,
+                       const backend::Argument& argument) {
+  if (argument.as_is) return {};
   const bool is_value = argument.form == Form::value;
   const std::string fault = argument.form != parameter.form ? fault_of_form(argument)
                             : is_value                      ? fault_of_value(argument, parameter)

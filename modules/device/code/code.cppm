@@ -62,6 +62,8 @@ struct KernelSurvey {
   int architecture = 0;
   /// The code has a `griddepcontrol.wait`.
   bool waits = false;
+  /// The code has been through `with_early_start`.
+  bool starts_early = false;
   /// The symbols of the `__device__` and `__managed__` variables that the code uses, sorted.
   std::vector<std::string> variables{};
 };
@@ -70,6 +72,10 @@ struct KernelSurvey {
 /// name. With `only`, it surveys just that kernel. Compressed and damaged code is left out.
 [[nodiscard]] std::vector<KernelSurvey> survey(std::span<const std::byte> bytes,
                                                std::string_view only = {});
+
+/// Rewrites PTX so that each kernel first lets the next one start, and then waits for the previous
+/// one. Kernels for which that would be unsafe, and PTX for a GPU before sm_90, stay as they are.
+[[nodiscard]] std::string with_early_start(std::string_view ptx);
 
 /// What a library's source tells, if Tenure has compiled it. Names are symbols.
 class SourceInfo {
@@ -169,6 +175,10 @@ class Kernel : public Owner {
     bool surveyed = false;
     /// The code that runs is known to have no `griddepcontrol.wait`.
     bool never_waits = false;
+    /// The code that runs has been through `with_early_start`.
+    bool starts_early = false;
+    /// The kernel has a `__cluster_dims__`.
+    bool has_own_cluster = false;
 
     /// Null if the parameters are unknown.
     [[nodiscard]] inline const Parameter* parameter(std::size_t index) const noexcept {
@@ -218,6 +228,14 @@ class Library : public Owner {
   const std::shared_ptr<CodeInfo> info_;
 };
 
+[[nodiscard]] inline Start start_of(const Launch& launch) noexcept {
+  if (launch.kernel->description().starts_early) return Start::early;
+  return launch.options->programmatic ? Start::programmatic : Start::ordinary;
+}
+
+/// Whether a launch or a captured call may use memory that its accesses do not lead to.
+[[nodiscard]] bool has_hidden_accesses(const Command& command) noexcept;
+
 /// The access that a buffer or a tensor makes as argument `index`. `parameter` may be null.
 [[nodiscard]] inline Access access_of(const Argument& argument, std::size_t index,
                                       const Parameter* parameter) noexcept {
@@ -237,12 +255,11 @@ class Library : public Owner {
   return access;
 }
 
-/// Calls `visit` with each access that argument `index` of a launch of `kernel` makes.
+/// Calls `visit` with each access that argument `index` makes. `parameter` may be null.
 template <class Visit>
-void for_each_access(const Kernel& kernel, std::size_t index, const Argument& argument,
+void for_each_access(const Parameter* parameter, std::size_t index, const Argument& argument,
                      const Visit& visit) {
-  if (argument.owner != nullptr)
-    visit(access_of(argument, index, kernel.description().parameter(index)));
+  if (argument.owner != nullptr) visit(access_of(argument, index, parameter));
   for (const Retained& inner : argument.retained) {
     detail::Extent extent = inner.extent;
     if (argument.mode != detail::Mode::unknown) extent.mode = argument.mode;
@@ -274,7 +291,9 @@ using Number = std::array<std::byte, 16>;
 void convert_argument(const Parameter& parameter, backend::Argument& argument,
                       Number& room) noexcept;
 
-/// Says what is wrong with an argument's type, once it has been converted. Empty if nothing is.
+// Each says what is wrong with an argument's type, once it has been converted. Empty if nothing is.
+[[nodiscard]] std::string mistake_in(const Parameter& parameter, std::size_t index,
+                                     const backend::Argument& argument);
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,
                                      const backend::Argument& argument);
 

@@ -5,7 +5,6 @@ module;
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -16,11 +15,15 @@ module;
 #include <string_view>
 #include <vector>
 
+#include "modules/device/code/ptx.hpp"
 #include "modules/support/text.hpp"
 module tenure.device;
 
 namespace tenure::backend {
 namespace {
+
+using ptx::next_token;
+using ptx::number_after;
 
 constexpr std::string_view fatbin_magic = "\x50\xed\x55\xba";
 
@@ -107,42 +110,6 @@ bool is_kernel(const Elf64_Sym& symbol) {
   constexpr unsigned entry = 0x10;
   return ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && (symbol.st_other & entry) != 0 &&
          symbol.st_shndx != SHN_UNDEF;
-}
-
-/// Takes the next word or punctuation mark from PTX, passing over comments and strings.
-std::string_view next_token(std::string_view& rest) {
-  const auto skip_past = [&](std::string_view end, std::size_t from) {
-    const std::size_t found = rest.find(end, from);
-    rest.remove_prefix(found == std::string_view::npos ? rest.size() : found + end.size());
-  };
-  const auto in_word = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '$' || c == '%' || c == '.';
-  };
-  while (!rest.empty()) {
-    if (rest.starts_with("//")) {
-      skip_past("\n", 2);
-    } else if (rest.starts_with("/*")) {
-      skip_past("*/", 2);
-    } else if (rest[0] == '"') {
-      skip_past("\"", 1);
-    } else if (static_cast<unsigned char>(rest[0]) <= ' ') {
-      rest.remove_prefix(1);
-    } else {
-      const auto length = std::ranges::find_if_not(rest, in_word) - rest.begin();
-      const std::string_view token = rest.substr(0, std::max<std::size_t>(length, 1));
-      rest.remove_prefix(token.size());
-      return token;
-    }
-  }
-  return {};
-}
-
-/// Zero if there is none, or it is absurd.
-int number_after(std::string_view token, char mark) {
-  token.remove_prefix(token.find(mark) + 1);
-  std::uint8_t number = 0;
-  std::from_chars(token.data(), token.data() + token.size(), number);
-  return number;
 }
 
 /// A kernel's `.nv.info` section is records of a form, an attribute and 16 bits, which are the size
@@ -302,6 +269,8 @@ void add_kernels(const Symbols& symbols, const KernelSurvey& image, string_view 
     KernelSurvey& kernel = surveys.emplace_back(image);
     kernel.name = name;
     walk(symbols, name, true, [&](string_view, const Symbol& each) { kernel.waits |= each.waits; });
+    kernel.starts_early =
+        kernel.waits && symbols.contains(text("{}{}", ptx::early_start_marker, name));
     walk(symbols, name, false, [&](string_view variable, const Symbol& each) {
       if (each.sort == Symbol::Sort::variable && !is_compilers_own(variable))
         kernel.variables.emplace_back(variable);

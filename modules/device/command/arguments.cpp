@@ -47,6 +47,11 @@ void detail::refuse_empty_argument() {
                    ". For a null pointer, pass nullptr");
 }
 
+backend::Argument backend::handle_argument(const Handle& owned, void* value) {
+  if (!owned) throw UsageError(support::empty_handle("invoke"));
+  return {.address = value, .owner = owned.owner(), .form = Parameter::Form::value};
+}
+
 void detail::refuse_strided_argument(const Tensor& tensor) {
   throw UsageError(
       text("bind a kernel argument: a tensor of shape {} with strides {} is not contiguous; pass "

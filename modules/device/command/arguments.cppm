@@ -7,6 +7,7 @@ module;
 #include <optional>
 #include <ranges>
 #include <span>
+#include <tenure/padding.hpp>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -71,7 +72,7 @@ struct Retained {
   std::shared_ptr<const Layout> layout{};
 };
 
-/// One kernel argument, valid for the length of the call that it was bound for.
+/// One argument of a kernel or an invoked function, valid for the length of the call that it was bound for.
 struct Argument {
   /// Null if the value is `address`.
   const void* value = nullptr;
@@ -94,7 +95,14 @@ struct Argument {
   [[nodiscard]] inline const void* bytes() const noexcept {
     return value != nullptr ? value : &address;
   }
+  /// Whether this is a library's handle, for an invoked function. `address` then leads to its value.
+  [[nodiscard]] inline bool is_handle() const noexcept {
+    return owner != nullptr && form == Parameter::Form::value;
+  }
 };
+
+/// Throws `UsageError` if `owned` is empty.
+[[nodiscard]] Argument handle_argument(const Handle& owned, void* value);
 
 }  // namespace backend
 
@@ -276,13 +284,22 @@ constexpr Sort sort_of() noexcept {
   return std::is_enum_v<T> ? Sort::enumeration : std::is_class_v<T> ? Sort::record : Sort::unknown;
 }
 
+/// Refers to a value that can have no padding, as `padding::Zeroed` holds one that can.
+template <class T>
+struct InPlace {
+  explicit InPlace(const T& given) noexcept : value(given) {}
+  [[nodiscard]] const void* data() const noexcept { return std::addressof(value); }
+  const T& value;
+};
+
 template <class T>
   requires(PlainValue<T> && !Structured<T>)
 struct Bound<T> {
-  const T& value;
+  explicit Bound(const T& given) noexcept : value(given) {}
+  std::conditional_t<padding::is_possible_in<T>, padding::Zeroed<T>, InPlace<T>> value;
 
   [[nodiscard]] backend::Argument argument() const noexcept {
-    return {.value = &value,
+    return {.value = value.data(),
             .size = sizeof(T),
             .dtype = dtype_of<T>,
             .form = Parameter::Form::value,
@@ -292,14 +309,16 @@ struct Bound<T> {
 
 template <Structured T>
 struct Bound<T> {
+  using Value = decltype(to_kernel_argument(std::declval<const T&>(), std::declval<Binder&>()));
+
   explicit Bound(const T& source) : value(to_kernel_argument(source, binder)) {}
   Binder binder;
-  decltype(to_kernel_argument(std::declval<const T&>(), std::declval<Binder&>())) value;
+  padding::Zeroed<Value> value;
 
   [[nodiscard]] backend::Argument argument() const noexcept {
-    return {.value = &value,
-            .size = sizeof value,
-            .dtype = dtype_of<decltype(value)>,
+    return {.value = value.data(),
+            .size = sizeof(Value),
+            .dtype = dtype_of<Value>,
             .form = Parameter::Form::value,
             .retained = binder.retained()};
   }

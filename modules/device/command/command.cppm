@@ -3,6 +3,7 @@ module;
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <variant>
@@ -107,7 +108,28 @@ struct Launch {
   const LaunchOptions* options;
   /// The address of each argument's bytes.
   void** values;
+  /// The arguments as they were given. Empty for a launch that a batch has kept and now issues.
+  std::span<const Argument> arguments{};
 };
+
+/// How a command's kernels relate to the kernels beside them in a stream or a graph.
+enum class Start : std::uint8_t {
+  /// The command starts no kernel, so nothing overlaps it.
+  no_kernel,
+  ordinary,
+  /// The kernel may start before the previous one has ended, and may even end first. Another
+  /// library's kernels count as such.
+  programmatic,
+  /// The kernel was compiled with `early_start`. It touches no memory until the previous kernel has
+  /// ended, and lets the next one start at once.
+  early,
+};
+
+/// Whether a kernel may start while an earlier one that it depends on is still running.
+[[nodiscard]] constexpr bool may_overlap(Start earlier, Start later) noexcept {
+  if (later != Start::programmatic && later != Start::early) return false;
+  return earlier == Start::ordinary || earlier == later;
+}
 
 struct Copy {
   /// More ordinary host memory than this behind a stream's work makes the driver wait for room.
@@ -152,6 +174,16 @@ struct Wait {
   Event* event;
 };
 
+/// What `invoke` knows of a call. The call's work depends on nothing else.
+struct Invocation {
+  /// Tells the function from others.
+  std::uintptr_t function;
+  /// Checked and converted.
+  std::span<const Argument> arguments;
+  /// The call's work, if a batch has captured it. Only the batch's recorder knows the type.
+  std::shared_ptr<void> captured{};
+};
+
 /// Another library's work, such as a collective, which `enqueue` puts on the native stream.
 struct Foreign {
   /// `function` takes the native stream, and must outlive the result.
@@ -161,8 +193,16 @@ struct Foreign {
             const_cast<void*>(static_cast<const void*>(std::addressof(function)))};
   }
 
+  /// Queues nothing, but stands for work that others have queued, or are about to queue.
+  [[nodiscard]] static inline Foreign mark() noexcept {
+    return {[](void* /*context*/, void* /*stream*/) {}, nullptr};
+  }
+  [[nodiscard]] inline bool is_mark() const noexcept { return context == nullptr; }
+
   void (*enqueue)(void* context, void* stream);
   void* context;
+  /// Null unless the work comes from `invoke`.
+  const Invocation* invocation = nullptr;
 };
 
 /// A replay of `graph`, which is the command's only access.

@@ -21,16 +21,26 @@ std::size_t BlockCache::size_for(std::size_t bytes) noexcept {
   return (bytes + step - 1) & ~(step - 1);
 }
 
-std::optional<BlockCache::Block> BlockCache::take(std::size_t size) noexcept {
-  const auto bin = bins_.find(size);
-  if (bin == bins_.end() || bin->second.blocks.empty()) return std::nullopt;
-  Blocks& blocks = bin->second.blocks;
-  std::ranges::pop_heap(blocks, std::greater(), &Block::data);
-  const Block block = blocks.back();
-  blocks.pop_back();
-  cached_ -= size;
-  --count_;
-  return block;
+std::optional<BlockCache::Block> BlockCache::take(std::size_t size,
+                                                  std::uint64_t through) noexcept {
+  const auto found = bins_.find(size);
+  if (found == bins_.end()) return std::nullopt;
+  Bin& bin = found->second;
+  Block* const first = bin.blocks.data();
+  if (std::exchange(bin.passed_over_for, through) != through) {
+    while (bin.heap_size < bin.blocks.size())
+      std::ranges::push_heap(first, first + ++bin.heap_size, std::greater(), &Block::data);
+  }
+  while (bin.heap_size != 0) {
+    std::ranges::pop_heap(first, first + bin.heap_size--, std::greater(), &Block::data);
+    if (first[bin.heap_size].last_use > through) continue;
+    const Block block = std::exchange(first[bin.heap_size], bin.blocks.back());
+    bin.blocks.pop_back();
+    cached_ -= size;
+    --count_;
+    return block;
+  }
+  return std::nullopt;
 }
 
 bool BlockCache::put(Block block) noexcept try {
@@ -41,7 +51,9 @@ bool BlockCache::put(Block block) noexcept try {
   Bin& bin = bins_[block.size];
   block.put_at = bin.filled_at = ++puts_;
   bin.blocks.push_back(block);
-  std::ranges::push_heap(bin.blocks, std::greater(), &Block::data);
+  Block* const first = bin.blocks.data();
+  std::swap(first[bin.heap_size], bin.blocks.back());
+  std::ranges::push_heap(first, first + ++bin.heap_size, std::greater(), &Block::data);
   cached_ += block.size;
   ++count_;
   return true;
@@ -105,6 +117,7 @@ BlockCache::Blocks BlockCache::evict_unless(const std::function<bool(const Block
     count_ -= gone.size();
     bin.blocks.erase(gone.begin(), gone.end());
     std::ranges::make_heap(bin.blocks, std::greater(), &Block::data);
+    bin.heap_size = bin.blocks.size();
   }
   return evicted;
 }

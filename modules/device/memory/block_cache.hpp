@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <vector>
@@ -34,7 +35,9 @@ class BlockCache {
   /// Small sizes are rounded up by an eighth at most, so that a slowly growing one still recurs.
   [[nodiscard]] static std::size_t size_for(std::size_t bytes) noexcept;
 
-  [[nodiscard]] std::optional<Block> take(std::size_t size) noexcept;
+  /// Passes over the blocks whose last use is later than `through`.
+  [[nodiscard]] std::optional<Block> take(
+      std::size_t size, std::uint64_t through = std::numeric_limits<std::uint64_t>::max()) noexcept;
   /// False if the block is too large, or there is no memory to list it with.
   [[nodiscard]] bool put(Block block) noexcept;
 
@@ -62,8 +65,11 @@ class BlockCache {
 
  private:
   struct Bin {
-    /// A heap, with the lowest address on top.
+    /// A heap, with the lowest address on top, and then the blocks that `take` has passed over.
     Blocks blocks;
+    std::size_t heap_size = 0;
+    /// The tick for which those blocks were passed over.
+    std::uint64_t passed_over_for = 0;
     /// The value of `puts_` when the bin last got a block.
     std::uint64_t filled_at = 0;
   };

@@ -70,7 +70,7 @@ StreamCache::~StreamCache() {
 }
 
 std::optional<StreamCache::Block> StreamCache::take(Allocator& pool, std::size_t size,
-                                                    std::size_t bytes) {
+                                                    std::size_t bytes, Tick through) {
   std::unique_lock lock(mutex_);
   if (!listed_) {
     const std::scoped_lock listing(directory().mutex);
@@ -78,7 +78,8 @@ std::optional<StreamCache::Block> StreamCache::take(Allocator& pool, std::size_t
     listed_ = true;
   }
   BlockCache& cache = pools_[&pool];
-  if (const std::optional<Block> block = cache.take(size)) {
+  // Kernels on large blocks fill the device by themselves, and gain nothing from a branch.
+  if (const auto block = cache.take(size, size <= BlockCache::small ? through : any_tick)) {
     cache.lend(size, bytes);
     ++loans_;
     return block;

@@ -169,13 +169,14 @@ bool ends_all_work(CUresult result) noexcept {
   }
 }
 
+CUlaunchAttributeValue& LaunchConfig::add(CUlaunchAttributeID id) noexcept {
+  attrs = attributes_.data();
+  attrs[numAttrs] = {};
+  attrs[numAttrs].id = id;
+  return attrs[numAttrs++].value;
+}
+
 void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
-  const auto add = [this](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
-    attrs = attributes_.data();
-    attrs[numAttrs] = {};
-    attrs[numAttrs].id = id;
-    return attrs[numAttrs++].value;
-  };
   if (const auto& cluster = options.cluster) {
     add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {static_cast<unsigned>(cluster->x),
                                                              static_cast<unsigned>(cluster->y),
@@ -183,10 +184,11 @@ void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
   }
   if (options.cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
   if (options.priority) add(CU_LAUNCH_ATTRIBUTE_PRIORITY).priority = *options.priority;
-  if (options.programmatic) {
-    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-        .programmaticStreamSerializationAllowed = 1;
-  }
+  if (options.programmatic) allow_early_start();
+}
+
+void LaunchConfig::allow_early_start() noexcept {
+  add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
 }
 
 void LaunchConfig::forbid_early_start() noexcept {

@@ -168,10 +168,13 @@ class LaunchConfig : public CUlaunchConfig {
   LaunchConfig(const LaunchConfig&) = delete;
   LaunchConfig& operator=(const LaunchConfig&) = delete;
 
+  /// Does what `LaunchOptions::programmatic` does, to a launch that does not have it.
+  void allow_early_start() noexcept;
   /// Undoes `LaunchOptions::programmatic`.
   void forbid_early_start() noexcept;
 
  private:
+  CUlaunchAttributeValue& add(CUlaunchAttributeID id) noexcept;
   void add_attributes(const LaunchOptions& options) noexcept;
 
   std::array<CUlaunchAttribute, 4> attributes_;

@@ -50,6 +50,7 @@
   X(cuGraphCreate)                               \
   X(cuGraphDestroy)                              \
   X(cuGraphDestroyNode)                          \
+  X(cuGraphExecChildGraphNodeSetParams) \
   X(cuGraphExecDestroy)                          \
   X(cuGraphExecKernelNodeSetParams)              \
   X(cuGraphExecNodeSetParams)                    \
@@ -61,6 +62,8 @@
   X(cuGraphKernelNodeSetAttribute)               \
   X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphLaunch)                               \
+  X(cuGraphMemAllocNodeGetParams) \
+  X(cuGraphMemcpyNodeGetParams) \
   X(cuGraphMemsetNodeGetParams)                  \
   X(cuGraphMemsetNodeSetParams)                  \
   X(cuGraphNodeFindInClone)                      \
@@ -132,6 +135,7 @@
   X(cuStreamEndCapture)                          \
   X(cuStreamGetCaptureInfo)                      \
   X(cuStreamGetCtx)                              \
+  X(cuStreamGetFlags) \
   X(cuStreamGetGreenCtx)                         \
   X(cuStreamGetId)                               \
   X(cuStreamIsCapturing)                         \

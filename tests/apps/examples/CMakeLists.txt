@@ -2,11 +2,11 @@ if(NOT TENURE_BUILD_EXAMPLES)
   return()
 endif()
 
-# Runs an example on the simulated driver, with the check on.
+# Runs an example on the simulated driver, with the check on. cuBLAS must find no real GPU.
 function(tenure_simulate name)
   add_test(NAME sim.example.${name} COMMAND ${ARGN})
   set_tests_properties(sim.example.${name} PROPERTIES
-    ENVIRONMENT "TENURE_CACHE=0;TENURE_CHECK=1;${simulated}"
+    ENVIRONMENT "TENURE_CACHE=0;TENURE_CHECK=1;CUDA_VISIBLE_DEVICES=;${simulated}"
     FAIL_REGULAR_EXPRESSION "simulated driver:;check: ;replayed 0 ")
 endfunction()
 

@@ -6,6 +6,8 @@ endif()
 tenure_test(nvcc SOURCES *_test.cpp)
 tenure_link_nvcc_source(nvcc_tests linked.cu)
 tenure_embed_kernels(nvcc_tests embedded_kernels embedded.cu ARCHITECTURES 75 OPTIONS -DFACTOR=3)
+tenure_embed_kernels(nvcc_tests early_kernels embedded.cu EARLY_START ARCHITECTURES 75 90
+                     OPTIONS -DFACTOR=2)
 
 add_library(closable MODULE)
 set_target_properties(closable PROPERTIES LINKER_LANGUAGE CXX)

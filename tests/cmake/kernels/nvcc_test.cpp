@@ -4,11 +4,15 @@
 #include <cuda_fp8.h>
 
 #include <cstring>
+#include <set>
 
+#include "early_kernels.hpp"
 #include "embedded_kernels.hpp"
 #include "tests/cmake/kernels/linked.hpp"
 // Last, because it imports.
 #include "tests/support/cuda.hpp"
+
+import tenure.device;
 
 namespace tenure::test {
 namespace {
@@ -30,7 +34,26 @@ TEST(EmbeddedKernels, AreOneWholeFatbin) {
   EXPECT_EQ(header.size + header.content_size, embedded_kernels().size());
 }
 
+TEST(EmbeddedKernels, HaveAnEarlyStartOnlyIfAskedAndFromSm90On) {
+  std::multiset<int> early;
+  for (const auto code : {embedded_kernels(), early_kernels()}) {
+    for (const backend::KernelSurvey& kernel : backend::survey(code)) {
+      if (kernel.starts_early) early.insert(kernel.architecture);
+    }
+  }
+  EXPECT_EQ(early, (std::multiset{90, 90}));
+}
+
 using Nvcc = CudaTest;
+
+TEST_F(Nvcc, AnEmbeddedKernelStartsEarly) {
+  const Kernel multiply = device.load(early_kernels()).kernel("multiply");
+  EXPECT_EQ(backend::Handles::get(multiply, "test").description().starts_early,
+            device.properties().architecture >= 90);
+  const Buffer values = ints({1, 2});
+  for (int i = 0; i < 10; ++i) stream.launch(multiply, {.block = 2}, values);
+  EXPECT_EQ(read(values), (Ints{1024, 2048}));
+}
 
 TEST_F(Nvcc, AnEmbeddedFatbinLaunches) {
   const Buffer values = ints({1, 2});

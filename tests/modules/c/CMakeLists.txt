@@ -2,12 +2,14 @@ tenure_test(c CUDA SOURCES *_test.cpp)
 
 # Each wrong launch must fail to compile, with its own message.
 set(wrong "COUNT|another number of arguments" "POINTER|write unmanaged" "NUMBER|a pointer parameter takes"
-          "MEMORY|no pointer" "FRACTION|integer parameter" "STRUCT|does not convert" "CONST|unmanaged pointer")
+          "MEMORY|no pointer" "FRACTION|integer parameter" "STRUCT|does not convert" "CONST|unmanaged pointer"
+          "CAPTURE|captures nothing" "RESULT|no result")
 foreach(case IN LISTS wrong)
   string(REGEX MATCH "^([A-Z]+)\\|(.*)" ignored ${case})
   add_test(NAME cu.refuses.${CMAKE_MATCH_1}
            COMMAND ${CMAKE_CXX_COMPILER} -std=c++17 -fsyntax-only -D${CMAKE_MATCH_1}
-                   -I${PROJECT_SOURCE_DIR}/modules/c/include -x c++ ${CMAKE_CURRENT_SOURCE_DIR}/wrong.cu)
+                   -I${PROJECT_SOURCE_DIR}/modules/c/include -I${PROJECT_SOURCE_DIR}/modules/tensor/include
+                   -x c++ ${CMAKE_CURRENT_SOURCE_DIR}/wrong.cu)
   set_tests_properties(cu.refuses.${CMAKE_MATCH_1} PROPERTIES
                        PASS_REGULAR_EXPRESSION "error: static assertion failed[^\n]*tenure: [^\n]*${CMAKE_MATCH_2}")
 endforeach()

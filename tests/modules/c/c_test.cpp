@@ -3,6 +3,8 @@
 
 #include "tests/support/cuda.hpp"
 
+import tenure.device;
+
 namespace tenure::test {
 namespace {
 
@@ -160,6 +162,55 @@ TEST(FromCAtExit, AMessageCanStillBeRead) {
     std::exit(0);
   };
   EXPECT_EXIT(fail_and_exit(), testing::ExitedWithCode(0), "<call Tenure from C: 'batch' is null");
+}
+
+TEST_F(FromC, AFunctionIsInvokedWithTheAddressOfEachArgument) {
+  int calls = 0;
+  const cu::Handle queue(to_c(stream));
+  const cu::Handle counter = made(tenure_own, &calls, nullptr, nullptr);
+  const Buffer word = ints({0});
+  const cu::Handle memory(to_c(word));
+  int value = 6;
+  const std::array<tenure_argument, 3> arguments{{{TENURE_FORM_OWNED, 0, counter.get(), nullptr, 0},
+                                                  {TENURE_FORM_MEMORY, 0, memory.get(), nullptr, 0},
+                                                  {TENURE_FORM_VALUE, 0, nullptr, &value, sizeof value}}};
+  const auto invoke = [&] {
+    const auto set = [](void* /*context*/, void* native, void* const* values) -> int {
+      ++**static_cast<int**>(values[0]);
+      const int number = *static_cast<int*>(values[2]);
+      if (number < 0) return 13;
+      return RAW_CALL(cuMemsetD32Async, *static_cast<CUdeviceptr*>(values[1]), number, 1, static_cast<CUstream>(native));
+    };
+    return tenure_invoke(queue.get(), set, nullptr, arguments.data(), arguments.size());
+  };
+  for (int turn = 0; turn < 3; ++turn) batch(stream, [&] { EXPECT_EQ(invoke(), TENURE_OK); });
+  EXPECT_EQ(calls, 1);
+  EXPECT_EQ(read(word), Ints{6});
+  value = -1;
+  EXPECT_TRUE(fails(invoke(), TENURE_ERROR, {"invoke", "status 13"}));
+  tenure_batch_statistics statistics{};
+  EXPECT_TRUE(fails(tenure_get_batch_statistics(queue.get(), &statistics), TENURE_USAGE_ERROR, {"sizeof"}));
+}
+
+TEST_F(FromC, OptionsOfTheFirstReleaseAreTakenAtTheirOldSize) {
+  // What lies behind such a struct is not the caller's.
+  const tenure_batch_options batch_options{offsetof(tenure_batch_options, parallel), 0, 1};
+  const cu::Handle queue(to_c(stream));
+  const cu::Handle scope = made(tenure_batch_begin, queue.get(), &batch_options);
+  stream.launch(kernel("nothing"), {});
+  EXPECT_EQ(backend::Handles::get(stream, "test").batcher().reusable_through(), ~detail::Tick{0});
+
+  tenure_compile_options options{};
+  options.struct_size = offsetof(tenure_compile_options, early_start);
+  options.architecture = "sm_90";
+  options.early_start = 1;
+  const auto starts_early = [&] {
+    const cu::Handle code = made(tenure_compile, nullptr, "__global__ void k() {}", &options);
+    return backend::survey(from_c<Code>(code.get()).bytes()).at(0).starts_early;
+  };
+  EXPECT_FALSE(starts_early());
+  options.struct_size = sizeof options;
+  EXPECT_TRUE(starts_early());
 }
 
 TEST_F(FromC, OptionsSayTheirSize) {

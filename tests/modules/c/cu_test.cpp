@@ -34,6 +34,69 @@ TEST_F(Wrapper, LaunchesInBatchesAndGraphsOnTheModulesObjects) {
   EXPECT_EQ(stream.download<int>(from_c<Tensor>(sum.get())), (Ints{25, 50, 75, 100}));
 }
 
+struct Setter {
+  unsigned value;
+  int calls = 0;
+};
+
+void set(CUstream queue, Setter& setter, int* to, int more) {
+  ++setter.calls;
+  if (more < 0) throw std::range_error("negative");
+  RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(to), setter.value + more, 1, queue);
+}
+
+TEST_F(Wrapper, InvokesAFunctionWithAnOwnedHandle) {
+  const cu::Stream queue(to_c(stream));
+  const auto kernel = add();
+  const Probe probe;
+  cu::Owned<Setter> setter = cu::own(Setter{10}, [&](Setter&) { probe.count(); });
+  const cu::Tensor word = queue.empty<int>({1});
+  const cu::Tensor sum = queue.upload(Ints{0});
+  const auto step = [&] {
+    queue.invoke(set, setter, word, std::size_t{1});
+    queue.launch(kernel, {1, 1}, sum, word, 1);
+  };
+  for (int turn = 0; turn < 4; ++turn) cu::batch(queue, step, {.parallel = true});
+  EXPECT_EQ(setter->calls, 1);
+  setter->value = 100;
+  cu::batch(queue, step);
+  queue.launch(cu::capture(queue, step).instantiate());
+  EXPECT_EQ(queue.download<int>(sum), Ints{4 * 11 + 2 * 101});
+  EXPECT_EQ(queue.batch_statistics().captured, 2U);
+
+  EXPECT_THROW(cu::batch(queue, [&] { queue.invoke(set, setter, word, -1); }), std::range_error);
+  EXPECT_EQ(queue.batch_statistics().why_direct.not_captured, 1U);
+  EXPECT_TRUE(refuses<cu::Error>([&] { queue.invoke(set, setter, queue.empty<float>({1}), 0); },
+                                 {"invoke", "argument 1", "float32"}));
+  setter = {};
+  EXPECT_TRUE(probe.released());
+}
+
+TEST_F(Wrapper, ABriefLoanAllocatesAndLeavesTheStreamBatching) {
+  const cu::Stream queue(to_c(stream));
+  const auto kernel = add();
+  const cu::Tensor one = queue.upload(Ints{1});
+  const cu::Tensor sum = queue.upload(Ints{0});
+  const Current current(device);
+  const auto work = [&](void* native) {
+    cu::ThrustAllocator allocator(queue);
+    char* const temporary = allocator.allocate(4);
+    RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(temporary), 10, 1, static_cast<CUstream>(native));
+    RAW(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(sum.data()), reinterpret_cast<CUdeviceptr>(temporary), 4, static_cast<CUstream>(native));
+    allocator.deallocate(temporary, 4);
+  };
+  for (int turn = 0; turn < 3; ++turn) {
+    cu::batch(queue, [&] {
+      queue.launch(kernel, {1, 1}, sum, one, 1);
+      queue.lend_briefly({sum}, work);
+      for (int i = 0; i < 4; ++i) queue.launch(kernel, {1, 1}, sum, one, 1);
+    });
+  }
+  EXPECT_EQ(queue.download<int>(sum), Ints{14});
+  EXPECT_EQ(queue.batch_statistics().replayed, 8U);
+  EXPECT_EQ(queue.batch_statistics().why_direct.enqueued, 3U);
+}
+
 TEST_F(Wrapper, RawWorkInALoanOvertakesNothingThatABatchHolds) {
   const cu::Stream queue(to_c(stream));
   const cu::Tensor one = queue.upload(Ints{1});

@@ -16,5 +16,9 @@ void launch(const tenure::cu::Stream& stream, const tenure::cu::Kernel<void(floa
   stream.launch(kernel, {}, x, tenure::cu::Dim3());
 #elif defined(CONST)
   stream.launch(kernel, {}, tenure::cu::unmanaged<const float>(raw), 1);
+#elif defined(CAPTURE)
+  stream.invoke([raw](void*) { *raw = 0; });
+#elif defined(RESULT)
+  stream.invoke([](void*) { return 0; });
 #endif
 }

@@ -1,4 +1,4 @@
-tenure_test(tensor SOURCES view_test.cpp)
+tenure_test(tensor SOURCES *_test.cpp)
 
 find_program(TENURE_NVCC nvcc PATHS /usr/local/cuda/bin)
 if(TENURE_NVCC)

@@ -54,6 +54,9 @@ void tenure_drop(tenure_handle handle);
    null. It then runs only once that device is idle, and never in a drop. */
 tenure_status tenure_own(void* value, void (*release)(void* value), tenure_handle when_idle,
                          tenure_handle* owner);
+/* The value that `tenure_own` was given. You may change it: batches then capture their calls that
+   take it again. */
+tenure_status tenure_owned_value(tenure_handle owner, void** value);
 tenure_status tenure_keep_alive(tenure_handle handle, tenure_handle other);
 /* Several handles as one, for a `retain`. */
 tenure_status tenure_group(const tenure_handle* members, size_t count, tenure_handle* group);
@@ -172,6 +175,7 @@ typedef struct tenure_compile_options {
   const char* const* defines;
   const char* const* include_paths;
   const char* const* flags;
+  int64_t early_start; /* True or false. */
 } tenure_compile_options;
 
 /* CUDA C++. */
@@ -208,6 +212,7 @@ typedef enum tenure_form {
   TENURE_FORM_SIGNED = 5,
   TENURE_FORM_UNSIGNED = 6,
   TENURE_FORM_FLOATING = 7,
+  TENURE_FORM_OWNED = 8, /* For tenure_invoke: the value of `memory`, which is from tenure_own. */
   /* Add it to any form, to pass the bits with no conversion and no check of their type. */
   TENURE_FORM_AS_IS = 256
 } tenure_form;
@@ -255,6 +260,39 @@ tenure_status tenure_enqueue(tenure_handle stream, void (*work)(void* context, v
  * holds nothing back meanwhile. From then on the stream's native handle counts as given out. */
 tenure_status tenure_lend(tenure_handle stream, void (*work)(void* context, void* native),
                           void* context, tenure_handle retain);
+/* Like tenure_lend, but `work` must not keep the native handle, so the stream goes on batching. */
+tenure_status tenure_lend_briefly(tenure_handle stream, void (*work)(void* context, void* native),
+                                  void* context, tenure_handle retain);
+
+/* What one parameter of an invoked function takes. */
+typedef struct tenure_parameter {
+  size_t bytes;
+  /* The type of a number, or of the elements of memory. With no bits, any type will do. */
+  tenure_dtype dtype;
+  size_t alignment; /* Of the elements. Zero if any will do. */
+  int64_t is_const; /* True if the function only reads the elements. */
+} tenure_parameter;
+
+typedef struct tenure_invoke_options {
+  size_t struct_size;
+  /* Null, or one for each argument, to check and convert it. */
+  const tenure_parameter* parameters;
+  /* Goes to the function, to report errors through. The work must not depend on it. */
+  void* context;
+  /* Tells apart the functions that one wrapper calls. The default is the function's address. */
+  const void* identity;
+} tenure_invoke_options;
+
+/* Puts another library's work on `native`, and returns zero or a status of the library's. As for a
+ * kernel, `arguments` has the address of each argument: of a number, or of a pointer. */
+typedef int (*tenure_function)(void* context, void* native, void* const* arguments);
+
+/* Queues a library's call as if it were a kernel. `function` must only queue work on `native`, and
+ * the work must depend only on the arguments, because a batch may skip a call or repeat one. It
+ * must not use Tenure. Memory counts as written, unless its mode or parameter says otherwise. */
+tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
+                            const tenure_invoke_options* options, const tenure_argument* arguments,
+                            size_t count);
 tenure_status tenure_retain(tenure_handle stream, tenure_handle handle);
 
 /* Batches and captures. A scope that is dropped without its end submits, or discards, its work. */
@@ -262,7 +300,28 @@ tenure_status tenure_retain(tenure_handle stream, tenure_handle handle);
 typedef struct tenure_batch_options {
   size_t struct_size;
   int64_t exclusive; /* True or false. */
+  int64_t parallel;  /* True or false. */
 } tenure_batch_options;
+
+/* What became of the commands of all a stream's batches. */
+typedef struct tenure_batch_statistics {
+  size_t struct_size;
+  size_t replayed;
+  size_t patched;
+  size_t direct;
+  size_t built;
+  size_t captured;
+  /* These add up to `direct`. */
+  struct {
+    size_t exposed_stream;
+    size_t short_run;
+    size_t new_run;
+    size_t enqueued;
+    size_t not_captured;
+    size_t unsuitable;
+    size_t batching_off;
+  } why_direct;
+} tenure_batch_statistics;
 
 typedef struct tenure_capture_options {
   size_t struct_size;
@@ -272,6 +331,8 @@ typedef struct tenure_capture_options {
 tenure_status tenure_batch_begin(tenure_handle stream, const tenure_batch_options* options,
                                  tenure_handle* batch);
 tenure_status tenure_batch_end(tenure_handle batch);
+/* Set `statistics->struct_size` first. */
+tenure_status tenure_get_batch_statistics(tenure_handle stream, tenure_batch_statistics* statistics);
 tenure_status tenure_capture_begin(tenure_handle stream, const tenure_capture_options* options,
                                    tenure_handle* capture);
 tenure_status tenure_capture_end(tenure_handle capture, tenure_handle* graph);

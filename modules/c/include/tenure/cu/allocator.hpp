@@ -44,7 +44,7 @@ inline std::shared_ptr<Lent> make_lent() {
 
 /// Temporaries in one stream's order. Copies share what they have given out.
 ///
-///     stream.lend({x}, [&](void* native) {
+///     stream.lend_briefly({x}, [&](void* native) {
 ///       thrust::sort(thrust::cuda::par(ThrustAllocator(stream)).on(cudaStream_t(native)), first,
 ///       last);
 ///     });

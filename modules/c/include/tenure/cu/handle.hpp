@@ -88,21 +88,63 @@ Handle own_pointer(T* value, tenure_handle when_idle = nullptr) {
       tenure_own, value, +[](void* owned) { delete static_cast<T*>(owned); }, when_idle);
 }
 
+/// What an `Owned` holds.
+template <class T>
+struct Held {
+  T value;
+  /// Calls the release function as it goes, which is before the value does.
+  std::shared_ptr<void> release{};
+};
+
 }  // namespace detail
+
+template <class T>
+class Owned;
+template <class T>
+[[nodiscard]] Owned<T> own(T value);
+template <class T, class Release>
+[[nodiscard]] Owned<T> own(T value, Release release, const Handle& when_idle = {});
+
+/// A handle to a value of yours, such as a library's handle for `Stream::invoke`. See `own`.
+template <class T>
+class Owned : public Handle {
+ public:
+  Owned() noexcept = default;
+
+  /// You may change the value: batches then capture their calls that take it again.
+  T& operator*() const {
+    return static_cast<detail::Held<T>*>(detail::result_of<void*>(tenure_owned_value, get()))->value;
+  }
+  T* operator->() const { return std::addressof(**this); }
+
+ private:
+  template <class U>
+  friend Owned<U> own(U value);
+  template <class U, class Release>
+  friend Owned<U> own(U value, Release release, const Handle& when_idle);
+
+  explicit Owned(Handle owner) noexcept : Handle(std::move(owner)) {}
+};
 
 /// Puts a value in the lifetime graph. Its destructor is its release.
 template <class T>
-[[nodiscard]] Handle own(T value) {
-  return detail::own_pointer(new T(std::move(value)));
+[[nodiscard]] Owned<T> own(T value) {
+  return Owned<T>(detail::own_pointer(new detail::Held<T>{std::move(value)}));
 }
 
 /// `release` runs once, also if this throws. It must not throw itself. If it waits for a device, as
 /// `cublasDestroy` does, name that: it then runs only once the device is idle, and never in a drop.
 template <class T, class Release>
-[[nodiscard]] Handle own(T value, Release release, const Handle& when_idle = {}) {
-  std::shared_ptr<void> held(
-      nullptr, [value = std::move(value), release](void*) mutable { release(value); });
-  return detail::own_pointer(new std::shared_ptr<void>(std::move(held)), when_idle.get());
+[[nodiscard]] Owned<T> own(T value, Release release, const Handle& when_idle) {
+  std::unique_ptr<detail::Held<T>> held;
+  try {
+    held.reset(new detail::Held<T>{std::move(value)});  // NOLINT(modernize-make-unique): C++17.
+  } catch (...) {
+    release(value);  // NOLINT(bugprone-use-after-move): nothing is moved if `new` throws.
+    throw;
+  }
+  held->release.reset(&held->value, [release](T* owned) mutable { release(*owned); });
+  return Owned<T>(detail::own_pointer(held.release(), when_idle.get()));
 }
 
 /// Several handles that are retained as one.

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <string>
 #include <tenure/cu/memory.hpp>
+#include <tenure/padding.hpp>
 #include <type_traits>
 #include <utility>
 
@@ -179,7 +180,7 @@ class Bound {
   explicit Bound(const Given& given) : value_(convert(given)) {}
 
   [[nodiscard]] tenure_argument argument() const {
-    return {TENURE_FORM_VALUE, TENURE_MODE_UNSAID, nullptr, &value_, sizeof value_};
+    return {TENURE_FORM_VALUE, TENURE_MODE_UNSAID, nullptr, value_.data(), sizeof(Parameter)};
   }
 
  private:
@@ -195,7 +196,7 @@ class Bound {
                   !std::is_same_v<Given, Parameter>) {
       if (!fits<Parameter>(given))
         throw Error(TENURE_USAGE_ERROR,
-                    "launch: " + decimal(given) + " does not fit in its parameter");
+                    "pass an argument: " + decimal(given) + " does not fit in its parameter");
     }
     if constexpr (converts) {
       return static_cast<Parameter>(given);
@@ -204,7 +205,7 @@ class Bound {
     }
   }
 
-  Parameter value_;
+  padding::Zeroed<Parameter> value_;
 };
 
 template <class Parameter>

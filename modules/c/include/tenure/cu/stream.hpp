@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <iterator>
 #include <string>
+#include <tenure/cu/invoke.hpp>
 #include <tenure/cu/kernel.hpp>
 #include <tenure/cu/linked.hpp>
 #include <type_traits>
@@ -54,7 +55,10 @@ struct EventOptions {
 
 struct BatchOptions {
   bool exclusive = false;
+  bool parallel = false;
 };
+
+using BatchStatistics = tenure_batch_statistics;
 
 struct CaptureOptions {
   bool reuse_memory = false;
@@ -154,6 +158,18 @@ class Stream : public Handle {
     check(tenure_launch_executable(get(), executable.get()));
   }
 
+  /// Queues another library's work as if it were a kernel. `function` is a function, or a lambda that
+  /// captures nothing. Its first parameter is the native stream, and the others take what a kernel's
+  /// do, or an `Owned` handle. It must only queue work on that stream, and the work must depend only
+  /// on the arguments, because a batch may skip a call or repeat one.
+  template <class Function, class... Values>
+  void invoke(const Function& function, const Values&... values) const {
+    static_assert(detail::is_plain_function<Function>,
+                  "tenure: invoke takes a function, or a lambda that captures nothing and has no "
+                  "auto parameter; pass what the lambda needs as arguments");
+    if constexpr (detail::is_plain_function<Function>) detail::invoke(get(), +function, values...);
+  }
+
   /// Runs `function` on another thread, in the stream's order.
   void call(std::function<void()> function, const Handle& retain = {}) const {
     auto* const kept = new std::function<void()>(std::move(function));
@@ -179,6 +195,13 @@ class Stream : public Handle {
     give_native(tenure_lend, uses, work);
   }
 
+  /// `lend` for work that does not keep the native handle. The stream's later commands cost no more
+  /// than before, and batches go on replaying them.
+  template <class Function>
+  void lend_briefly(std::initializer_list<Handle> uses, Function work) const {
+    give_native(tenure_lend_briefly, uses, work);
+  }
+
   /// Keeps `handle` alive until the work so far has finished.
   void retain(const Handle& handle) const { check(tenure_retain(get(), handle.get())); }
   [[nodiscard]] Event record(EventOptions options = {}) const {
@@ -189,6 +212,14 @@ class Stream : public Handle {
   void wait(const Handle& subject) const { check(tenure_wait(get(), subject.get())); }
   [[nodiscard]] bool done() const { return detail::result_of<bool>(tenure_done, get()); }
   void synchronize() const { check(tenure_synchronize(get())); }
+
+  /// What became of the commands of all the stream's batches so far.
+  [[nodiscard]] BatchStatistics batch_statistics() const {
+    BatchStatistics statistics{};
+    statistics.struct_size = sizeof statistics;
+    check(tenure_get_batch_statistics(get(), &statistics));
+    return statistics;
+  }
 
  private:
   template <class... Parameters, class... Values>
@@ -246,15 +277,23 @@ class Device : public Handle {
   }
 };
 
+struct CompileOptions {
+  bool early_start = false;
+};
+
 /// Compiles CUDA C++ now, with NVRTC. `tenure_compile` has more options.
-[[nodiscard]] inline Code compile(const std::string& source, const Device& device) {
-  return detail::make<Code>(tenure_compile, device.get(), source.c_str(), nullptr);
+[[nodiscard]] inline Code compile(const std::string& source, const Device& device,
+                                  CompileOptions options = {}) {
+  tenure_compile_options chosen{};
+  chosen.struct_size = sizeof chosen;
+  chosen.early_start = options.early_start ? 1 : 0;
+  return detail::make<Code>(tenure_compile, device.get(), source.c_str(), &chosen);
 }
 
 /// Runs `body` in a batch. If it throws, what it has given is still submitted.
 template <class Body>
 void batch(const Stream& stream, Body&& body, BatchOptions options = {}) {
-  const tenure_batch_options chosen{sizeof chosen, options.exclusive};
+  const tenure_batch_options chosen{sizeof chosen, options.exclusive, options.parallel};
   const auto scope = detail::make<Handle>(tenure_batch_begin, stream.get(), &chosen);
   std::forward<Body>(body)();
   Handle::check(tenure_batch_end(scope.get()));

@@ -26,7 +26,7 @@ class Batches : public CudaTest {
 
   static std::size_t submitted(const Stream& on) {
     const BatchStatistics all = on.batch_statistics();
-    return all.replayed + all.patched + all.direct;
+    return all.replayed + all.patched + all.direct - all.why_direct.enqueued;
   }
 
   Buffer sum;
@@ -46,7 +46,7 @@ TEST_F(Batches, WithholdCommandsUntilTheOutermostEnds) {
 TEST_F(Batches, SendALongOneInRunsBeforeItEnds) {
   Batch scope(stream);
   count(stream, 70);
-  EXPECT_EQ(submitted(stream), 64U);
+  EXPECT_EQ(submitted(stream), 8U + 16 + 32);
   scope.end();
   EXPECT_EQ(read(sum), Ints{70});
   EXPECT_TRUE(refuses([&] { scope.end(); }, {"already ended"}));
@@ -211,7 +211,7 @@ TEST_F(Batches, QueueAFreeBehindWhatIsWithheld) {
       stream.launch(kernel("assign"), {}, temporary, value, 1);
       stream.launch(kernel("add"), {}, sum, temporary, 1);
     }
-    EXPECT_EQ(submitted(stream), 64U);
+    EXPECT_EQ(submitted(stream), 8U + 16 + 32);
   });
   EXPECT_EQ(pending_bytes(), 0U);
   EXPECT_EQ(read(sum), Ints{820});
@@ -311,7 +311,7 @@ TEST_F(Batches, DoNothingInACaptureOrOnTheHost) {
   batch(host, [&] { host.fill(word, 3); });
   host.synchronize();
   EXPECT_EQ(word.values<int>()[0], 3);
-  EXPECT_EQ(submitted(host), 0U);
+  EXPECT_EQ(host.batch_statistics().why_direct.batching_off, 1U);
 }
 
 TEST_F(Batches, LeaveAnotherLibrarysGlobalCaptureIntact) {

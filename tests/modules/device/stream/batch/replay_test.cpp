@@ -1,4 +1,6 @@
 /// Which runs are replayed, what is patched, and the bounds of the cache.
+#include <cstring>
+
 #include "tests/support/heap.hpp"
 // Last, because it imports.
 #include "tests/support/cuda.hpp"
@@ -19,12 +21,14 @@ class Replays : public CudaTest {
             after.direct - before.direct, after.built - before.built};
   }
 
-  /// One of 4096 different runs, of 12 commands.
+  /// One of 4096 runs of 6 commands, each of a shape of its own.
   Counts run_number(unsigned number, const Buffer& word) const {
     return counts_of([&] {
-      for (unsigned bit = 0; bit < 12; ++bit) {
-        (number >> bit & 1U) != 0 ? stream.launch(kernel("assign"), {}, word, 0, 1)
-                                  : stream.launch(kernel("nothing"), {});
+      for (unsigned digit = 0; digit < 6; ++digit, number /= 4) {
+        if (number % 4 == 0) stream.launch(kernel("nothing"), {});
+        if (number % 4 == 1) stream.fill(word, std::uint8_t{1});
+        if (number % 4 == 2) stream.fill(word, 0x01020304);
+        if (number % 4 == 3) stream.copy(word.subbuffer(0, 2), word.subbuffer(2, 2));
       }
     });
   }
@@ -51,6 +55,38 @@ TEST_F(Replays, PatchOnlyWhatDiffers) {
   EXPECT_EQ(read(copy), (Ints{9, 9, 9, 2, 0, 0, 0, 0}));
 }
 
+TEST_F(Replays, GiveEachOfAModelsRunsItsOwnExecutableSoThatWeightsNeedNoPatch) {
+  const Buffer word = ints({0});
+  const auto step = [&] {
+    for (int layer = 0; layer < 5; ++layer) {
+      for (int i = 0; i < 3; ++i) stream.launch(kernel("assign"), {}, word, layer, 1);
+      stream.enqueue({}, [](void*) {});
+    }
+  };
+  EXPECT_EQ(counts_of(step), (Counts{3, 9, 3 + 5, 1}));
+  for (int turn = 0; turn < 3; ++turn) (void)counts_of(step);
+  EXPECT_EQ(counts_of(step), (Counts{15, 0, 5, 0}));
+}
+
+TEST_F(Replays, NeedNoPatchForAnArgumentsPadding) {
+  struct Padded {
+    char factor;
+    int* to;
+  };
+  const Buffer word = ints({1});
+  for (int turn = 0; turn < 5; ++turn) {
+    Padded job{};
+    std::memset(&job, turn, sizeof job);
+    job.factor = 2;
+    job.to = static_cast<int*>(word.data());
+    batch(stream, [&] {
+      for (int i = 0; i < 2; ++i) stream.launch(kernel("multiply_padded"), {}, job);
+    });
+  }
+  EXPECT_EQ(read(word), Ints{1024});
+  EXPECT_EQ(stream.batch_statistics().replayed, 8U);
+}
+
 TEST_F(Replays, KeepTheirOrderWhenManyAreQueuedBehindSlowWork) {
   const Buffer state = ints({0});
   const Buffer zero = ints({0});
@@ -72,7 +108,7 @@ TEST_F(Replays, KeepTheirOrderWhenManyAreQueuedBehindSlowWork) {
 TEST_F(Replays, OfALoopWithTemporariesNeedNoPatch) {
   const Buffer sum = ints({0});
   const auto step = [&] {
-    // Like layers make like runs, and the temporaries go in another order than they came.
+    // The layers launch the same kernels, and the temporaries go in another order than they came.
     for (int layer = 0; layer < 24; ++layer) {
       std::array temporaries{stream.allocate(100), stream.allocate(100), stream.allocate(9000)};
       for (const Buffer& each : temporaries) stream.launch(kernel("assign"), {}, each, layer, 1);
@@ -80,9 +116,9 @@ TEST_F(Replays, OfALoopWithTemporariesNeedNoPatch) {
       temporaries[0] = {};
     }
   };
-  for (int turn = 0; turn < 3; ++turn) (void)counts_of(step);
+  for (int turn = 0; turn < 4; ++turn) (void)counts_of(step);
   EXPECT_EQ(counts_of(step), (Counts{96, 0, 0, 0}));
-  EXPECT_EQ(read(sum), Ints{4 * 276});
+  EXPECT_EQ(read(sum), Ints{5 * 276});
 }
 
 TEST_F(Replays, TellSortsOfMemoryAndNewAllocationsApart) {
@@ -152,7 +188,7 @@ TEST_F(Replays, AreNotBuiltForRunsThatNeverRecurAndSeldomForPairs) {
   for (unsigned number = 0; number < 300; ++number) (void)run_number(number, word);
   EXPECT_EQ(stream.batch_statistics().built, 0U);
   for (unsigned number = 600; number < 1800; ++number) (void)run_number(number / 2, word);
-  EXPECT_LE(stream.batch_statistics().built, 128U + 1200 / 32);
+  EXPECT_LE(stream.batch_statistics().built, 128U + 1200 / 64);
 }
 
 TEST_F(Replays, DoNotThrashInALoopTooLongForThemAndMakeWayForTheNext) {
@@ -161,7 +197,7 @@ TEST_F(Replays, DoNotThrashInALoopTooLongForThemAndMakeWayForTheNext) {
     std::array<std::size_t, 2> replayed_and_built{};
     for (unsigned number = first; number < first + count; ++number) {
       const Counts counts = run_number(number, word);
-      replayed_and_built = {replayed_and_built[0] + counts[0] / 12,
+      replayed_and_built = {replayed_and_built[0] + counts[0] / 6,
                             replayed_and_built[1] + counts[3]};
     }
     return replayed_and_built;
@@ -237,11 +273,20 @@ TEST_F(Replays, GiveWayToDirectLaunchesWhenTheDriverRefusesThem) {
 
 TEST_F(Replays, OfAMillionCommandsTakeFlatMemory) {
   const Kernel assign = kernel("assign");
+  const Kernel early = load_early_kernels().kernel("mix");
+  const auto call = [](CUstream queue, int* to) {
+    RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(to), 0, 1, queue);
+  };
   const Buffer last = ints({0});
   track_owners(false);
   Batch scope(stream);
   const auto run = [&](int commands) {
     for (int i = 0; i < commands; i += 2) {
+      // Now and then the loop has a stretch with every option.
+      std::optional<Batch> parallel;
+      if (i % 50'000 < 5000) parallel.emplace(stream, BatchOptions{.parallel = true});
+      if (parallel && i % 16 == 0) stream.invoke(call, last);
+      if (parallel && i % 16 == 2) stream.launch(early, {}, last, last, i, 1);
       stream.launch(assign, {}, stream.allocate(1 + i % 5000), i, 0);
       stream.launch(assign, {}, last, i, 1);
       if (i % 1024 == 0) (void)stream.done();  // The simulated driver works only when asked.

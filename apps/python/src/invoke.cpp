@@ -1,0 +1,170 @@
+/// `invoke`, on streams and graphs: a Python function that queues another library's work.
+#include <concepts>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+// Last, since it imports.
+#include "api.hpp"
+
+namespace tenure::python {
+namespace {
+
+constexpr const char* invoke_doc =
+    "Queues a library's call as if it were a kernel: `function(native_stream, *arguments)`.\n\n"
+    "The function must only queue work on that stream, and the work must depend only on the\n"
+    "arguments, because a batch may skip a call or repeat one. So it may have no closure and no\n"
+    "default values. Arguments are tensors, which count as written unless wrapped in `reads`;\n"
+    "an `Owned`, which arrives as its value; and numbers, strings, None and tuples of those.";
+
+/// Numbers the functions. Each evaluation of a `lambda` makes a new object, so a function is known
+/// by its code and its globals.
+std::uintptr_t identity_of(nb::handle function) {
+  if (!function.type().is(nb::module_::import_("types").attr("FunctionType"))) {
+    detail::refuse_type("invoke: give a plain function or a lambda, not %R", function.ptr());
+  }
+  for (const char* state : {"__closure__", "__defaults__", "__kwdefaults__"}) {
+    if (function.attr(state).is_none()) continue;
+    throw UsageError(
+        text("invoke: '{}' has a closure or default values, which a batch cannot compare; pass "
+             "those values as arguments",
+             nb::str(function.attr("__qualname__")).c_str()));
+  }
+  constexpr std::size_t most_known = 1024;
+  // Guarded by the GIL. An entry holds the objects whose addresses are its key.
+  static auto* const known = new nb::dict;
+  static std::uintptr_t last = 0;
+  const nb::object code = function.attr("__code__");
+  const nb::object globals = function.attr("__globals__");
+  const nb::tuple key = nb::make_tuple(reinterpret_cast<std::uintptr_t>(code.ptr()),
+                                       reinterpret_cast<std::uintptr_t>(globals.ptr()));
+  if (known->contains(key)) return nb::cast<std::uintptr_t>((*known)[key][0]);
+  if (known->size() >= most_known) known->clear();
+  // Odd and above 2, so that it is no C function's address, and names no other sort of command.
+  const std::uintptr_t identity = 2 * ++last + 1;
+  (*known)[key] = nb::make_tuple(identity, code, globals);
+  return identity;
+}
+
+/// One call: what Tenure compares and retains, and the objects that the function gets.
+class Call {
+ public:
+  Call(nb::handle function, const nb::args& given, Operands& operands)
+      : function_(function), identity_(identity_of(function)) {
+    for (const nb::handle each : given) add(each, operands);
+    arguments_.push_back({.value = description_.data(),
+                          .size = description_.size(),
+                          .dtype = dtype::uint8,
+                          .form = Parameter::Form::value});
+  }
+
+  template <class Target>
+  std::conditional_t<std::same_as<Target, Stream>, void, Node> submit(const Target& target) try {
+    return without_gil([&] {
+      return target.invoke_bound(
+          {.identity = identity_, .call = run, .context = this, .takes_lock = true}, arguments_);
+    });
+  } catch (const Raised&) {
+    std::rethrow_exception(raised_);
+  }
+
+ private:
+  /// Stands for `raised_` in code that does not have the GIL.
+  struct Raised : std::exception {};
+
+  void add(nb::handle given, Operands& operands) {
+    const auto [object, mode] = without_mode(given);
+    if (nb::isinstance<Owned<Held>>(object)) {
+      const auto& owned = nb::cast<const Owned<Held>&>(object);
+      arguments_.push_back(backend::handle_argument(owned, nullptr));
+      objects_.append(nb::handle(address_of_value(owned)->get()));
+      description_ += "handle;";
+      return;
+    }
+    objects_.append(object);
+    if (!is_tensor(object)) return add_value(object);
+    const Tensor& tensor = tensors_.emplace_back(operands.tensor(object));
+    arguments_.emplace_back(tenure::detail::strided_argument(tensor)).mode = mode;
+    description_ += text("{} {} {};", to_string(tensor.dtype()), to_string(tensor.shape()),
+                         to_string(tensor.strides()));
+  }
+
+  void add_value(nb::handle value) {
+    if (PyTuple_CheckExact(value.ptr())) {
+      description_ += '(';
+      for (const nb::handle item : value) add_value(item);
+      description_ += ')';
+      return;
+    }
+    if (!value.is_none() && !nb::isinstance<nb::str>(value) && !nb::isinstance<nb::bytes>(value) &&
+        !is_plain_number(value) &&
+        !nb::isinstance(value, nb::module_::import_("numbers").attr("Number"))) {
+      detail::refuse_type("invoke: a batch cannot compare %R; wrap it with tenure.own", value.ptr());
+    }
+    description_ += nb::repr(value).c_str();
+    description_ += ';';
+    // An integer may be an address, which a parallel batch needs to know.
+    if (std::int64_t number = 0; PyLong_Check(value.ptr()) && nb::try_cast(value, number)) {
+      arguments_.push_back(tenure::detail::Bound<std::int64_t>(numbers_.emplace_back(number)).argument());
+    }
+  }
+
+  static void run(void* context, void* stream, void* const* /*values*/) {
+    Call& call = *static_cast<Call*>(context);
+    const PyGILState_STATE state = detail::call(PyGILState_Ensure);
+    const bool succeeded = call.call_function(stream);
+    detail::call(PyGILState_Release, state);
+    if (!succeeded) throw Raised();
+  }
+
+  bool call_function(void* stream) noexcept {
+    // After a failed capture the function is called again, but not if the user has pressed Ctrl-C.
+    if (interrupted_) return false;
+    try {
+      function_(reinterpret_cast<std::uintptr_t>(stream), *objects_);
+      return true;
+    } catch (const nb::python_error& error) {
+      interrupted_ = !error.matches(PyExc_Exception);
+      raised_ = std::current_exception();
+    } catch (const std::exception&) {
+      raised_ = std::current_exception();
+    }
+    return false;
+  }
+
+  nb::handle function_;
+  std::uintptr_t identity_;
+  nb::list objects_;
+  std::vector<backend::Argument> arguments_;
+  // What the arguments point at. The description has all that their bytes do not say.
+  std::string description_;
+  std::deque<Tensor> tensors_;
+  std::deque<std::int64_t> numbers_;
+
+  std::exception_ptr raised_;
+  bool interrupted_ = false;
+};
+
+}  // namespace
+
+void bind_invoke(nb::module_& /*module*/) {
+  bound_class<Stream>().def(
+      "invoke",
+      [](const Stream& self, nb::handle function, const nb::args& arguments) {
+        Operands operands(self);
+        Call(function, arguments, operands).submit(self);
+      },
+      "function"_a, "arguments"_a, invoke_doc);
+  bound_class<GraphPosition>().def(
+      "invoke",
+      [](const GraphPosition& self, nb::handle function, const nb::args& arguments) {
+        Operands operands(any_stream);
+        return Call(function, arguments, operands).submit(self);
+      },
+      "function"_a, "arguments"_a, "A library's call, as `Stream.invoke`. It is captured now.");
+}
+
+}  // namespace tenure::python

@@ -1,0 +1,128 @@
+/// Calls a C++ function through `tenure_invoke`. See `Stream::invoke`.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <tenure/cu/kernel.hpp>
+#include <type_traits>
+#include <utility>
+
+namespace tenure::cu::detail {
+
+/// Binds a `Value` for a parameter of an invoked function, and later reads it back.
+template <class Wanted, class Value>
+class Passed {
+ public:
+  using Plain = std::decay_t<Wanted>;
+  static_assert(std::is_trivially_copyable_v<Plain>,
+                "tenure: this parameter is no plain value, so it needs an Owned");
+
+  explicit Passed(const Value& value) : bound_(detail::bind<Plain>(value)) {}
+  [[nodiscard]] tenure_argument argument() const { return bound_.argument(); }
+
+  static constexpr tenure_parameter parameter() {
+    if constexpr (std::is_pointer_v<Plain>) {
+      return of_elements<std::remove_pointer_t<Plain>>();
+    } else if constexpr (is_strided<Plain>) {
+      return of_elements<typename Plain::strided_element>();
+    } else {
+      return {sizeof(Plain), dtype_of<Plain>(), 0, 0};
+    }
+  }
+  static Plain read(const void* value) { return *static_cast<const Plain*>(value); }
+
+ private:
+  template <class T>
+  static constexpr DType dtype_of() {
+    if constexpr (family_of<T>().name != nullptr) return element_dtype<T>();
+    return {};
+  }
+  template <class Element>
+  static constexpr tenure_parameter of_elements() {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the parameter is a pointer.
+    return {sizeof(Plain), dtype_of<Element>(), alignment_of<Element>, std::is_const_v<Element>};
+  }
+
+  decltype(detail::bind<Plain>(std::declval<const Value&>())) bound_;
+};
+
+template <class Wanted, class T>
+class Passed<Wanted, Owned<T>> {
+ public:
+  static_assert(std::is_convertible_v<T&, Wanted>,
+                "tenure: an Owned's value does not convert to its parameter's type");
+
+  explicit Passed(const Owned<T>& owned) : owner_(owned.get()) {}
+  [[nodiscard]] tenure_argument argument() const {
+    return {TENURE_FORM_OWNED, TENURE_MODE_UNSAID, owner_, nullptr, 0};
+  }
+
+  static constexpr tenure_parameter parameter() { return {}; }
+  static T& read(const void* value) { return (*static_cast<Held<T>* const*>(value))->value; }
+
+ private:
+  tenure_handle owner_;
+};
+
+/// One `invoke`, during which Tenure may call the function twice: to capture it, and then directly.
+template <class Function, class Queue, class... Passes>
+struct Call {
+  template <std::size_t... Index>
+  void run(void* native, [[maybe_unused]] void* const* values, std::index_sequence<Index...> /*all*/) {
+#ifdef __CUDACC__
+    // The runtime still has the error that made the capture fail.
+    if (std::exchange(was_called, true)) (void)cudaGetLastError();
+#endif
+    function(static_cast<Queue>(native), Passes::read(values[Index])...);
+  }
+
+  /// No exception may cross the C interface.
+  static int run_for_c(void* context, void* native, void* const* values) {
+    Call& call = *static_cast<Call*>(context);
+    call.thrown = nullptr;
+    try {
+      call.run(native, values, std::index_sequence_for<Passes...>());
+      return 0;
+    } catch (...) {
+      call.thrown = std::current_exception();
+      return 1;
+    }
+  }
+
+  Function function;
+  std::exception_ptr thrown{};
+  bool was_called = false;
+};
+
+template <class Queue, class Function, class... Passes>
+void invoke_passed(tenure_handle stream, Function function, const Passes&... passes) {
+  using ThisCall = Call<Function, Queue, Passes...>;
+  ThisCall call{function};
+  const tenure_parameter parameters[]{Passes::parameter()..., {}};
+  const tenure_argument arguments[]{passes.argument()..., {}};
+  const tenure_invoke_options options{sizeof options, parameters, &call,
+                                      reinterpret_cast<const void*>(function)};
+  const tenure_status status =
+      tenure_invoke(stream, ThisCall::run_for_c, &options, arguments, sizeof...(Passes));
+  if (call.thrown) std::rethrow_exception(call.thrown);
+  Handle::check(status);
+}
+
+template <class Result, class Queue, class... Parameters, class... Values>
+void invoke(tenure_handle stream, Result (*function)(Queue, Parameters...), const Values&... values) {
+  static_assert(std::is_pointer_v<Queue>, "tenure: the function's first parameter is the stream");
+  static_assert(std::is_void_v<Result>,
+                "tenure: a call may be skipped, so it has no result; throw to report a failure");
+  static_assert(sizeof...(Parameters) == sizeof...(Values),
+                "tenure: the function takes another number of arguments");
+  if constexpr (sizeof...(Parameters) == sizeof...(Values)) {
+    invoke_passed<Queue>(stream, function, Passed<Parameters, Values>(values)...);
+  }
+}
+
+template <class Function, class = void>
+inline constexpr bool is_plain_function = false;
+template <class Function>
+inline constexpr bool is_plain_function<Function, std::void_t<decltype(+std::declval<const Function&>())>> = true;
+
+}  // namespace tenure::cu::detail
