@@ -58,7 +58,9 @@ Sample sample(const std::shared_ptr<Loop>& loop, Batched batched, Until until, C
     const auto body = [&] {
       for (int i = 0; i < commands; ++i) command(*loop, i);
     };
-    batched == Batched::no ? body() : batch(loop->stream, body, {.parallel = batched == Batched::in_parallel});
+    batched == Batched::no
+        ? body()
+        : batch(loop->stream, body, {.parallel = batched == Batched::in_parallel});
     if (until == Until::ended) RAW(cuStreamSynchronize, loop->queue);
   };
   return [whole = timed(1, all, [loop] { loop->stream.synchronize(); })] {
@@ -73,7 +75,8 @@ Row row(std::string name, std::string baseline, double target, Until until, Comm
           .target = target,
           .set_up = [until, batched, ours = std::move(ours), theirs = std::move(theirs)] {
             const auto loop = std::make_shared<Loop>();
-            return Sides{sample(loop, batched, until, ours), sample(loop, Batched::no, until, theirs)};
+            return Sides{sample(loop, batched, until, ours),
+                         sample(loop, Batched::no, until, theirs)};
           }};
 }
 
@@ -88,7 +91,8 @@ Sides varying_layers(std::size_t experts) {
   }
   const Code code = compile(Source::cuda(source), {.target = gpu()});
   std::vector<Kernel> kernels;
-  while (kernels.size() < fixed + experts) kernels.push_back(code.kernel(text("k{}", kernels.size())));
+  while (kernels.size() < fixed + experts)
+    kernels.push_back(code.kernel(text("k{}", kernels.size())));
   std::vector<Buffer> weights;
   while (weights.size() < 24) weights.push_back(loop->stream.allocate(1024));
 
@@ -98,10 +102,12 @@ Sides varying_layers(std::size_t experts) {
       const auto step = [&] {
         for (const Buffer& layer : weights) {
           const auto launch = [&](std::size_t kernel, std::size_t number) {
-            loop->stream.launch(kernels[kernel], {.block = 32}, loop->buffers[0], layer, static_cast<int>(number));
+            loop->stream.launch(kernels[kernel], {.block = 32}, loop->buffers[0], layer,
+                                static_cast<int>(number));
           };
           for (std::size_t i = 0; i < fixed; ++i) launch(i, 0);
-          for (std::size_t left = 1 + random() % 4; left != 0; --left) launch(fixed + random() % experts, random() % 64);
+          for (std::size_t left = 1 + random() % 4; left != 0; --left)
+            launch(fixed + random() % experts, random() % 64);
         }
       };
       batched ? batch(loop->stream, step) : step();
@@ -125,7 +131,8 @@ Sides building_beside_a_kernel() {
       // Each pattern of launches and fills is a shape of its own.
       const auto run = [&] {
         for (unsigned bit = 0; bit < 8; ++bit) {
-          (number / 2 >> bit & 1U) != 0 ? loop->stream.zero(loop->buffers[0]) : loop->launch(loop->kernels[0]);
+          (number / 2 >> bit & 1U) != 0 ? loop->stream.zero(loop->buffers[0])
+                                        : loop->launch(loop->kernels[0]);
         }
       };
       other.launch(spin, {});
@@ -170,8 +177,10 @@ std::vector<Row> rows() {
        .pairs = 3,
        .set_up = building_beside_a_kernel},
       row("batched launch, arguments changing", "cuLaunchKernel", 0.15, Until::queued, launch, raw),
-      row("launch in a parallel batch, dependent", "cuLaunchKernel", 0.25, Until::queued, launch, raw, Batched::in_parallel),
-      row("launch in a parallel batch, independent", "cuLaunchKernel", 0.25, Until::queued, independent, raw, Batched::in_parallel),
+      row("launch in a parallel batch, dependent", "cuLaunchKernel", 0.25, Until::queued, launch,
+          raw, Batched::in_parallel),
+      row("launch in a parallel batch, independent", "cuLaunchKernel", 0.25, Until::queued,
+          independent, raw, Batched::in_parallel),
       row("batched launch, to the end", "cuLaunchKernel", 0, Until::ended, launch, raw),
       row(
           "batched launch, grids changing too", "cuLaunchKernel", 0, Until::queued,
@@ -180,10 +189,20 @@ std::vector<Row> rows() {
       row("batched allocate + launch + drop", "cuLaunchKernel", 0, Until::queued, with_temporary,
           raw),
       row("batched launch, never recurring", "no batch", 1.10, Until::queued, either, either),
-      row("batch, an enqueue after every second launch", "cuLaunchKernel", 1.08, Until::ended, with_enqueue(3), raw),
-      row("batch, an enqueue after every launch", "cuLaunchKernel", 1.08, Until::ended, with_enqueue(2), raw),
-      {.name = "24 varying layers, 1 kernel for all experts", .baseline = "no batch", .target = 0.5, .pairs = 101, .set_up = [] { return varying_layers(1); }},
-      {.name = "24 varying layers, 8 experts' kernels", .baseline = "no batch", .target = 0.5, .pairs = 101, .set_up = [] { return varying_layers(8); }}};
+      row("batch, an enqueue after every second launch", "cuLaunchKernel", 1.08, Until::ended,
+          with_enqueue(3), raw),
+      row("batch, an enqueue after every launch", "cuLaunchKernel", 1.08, Until::ended,
+          with_enqueue(2), raw),
+      {.name = "24 varying layers, 1 kernel for all experts",
+       .baseline = "no batch",
+       .target = 0.5,
+       .pairs = 101,
+       .set_up = [] { return varying_layers(1); }},
+      {.name = "24 varying layers, 8 experts' kernels",
+       .baseline = "no batch",
+       .target = 0.5,
+       .pairs = 101,
+       .set_up = [] { return varying_layers(8); }}};
 }
 
 }  // namespace bench

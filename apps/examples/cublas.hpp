@@ -61,7 +61,8 @@ class Cublas {
     template <class... Arguments>
     void operator()(Arguments... arguments) const {
       if (address == nullptr) throw std::runtime_error(std::string("cuBLAS has no ") + name);
-      if (const int status = reinterpret_cast<int (*)(Arguments...)>(address)(arguments...); status != 0)
+      if (const int status = reinterpret_cast<int (*)(Arguments...)>(address)(arguments...);
+          status != 0)
         throw std::runtime_error(name + (" failed with status " + std::to_string(status)));
     }
 

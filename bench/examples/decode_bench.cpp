@@ -98,7 +98,8 @@ struct Setting {
 
 Row row(const std::string& how, const Step& step, Setting setting) {
   const auto set_up = [step, setting] {
-    const auto subject = std::make_shared<Subject>(setting.shape, setting.products, setting.early_start);
+    const auto subject =
+        std::make_shared<Subject>(setting.shape, setting.products, setting.early_start);
     for (int turn = 0; turn < 4 * positions; ++turn) {
       step(*subject, turn % positions);
       if (subject->decoder.logits() != subject->logits[turn % positions])
@@ -118,20 +119,19 @@ Row row(const std::string& how, const Step& step, Setting setting) {
 std::vector<Row> rows() {
   constexpr Products cublas = Products::cublas;
   constexpr Products no_workspace = Products::cublas_without_workspace;
-  return {
-      row("plain launches", plainly, {}),
-      row("batch", batched, {.target = 1.08}),
-      row("batch, early_start", batched, {.early_start = true}),
-      row("parallel batch", parallel, {.target = 0.93}),
-      row("parallel batch, early_start", parallel, {.early_start = true, .target = 0.80}),
-      row("parallel batch", parallel, {.shape = wide, .target = 1.00}),
-      row("parallel batch, early_start", parallel, {.shape = wide, .early_start = true}),
-      row("cuBLAS, plain calls", plainly, {.products = cublas}),
-      row("cuBLAS, batch", batched, {.products = cublas, .target = 1.10}),
-      row("cuBLAS, batch, no workspace", batched, {.products = no_workspace}),
-      row("cuBLAS, batch, no workspace", batched, {.shape = wide, .products = no_workspace}),
-      row("cuBLAS, batch, all arguments new", batched_with_new_arguments, {.products = cublas}),
-      row("cuBLAS, capture and update", captured_and_updated, {.products = cublas})};
+  return {row("plain launches", plainly, {}),
+          row("batch", batched, {.target = 1.08}),
+          row("batch, early_start", batched, {.early_start = true}),
+          row("parallel batch", parallel, {.target = 0.93}),
+          row("parallel batch, early_start", parallel, {.early_start = true, .target = 0.80}),
+          row("parallel batch", parallel, {.shape = wide, .target = 1.00}),
+          row("parallel batch, early_start", parallel, {.shape = wide, .early_start = true}),
+          row("cuBLAS, plain calls", plainly, {.products = cublas}),
+          row("cuBLAS, batch", batched, {.products = cublas, .target = 1.10}),
+          row("cuBLAS, batch, no workspace", batched, {.products = no_workspace}),
+          row("cuBLAS, batch, no workspace", batched, {.shape = wide, .products = no_workspace}),
+          row("cuBLAS, batch, all arguments new", batched_with_new_arguments, {.products = cublas}),
+          row("cuBLAS, capture and update", captured_and_updated, {.products = cublas})};
 }
 
 }  // namespace bench

@@ -87,8 +87,9 @@ tenure_status fail() noexcept {
 
 const char* kind_name(std::size_t index) noexcept {
   static constexpr std::array<const char*, std::variant_size_v<tenure_object::Value>> names{
-      "a plain owner", "a device", "a stream", "an event",      "a buffer", "a tensor",
-      "code",          "a kernel", "a graph",  "an executable", "a batch",  "a capture", "an owned value"};
+      "a plain owner", "a device",  "a stream",      "an event", "a buffer",
+      "a tensor",      "code",      "a kernel",      "a graph",  "an executable",
+      "a batch",       "a capture", "an owned value"};
   return names[index];
 }
 

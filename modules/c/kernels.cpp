@@ -40,7 +40,8 @@ extern "C" {
 tenure_status tenure_compile(tenure_handle device, const char* source,
                              const tenure_compile_options* options, tenure_handle* code) {
   return produce(code, [&] {
-    const tenure_compile_options chosen = read(options, offsetof(tenure_compile_options, early_start));
+    const tenure_compile_options chosen =
+        read(options, offsetof(tenure_compile_options, early_start));
     const Target target = chosen.architecture == nullptr ? Target(get<Device>(device, "device"))
                           : device == nullptr
                               ? Target(chosen.architecture)

@@ -18,9 +18,10 @@ import tenure.graph;
 
 extern "C++" {
 struct tenure_object {  // NOLINT(readability-identifier-naming): C's name.
-  using Value = std::variant<tenure::Handle, tenure::Device, tenure::Stream, tenure::Event,
-                             tenure::Buffer, tenure::Tensor, tenure::Code, tenure::Kernel,
-                             tenure::Graph, tenure::Executable, tenure::Batch, tenure::Capture, tenure::Owned<std::shared_ptr<void>>>;
+  using Value =
+      std::variant<tenure::Handle, tenure::Device, tenure::Stream, tenure::Event, tenure::Buffer,
+                   tenure::Tensor, tenure::Code, tenure::Kernel, tenure::Graph, tenure::Executable,
+                   tenure::Batch, tenure::Capture, tenure::Owned<std::shared_ptr<void>>>;
 
   Value value;
   std::atomic<std::size_t> count{1};
@@ -108,12 +109,14 @@ tenure_status produce(tenure_handle* result, const Make& make) noexcept {
 
 void require_size(const void* options, std::size_t size, std::size_t known);
 
-/// All zero for null. A struct that has grown may be as short as `first_size`, which it had at first.
+/// All zero for null. A struct that has grown may be as short as `first_size`, which it had at
+/// first.
 template <class Options>
 Options read(const Options* options, std::size_t first_size = sizeof(Options)) {
   if (options == nullptr) return {};
   if (options->struct_size == sizeof(Options)) return *options;
-  if (options->struct_size != first_size) require_size(options, options->struct_size, sizeof(Options));
+  if (options->struct_size != first_size)
+    require_size(options, options->struct_size, sizeof(Options));
   Options known{};
   std::memcpy(&known, options, options->struct_size == first_size ? first_size : sizeof known);
   return known;

@@ -65,7 +65,8 @@ backend::Argument bind(const tenure_argument& argument, std::forward_list<Descri
     case TENURE_FORM_FLOATING:
       return number(argument, DType::Code::floating);
     case TENURE_FORM_OWNED:
-      throw UsageError("call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
+      throw UsageError(
+          "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
     default:
       throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
   }
@@ -88,7 +89,9 @@ class BoundArguments {
     }
   }
 
-  [[nodiscard]] std::span<const backend::Argument> all() const { return {bound_.data(), bound_.size()}; }
+  [[nodiscard]] std::span<const backend::Argument> all() const {
+    return {bound_.data(), bound_.size()};
+  }
 
  private:
   boost::container::small_vector<backend::Argument, 16> bound_;
@@ -113,7 +116,8 @@ void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenur
   const Group uses{any_or_none(retain, "retain")};
   if (exposes) (void)queue.native();
   void* native = nullptr;
-  queue.enqueue({uses}, [&](void* lent) { native = lent; });  // The stream waits until they are ready.
+  queue.enqueue({uses},
+                [&](void* lent) { native = lent; });  // The stream waits until they are ready.
   const backend::Batcher::Pause pause(backend::Handles::get(queue, "lend a stream").batcher());
   call(context, native);
   queue.enqueue({uses}, [](void*) {});
@@ -178,8 +182,9 @@ tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
       if (const int status = each.function(each.context, native, values); status != 0)
         throw Error(text("invoke: the function failed with status {}", status));
     };
-    const auto identity = chosen.identity != nullptr ? reinterpret_cast<std::uintptr_t>(chosen.identity)
-                                                     : reinterpret_cast<std::uintptr_t>(function);
+    const auto identity = chosen.identity != nullptr
+                              ? reinterpret_cast<std::uintptr_t>(chosen.identity)
+                              : reinterpret_cast<std::uintptr_t>(function);
     get<Stream>(stream, "stream")
         .invoke_bound({identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
   });
@@ -271,7 +276,12 @@ tenure_status tenure_get_batch_statistics(tenure_handle stream,
     if (size < sizeof *statistics) require_size(statistics, size, sizeof *statistics);
     const BatchStatistics all = get<Stream>(stream, "stream").batch_statistics();
     const DirectCauses& why = all.why_direct;
-    *statistics = {size, all.replayed, all.patched, all.direct, all.built, all.captured,
+    *statistics = {size,
+                   all.replayed,
+                   all.patched,
+                   all.direct,
+                   all.built,
+                   all.captured,
                    {why.exposed_stream, why.short_run, why.new_run, why.enqueued, why.not_captured,
                     why.unsuitable, why.batching_off}};
   });

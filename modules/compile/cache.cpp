@@ -242,7 +242,8 @@ std::string key_of(backend::Compiler& compiler, std::span<const backend::Compile
   // A new option does not compile until it is named here. `early_start` reaches a compiler only
   // through the PTX that it is given.
   const auto& [target, format, relocatable, names, defines, include_paths, headers, standard,
-               precompile_headers, debug, line_info, optimize, fast_math, fma, max_registers, early_start, flags, cache] = options;
+               precompile_headers, debug, line_info, optimize, fast_math, fma, max_registers,
+               early_start, flags, cache] = options;
   Writer key;
   key.field(layout);
   key.field(compiler.identity());

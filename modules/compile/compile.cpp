@@ -200,10 +200,15 @@ CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::
                           .optimize = options.optimize,
                           .max_registers = options.max_registers,
                           .cache = options.cache};
+  // NVRTC's flags for the assembler, which now runs in the linker.
   for (const std::string& flag : options.flags) {
-    for (const std::string_view prefix : {"--ptxas-options=", "-Xptxas="}) {
-      if (flag.starts_with(prefix)) assembly.flags.push_back("-Xptxas=" + flag.substr(prefix.size()));
-    }
+    const std::size_t end = flag.find_first_of("= ");
+    if (end == std::string::npos) continue;
+    const std::string_view option(flag.data(), end);
+    const std::string value = flag.substr(end + 1);
+    if (option == "--ptxas-options" || option == "-Xptxas")
+      assembly.flags.push_back("-Xptxas=" + value);
+    if (option.ends_with("-maxrregcount")) assembly.flags.push_back("-maxrregcount=" + value);
   }
   const std::string ptx_name = name + " (as PTX)";
   CompilerOutput cubin =
@@ -216,12 +221,13 @@ CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::
 Code compile_cuda(std::string source, const std::string& name, const std::string& operation,
                   CompileOptions options) {
   const bool to_cubin = options.format == Format::cubin;
-  check_options(options,
-                {.preprocesses = true,
-                 .optimizes = true,
-                 .assembles = to_cubin,
-                 .rewrites_ptx = options.format == Format::ptx || (to_cubin && !options.relocatable)},
-                operation);
+  check_options(
+      options,
+      {.preprocesses = true,
+       .optimizes = true,
+       .assembles = to_cubin,
+       .rewrites_ptx = options.format == Format::ptx || (to_cubin && !options.relocatable)},
+      operation);
   for (Header& header : options.headers) {
     header.text = clean_text(header.text, Language::cuda, header.name);
   }
@@ -233,7 +239,9 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
     if (files.owner) options.cache = false;
   }
   const std::array inputs{CompilerInput{name, source}};
-  CompilerOutput output = run(cuda_compiler, operation, inputs, options.early_start ? up_to_ptx(options) : options, files, compile_with_types);
+  CompilerOutput output =
+      run(cuda_compiler, operation, inputs, options.early_start ? up_to_ptx(options) : options,
+          files, compile_with_types);
   if (output.bytes.empty()) {
     throw UsageError(
         text("{}: NVRTC made no code of this format; choose it by the options format "
@@ -261,9 +269,10 @@ Code compile_nvvm(const std::string& source, const std::string& name, const std:
                   const CompileOptions& options) {
   const bool to_cubin = options.format == Format::cubin;
   const bool has_ptx = options.format != Format::ltoir;
-  check_options(options,
-                {.optimizes = true, .assembles = to_cubin, .links = to_cubin, .rewrites_ptx = has_ptx},
-                operation);
+  check_options(
+      options,
+      {.optimizes = true, .assembles = to_cubin, .links = to_cubin, .rewrites_ptx = has_ptx},
+      operation);
   const std::array inputs{CompilerInput{name, source}};
   if (!has_ptx) return make_code(name, run(nvvm_compiler, operation, inputs, options), options);
   CompilerOutput ptx = run(nvvm_compiler, operation, inputs, up_to_ptx(options));
@@ -273,7 +282,8 @@ Code compile_nvvm(const std::string& source, const std::string& name, const std:
 Code compile_ptx(std::string source, const std::string& name, const std::string& operation,
                  const CompileOptions& options) {
   const bool to_cubin = options.format == Format::cubin;
-  check_options(options, {.assembles = to_cubin, .links = to_cubin, .rewrites_ptx = true}, operation);
+  check_options(options, {.assembles = to_cubin, .links = to_cubin, .rewrites_ptx = true},
+                operation);
   if (options.format == Format::ltoir) {
     throw UsageError(
         text("{}: option format cannot be ltoir for PTX; link it as it is", operation));

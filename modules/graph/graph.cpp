@@ -65,7 +65,7 @@ void GraphPosition::Sink::submit(const backend::Command& command) {
   after.emplace(&added, 1);  // An operation of several commands becomes a chain.
 }
 
-Device Graph::device() const { return Handles::wrap(get("get a graph's device").device()); }
+Device GraphPosition::device() const { return Handles::wrap(get("get a graph's device").device()); }
 
 GraphPosition Graph::after(std::span<const Node> nodes) const {
   backend::Graph& graph = get("add a node");

@@ -164,6 +164,8 @@ export class GraphPosition : public Handle, public Vocabulary<GraphPosition> {
  public:
   GraphPosition() noexcept = default;
 
+  [[nodiscard]] Device device() const;
+
   /// A node that only orders others.
   Node join() const;
   /// A copy of `child` as it is now, as one node.
@@ -232,8 +234,6 @@ export class Graph : public GraphPosition {
   /// Takes a `CUgraph` over, also if this throws. What its existing nodes use is up to you, or to
   /// its user objects.
   static Graph adopt(const Device& device, void* native);
-
-  [[nodiscard]] Device device() const;
 
   /// Each node that is added through the result follows exactly these nodes.
   [[nodiscard]] GraphPosition after(std::span<const Node> nodes) const;

@@ -75,11 +75,12 @@ CUcontext context_of(const Device& device, CUstream stream) {
 
 backend::StreamTraits with_batches_if_possible(const Device& device, backend::StreamTraits traits) {
   // A replay's nodes would leave a green context. Any thread may have to flush, and to any other
-  // thread the per-thread handle names another queue. CUDA_LAUNCH_BLOCKING is for finding the kernel
-  // at fault, which a replay would hide.
+  // thread the per-thread handle names another queue. CUDA_LAUNCH_BLOCKING is for finding the
+  // kernel at fault, which a replay would hide.
   traits.can_batch = traits.context == device.context.get() &&
                      traits.queue != CU_STREAM_PER_THREAD &&
-                     support::environment("CUDA_LAUNCH_BLOCKING") != "1" && support::environment("TENURE_BATCH") != "0";
+                     support::environment("CUDA_LAUNCH_BLOCKING") != "1" &&
+                     support::environment("TENURE_BATCH") != "0";
   return traits;
 }
 

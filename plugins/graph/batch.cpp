@@ -48,7 +48,8 @@ class Recorder final : public backend::BatchRecorder {
       invocation.captured = std::move(advice.cached);
       return CallOutcome::cached;
     }
-    if (!advice.capture) return CallOutcome::refused;
+    if (!advice.capture)
+      return advice.expects_no_work ? CallOutcome::no_work_expected : CallOutcome::refused;
     std::unique_ptr<CaptureStream> stream = std::move(capture_stream_);
     lock.unlock();
 
@@ -57,7 +58,7 @@ class Recorder final : public backend::BatchRecorder {
 
     lock.lock();
     capture_stream_ = std::move(stream);
-    if (!calls_.note(invocation.function, key, captured))
+    if (!calls_.note(invocation, key, captured))
       return captured && captured->is_empty() ? CallOutcome::no_work : CallOutcome::refused;
     invocation.captured = std::move(captured);
     return CallOutcome::captured;
@@ -114,7 +115,8 @@ class Recorder final : public backend::BatchRecorder {
       if (nodes_of(caught).empty()) return seen;
       seen = Intrusion::work;
       launch_once(*gpu_.device, caught, static_cast<CUstream>(queue));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the flush meets the failure too.
+    } catch (
+        const std::exception&) {  // NOLINT(bugprone-empty-catch): the flush meets the failure too.
     }
     return seen;
   }
@@ -129,7 +131,8 @@ class Recorder final : public backend::BatchRecorder {
 
   /// Null if the capture fails. The function is then called directly, and only that call's error
   /// counts.
-  CallCache::Call try_to_capture(std::unique_ptr<CaptureStream>& stream, backend::Foreign call) try {
+  CallCache::Call try_to_capture(std::unique_ptr<CaptureStream>& stream,
+                                 backend::Foreign call) try {
     if (!stream) stream = std::make_unique<CaptureStream>(gpu_.context);
     return std::make_shared<CapturedCall>(*gpu_.device, *stream, call);
   } catch (...) {

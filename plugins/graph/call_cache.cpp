@@ -24,8 +24,8 @@ namespace {
 constexpr std::size_t generation_size = 2048;
 /// A function whose captures keep failing is tried again after 1, 3, 7 and at most 1023 calls.
 constexpr unsigned most_doublings = 10;
-/// The calls of one run cannot share what they allocate, and a call that needs more than this is too
-/// long to gain from a replay.
+/// The calls of one run cannot share what they allocate, and a call that needs more than this is
+/// too long to gain from a replay.
 constexpr std::size_t most_allocated_bytes = std::size_t{16} << 20U;
 
 }  // namespace
@@ -40,7 +40,8 @@ std::optional<CallKey> CallCache::key_of(const backend::Invocation& invocation, 
     words.push_back(argument.size);
     const std::size_t end = words.size();
     words.resize(end + (argument.size + 7) / 8);
-    copy_argument(reinterpret_cast<std::byte*>(words.data() + end), argument.bytes(), argument.size);
+    copy_argument(reinterpret_cast<std::byte*>(words.data() + end), argument.bytes(),
+                  argument.size);
     if (argument.is_handle()) {
       words.push_back(detail::version_of(*argument.owner));
     } else if (argument.owner != nullptr) {
@@ -72,7 +73,7 @@ CallCache::Advice CallCache::look_up(std::uintptr_t function, const std::optiona
   Function& known = functions_[function];
   if (known.skips != 0) {
     --known.skips;
-    return {};
+    return {.expects_no_work = known.had_work == false};
   }
   // Work that allocates cannot be patched, so it is worth capturing only if its arguments recur.
   if (known.has_allocated && calls == nullptr) {
@@ -82,12 +83,13 @@ CallCache::Advice CallCache::look_up(std::uintptr_t function, const std::optiona
     }
     return {};
   }
-  return {.capture = true, .flush_first = !known.uses_its_stream};
+  return {.capture = true, .flush_first = known.had_work != true};
 }
 
-bool CallCache::note(std::uintptr_t function, const std::optional<CallKey>& key, const Call& call) {
-  Function& known = functions_[function];
-  if (call) known.uses_its_stream = !call->is_empty();
+bool CallCache::note(const backend::Invocation& invocation, const std::optional<CallKey>& key,
+                     const Call& call) {
+  Function& known = functions_[invocation.function];
+  if (call) known.had_work = !call->is_empty();
   if (!call || call->is_empty() || call->allocated_bytes() > most_allocated_bytes) {
     known.skips = (1U << std::min(known.failures++, most_doublings)) - 1;
     return false;
@@ -96,7 +98,7 @@ bool CallCache::note(std::uintptr_t function, const std::optional<CallKey>& key,
   known.has_allocated |= call->allocates();
   // The library may put something else in that host memory for its next call.
   const bool is_cached = key && !call->copies_host_memory();
-  call->identify(is_cached ? *key : CallKey{0, ++unkeyed_});
+  call->identify(is_cached ? *key : CallKey{0, ++unkeyed_}, invocation);
   if (is_cached) {
     make_room();
     young_[*key].push_back(call);

@@ -70,7 +70,7 @@ class CapturedCall {
 
   [[nodiscard]] inline bool is_empty() const noexcept { return is_empty_; }
   /// The driver can neither copy nor patch a graph with allocation nodes. So such a call is used up
-  /// by `add_to` or `launch`.
+  /// by `add_to` or `launch`. It has a second graph, so that `launch` works after a failed build.
   [[nodiscard]] inline bool allocates() const noexcept { return !own_memory_.empty(); }
   [[nodiscard]] std::size_t allocated_bytes() const noexcept;
   [[nodiscard]] inline bool copies_host_memory() const noexcept { return copies_host_memory_; }
@@ -78,7 +78,7 @@ class CapturedCall {
   [[nodiscard]] bool is_usable() const;
 
   /// Says which call this is the work of.
-  void identify(CallKey key) noexcept;
+  void identify(CallKey key, const backend::Invocation& invocation) noexcept;
   /// Equal for two captures that do equal work.
   [[nodiscard]] inline CallKey identity() const noexcept { return identity_; }
   /// Equal for two captures of which one can be patched into the other.
@@ -103,10 +103,11 @@ class CapturedCall {
   void inspect(CUgraphNode node);
   void bind(const void* address);
   void add_to_shape(std::uint64_t word) noexcept;
-  void require_unused() const;
 
   backend::Gpu& gpu_;
   CUgraph graph_ = nullptr;
+  /// Null unless the call allocates.
+  CUgraph spare_ = nullptr;
   std::vector<Binding> bindings_;
   CallKey identity_{};
   std::uint64_t shape_ = 0;
@@ -130,6 +131,8 @@ class CallCache {
     bool capture = false;
     /// The function may ignore the stream that it is given.
     bool flush_first = false;
+    /// The function's latest capture was empty.
+    bool expects_no_work = false;
   };
 
   /// Empty if the work may depend on host memory, and so must never be cached.
@@ -138,7 +141,8 @@ class CallCache {
 
   [[nodiscard]] Advice look_up(std::uintptr_t function, const std::optional<CallKey>& key);
   /// Notes a capture, which is null if it failed. False if the capture is of no use.
-  bool note(std::uintptr_t function, const std::optional<CallKey>& key, const Call& call);
+  bool note(const backend::Invocation& invocation, const std::optional<CallKey>& key,
+            const Call& call);
   void clear() noexcept;
 
  private:
@@ -146,8 +150,8 @@ class CallCache {
     /// How many captures in a row have been of no use, and how many tries are left out for that.
     unsigned failures = 0;
     unsigned skips = 0;
-    /// The function's latest capture had work in it.
-    bool uses_its_stream = false;
+    /// Whether the function's latest capture had work in it. Empty before the first.
+    std::optional<bool> had_work;
     bool has_allocated = false;
   };
 

@@ -23,6 +23,20 @@ constexpr const char* operation = "capture an invoked function";
 
 CUcontext context_of(backend::Gpu& gpu) { return static_cast<CUcontext>(gpu.native()); }
 
+/// The stream's context must be current.
+CUgraph capture(CUstream stream, backend::Foreign call) {
+  // Relaxed, so that a library may allocate or load code at its first call.
+  check(cu().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), operation);
+  CUgraph graph = nullptr;
+  Undo discard([&] {
+    if (cu().cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS) cu().cuGraphDestroy(graph);
+  });
+  call.enqueue(call.context, stream);
+  discard.dismiss();
+  if (cu().cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS) return graph;
+  refuse(operation, "it makes a call that is illegal in a capture, such as a wait for the stream");
+}
+
 }  // namespace
 
 std::optional<Operand> Operand::at(const void* data, backend::Gpu& gpu) {
@@ -52,7 +66,8 @@ CaptureStream::CaptureStream(CUcontext context) : context_(context) {
 }
 
 CaptureStream::~CaptureStream() {
-  release_quietly([this] { check(RelaxedScope(context_)->cuStreamDestroy(stream_), "destroy a stream"); });
+  release_quietly(
+      [this] { check(RelaxedScope(context_)->cuStreamDestroy(stream_), "destroy a stream"); });
 }
 
 void launch_once(backend::Gpu& gpu, CUgraph graph, CUstream queue) {
@@ -64,21 +79,16 @@ CapturedCall::CapturedCall(backend::Gpu& gpu, const CaptureStream& stream, backe
     : gpu_(gpu) {
   const detail::EnqueueScope no_use_of_tenure;
   const ContextScope api(context_of(gpu));
-  // Relaxed, so that a library may allocate or load code at its first call.
-  check(api->cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), operation);
+  graph_ = capture(stream.get(), call);
   Undo destroy([this] { destroy_graph(graph_, context_of(gpu_)); });
-  CUresult result = CUDA_SUCCESS;
-  {
-    const Undo end([&] { result = api->cuStreamEndCapture(stream.get(), &graph_); });
-    call.enqueue(call.context, stream.get());
-  }
-  if (result != CUDA_SUCCESS)
-    refuse(operation, "it makes a call that is illegal in a capture, such as a wait for the stream");
   inspect();
+  if (allocates()) spare_ = capture(stream.get(), call);
   destroy.dismiss();
 }
 
-CapturedCall::~CapturedCall() { destroy_graph(graph_, context_of(gpu_)); }
+CapturedCall::~CapturedCall() {
+  for (CUgraph graph : {graph_, spare_}) destroy_graph(graph, context_of(gpu_));
+}
 
 void CapturedCall::inspect() {
   std::unordered_map<CUgraphNode, std::uint64_t> positions;
@@ -93,7 +103,8 @@ void CapturedCall::inspect() {
     }
   }
   is_empty_ = nodes.empty();
-  if (own_memory_.size() != frees_) refuse(operation, "it does not free just the memory that it allocates");
+  if (own_memory_.size() != frees_)
+    refuse(operation, "it does not free just the memory that it allocates");
   if (allocates()) require_driver(12090, "a captured call that allocates memory");
 }
 
@@ -130,11 +141,14 @@ void CapturedCall::inspect(CUgraphNode node) {
 }
 
 void CapturedCall::bind(const void* data) {
-  const auto holds = [data](MemoryRange own) { return address(data) - address(own.address) < own.bytes; };
+  const auto holds = [data](MemoryRange own) {
+    return address(data) - address(own.address) < own.bytes;
+  };
   if (std::ranges::any_of(own_memory_, holds)) return;
   const std::optional<Operand> operand = Operand::at(data, gpu_);
   // A direct call reads ordinary host memory at once, so that memory may be gone by the replay.
-  if (!operand) refuse(operation, "it copies or fills memory that is neither the device's nor pinned");
+  if (!operand)
+    refuse(operation, "it copies or fills memory that is neither the device's nor pinned");
   copies_host_memory_ |= operand->on_host;
   add_to_shape((operand->mapped ? 1 : 0) + (operand->on_host ? 2 : 0));
   bindings_.push_back({data, operand->allocation});
@@ -149,25 +163,25 @@ std::size_t CapturedCall::allocated_bytes() const noexcept {
 void CapturedCall::add_to_shape(std::uint64_t word) noexcept { shape_ = mix(shape_, word); }
 
 bool CapturedCall::is_usable() const {
-  return graph_ != nullptr && std::ranges::all_of(bindings_, [this](Binding binding) {
-           const std::optional<Operand> now = Operand::at(binding.address, gpu_);
-           return now && now->allocation == binding.allocation;
-         });
+  if (allocates() && (graph_ == nullptr || spare_ == nullptr)) return false;
+  return std::ranges::all_of(bindings_, [this](Binding binding) {
+    const std::optional<Operand> now = Operand::at(binding.address, gpu_);
+    return now && now->allocation == binding.allocation;
+  });
 }
 
-void CapturedCall::identify(CallKey key) noexcept {
+void CapturedCall::identify(CallKey key, const backend::Invocation& invocation) noexcept {
+  // A library may unload its kernels with a handle, and other kernels may then get their addresses.
+  for (const backend::Argument& argument : invocation.arguments) {
+    if (argument.is_handle())
+      add_to_shape(detail::version_of(*argument.owner) >> detail::version_bits);
+  }
   identity_ = {mix(key[0], shape_), key[1]};
   for (const Binding binding : bindings_) identity_[0] = mix(identity_[0], binding.allocation);
   if (allocates()) shape_ = mix(identity_[0], identity_[1]);
 }
 
-void CapturedCall::require_unused() const {
-  if (graph_ != nullptr) return;
-  throw Error("launch an invoked function's work: it went into a graph that the driver refused");
-}
-
 CUgraphNode CapturedCall::add_to(CUgraph graph, std::span<const CUgraphNode> after) {
-  require_unused();
   CUgraphNodeParams params = blank_params(CU_GRAPH_NODE_TYPE_GRAPH);
   params.graph.graph = graph_;
   if (allocates()) params.graph.ownership = CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE;
@@ -184,9 +198,8 @@ void CapturedCall::patch(CUgraphExec executable, CUgraphNode node) const {
 }
 
 void CapturedCall::launch(CUstream queue) {
-  require_unused();
-  launch_once(gpu_, graph_, queue);
-  if (allocates()) destroy_graph(std::exchange(graph_, nullptr), context_of(gpu_));
+  const Undo use_up([this] { destroy_graph(std::exchange(spare_, nullptr), context_of(gpu_)); });
+  launch_once(gpu_, allocates() ? spare_ : graph_, queue);
 }
 
 }  // namespace tenure::cuda

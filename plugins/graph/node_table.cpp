@@ -258,7 +258,8 @@ void NodeTable::list_dependencies(std::uint32_t index, backend::After after) {
   for (const Record* record : earlier_) {
     dependencies_.push_back(record->node);
     // A kernel node that another library has added may be a programmatic one.
-    dependency_starts_.push_back(record->content.kernel() != nullptr ? record->content.step().form.attributes.start
+    dependency_starts_.push_back(record->content.kernel() != nullptr
+                                     ? record->content.step().form.attributes.start
                                  : record->type == NodeType::kernel ? backend::Start::programmatic
                                                                     : backend::Start::no_kernel);
   }
@@ -307,7 +308,8 @@ NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content
                              std::move(content),
                              [&](CUgraph graph) { return call.add_to(graph, dependencies_); });
   has_allocating_call |= call.allocates();
-  records[id.index].context = nullptr;  // The library's fills are left as they are.
+  // A fill may be of the call's own allocation, and is then left as it is.
+  if (call.allocates()) records[id.index].context = nullptr;
   return id;
 }
 

@@ -86,10 +86,11 @@ void clear_cluster(CUgraphNode node) {
 }
 
 void refuse_other_options() {
-  refuse("change a node",
-         "its cluster, cooperative, programmatic and priority options must stay as they are, a "
-         "programmatic node needs a kernel that waits, and either both kernels or neither must have "
-         "been compiled with early_start; remove it and add another");
+  refuse(
+      "change a node",
+      "its cluster, cooperative, programmatic and priority options must stay as they are, a "
+      "programmatic node needs a kernel that waits, and either both kernels or neither must have "
+      "been compiled with early_start; remove it and add another");
 }
 
 void require_options(CUgraphNode node, Cluster cluster, const backend::Launch& launch) {

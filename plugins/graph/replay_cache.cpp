@@ -87,8 +87,8 @@ ReplayCache::Sighting ReplayCache::sight(std::uint64_t key) {
 bool ReplayCache::make_room(std::size_t limit, std::uint64_t interval) {
   if (debt_ + build_price > most_debt) return false;
   if (entries_.size() >= limit) {
-    const auto oldest =
-        std::ranges::min_element(entries_, {}, [](const auto& each) { return each.second.used_at; });
+    const auto oldest = std::ranges::min_element(
+        entries_, {}, [](const auto& each) { return each.second.used_at; });
     // In a loop that is too long for the cache, the oldest entry is the next to be needed. So it
     // gives way only if it has clearly fallen out of use.
     if (now_ - oldest->second.used_at <= 2 * interval) return false;
@@ -101,7 +101,8 @@ bool ReplayCache::make_room(std::size_t limit, std::uint64_t interval) {
 void ReplayCache::earn(std::size_t credit) noexcept { debt_ -= std::min(debt_, credit); }
 
 void ReplayCache::forget(std::uint64_t code) noexcept {
-  std::erase_if(entries_, [code](const auto& each) { return each.second.executable.has_used(code); });
+  std::erase_if(entries_,
+                [code](const auto& each) { return each.second.executable.has_used(code); });
 }
 
 void ReplayCache::clear() noexcept { entries_.clear(); }

@@ -139,7 +139,8 @@ void RunExecutable::add_nodes(Run& run, std::vector<FillNode>& fills) {
       left &= ~std::bit_floor(left);
       // But a programmatic launch may end before the kernels that it overlaps. On a stream the next
       // ordinary command waits for them all, so here that command gets an edge from each.
-      if (starts[from] != Start::programmatic || start == Start::programmatic) left &= ~edges_[from];
+      if (starts[from] != Start::programmatic || start == Start::programmatic)
+        left &= ~edges_[from];
     }
     starts.push_back(start);
     if (step.type() == NodeType::child) return nodes_.push_back((*call++)->add_to(graph_, earlier));
@@ -152,7 +153,8 @@ void RunExecutable::add_nodes(Run& run, std::vector<FillNode>& fills) {
 
 std::size_t RunExecutable::replay(Run& run, CUstream queue) {
   const std::size_t count = run.steps.size();
-  if (count != last_.size() || !std::equal(edges_.begin(), edges_.begin() + count, run.edges.begin()))
+  if (count != last_.size() ||
+      !std::equal(edges_.begin(), edges_.begin() + count, run.edges.begin()))
     throw Error("replay a batch's graph: two hashes collide");
   const ContextScope api(context_);
   std::size_t patched = 0;
@@ -192,7 +194,8 @@ void RunExecutable::patch(std::size_t index, const Step& before, Step& step,
 }
 
 void RunExecutable::note_code(const Step& step) {
-  if (step.type() == NodeType::kernel && !has_used(step.form.code)) codes_.push_back(step.form.code);
+  if (step.type() == NodeType::kernel && !has_used(step.form.code))
+    codes_.push_back(step.form.code);
 }
 
 bool RunExecutable::has_used(std::uint64_t code) const noexcept {

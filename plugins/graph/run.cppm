@@ -44,8 +44,8 @@ class StepList {
   std::size_t size_ = 0;
 };
 
-/// Launches, copies, fills and captured calls, and the edges between them. Its **shape** is all that
-/// no patch can change: the edges, and each step's form but for a launch's kernel.
+/// Launches, copies, fills and captured calls, and the edges between them. Its **shape** is all
+/// that no patch can change: the edges, and each step's form but for a launch's kernel.
 class Run {
  public:
   /// False if the command cannot be a node. If this throws, nothing has changed.
@@ -104,9 +104,9 @@ class RunExecutable {
 
 /// One stream's executables, and the choice of which runs deserve one. It has no lock.
 ///
-/// All runs of one shape share an executable, from the second time that the shape is seen. A model's
-/// layers then need their weights patched at each replay. So a run that comes at regular intervals,
-/// with others of its shape in between, gets an executable of its own.
+/// All runs of one shape share an executable, from the second time that the shape is seen. A
+/// model's layers then need their weights patched at each replay. So a run that comes at regular
+/// intervals, with others of its shape in between, gets an executable of its own.
 class ReplayCache {
  public:
   static constexpr std::size_t capacity = 128;

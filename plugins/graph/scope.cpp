@@ -95,7 +95,8 @@ class Scope final : public backend::Graph {
 
   NodeId add(After after, const backend::Command& command) override {
     Content content = table.bind(command);
-    if (const auto* call = command.as<backend::Foreign>(); call != nullptr && call->invocation != nullptr) {
+    if (const auto* call = command.as<backend::Foreign>();
+        call != nullptr && call->invocation != nullptr) {
       const CaptureStream stream(table.gpu.context);
       CapturedCall captured(*table.gpu.device, stream, *call);
       const Locked locked(table);

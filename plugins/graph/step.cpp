@@ -223,7 +223,8 @@ CUgraphNode add_node(CUgraph graph, Step& step, std::span<const CUgraphNode> aft
   point_at_arguments(step, pointers);
   const CUDA_KERNEL_NODE_PARAMS kernel = launch_params(step, pointers.data(), nullptr);
   const auto overlaps = [&later = step.form.attributes](backend::Start before) {
-    return may_overlap(before, later.start) && !(later.cooperative && later.start == backend::Start::early);
+    return may_overlap(before, later.start) &&
+           !(later.cooperative && later.start == backend::Start::early);
   };
   if (std::ranges::none_of(starts, overlaps)) {
     check(cu().cuGraphAddKernelNode(&node, graph, earlier, after.size(), &kernel), "add a node");

@@ -15,7 +15,16 @@ struct Case {
   bool can_be_captured = true;
 };
 
-class Libraries : public CudaTest, public testing::WithParamInterface<Case> {};
+/// Loads the kernels before the fixture starts to look for owners that a test leaves behind.
+template <class Fixture>
+class WithKernels : public Fixture {
+ public:
+  static void SetUpTestSuite() {
+    if (Device::cuda_count() != 0) steps::load_kernels();
+  }
+};
+
+class Libraries : public WithKernels<CudaTest>, public testing::WithParamInterface<Case> {};
 
 TEST_P(Libraries, GiveTheBitsOfPlainCallsInBatchesAndCaptures) {
   constexpr int turns = 8;
@@ -38,7 +47,8 @@ TEST_P(Libraries, GiveTheBitsOfPlainCallsInBatchesAndCaptures) {
     };
     EXPECT_TRUE(result_of(in_a_batch) == plain) << parallel;
     const BatchStatistics after = stream.batch_statistics();
-    EXPECT_EQ(after.replayed + after.patched - before.replayed - before.patched, GetParam().replayed);
+    EXPECT_EQ(after.replayed + after.patched - before.replayed - before.patched,
+              GetParam().replayed);
     EXPECT_LE(after.captured - before.captured, GetParam().captured);
   }
   if (!GetParam().can_be_captured) return;
@@ -52,13 +62,13 @@ INSTANTIATE_TEST_SUITE_P(Nvidia, Libraries,
                          testing::Values(Case{"Cublas"}, Case{"CublasNoWorkspace"},
                                          Case{.library = "CublasChanging", .captured = 1},
                                          Case{"CublasLt"}, Case{"CublasLtNoWorkspace"},
-                                         Case{"Cusparse"}, Case{"Cufft"}, Case{"Cub"},
-                                         Case{"Chevrons"}, Case{"Thrust", 2},
+                                         Case{"Cusparse"}, Case{"Cufft"}, Case{"CufftWithNewPlans"},
+                                         Case{"Cub"}, Case{"Chevrons"}, Case{"Thrust", 2},
                                          Case{"CublasResultOnHost", 2, 0, false},
                                          Case{"ChevronsThatWait", 2, 0, false}),
                          [](const auto& each) { return each.param.library; });
 
-using RawCallsInABatch = CheckedTest;
+using RawCallsInABatch = WithKernels<CheckedTest>;
 
 TEST_F(RawCallsInABatch, AreReportedByTheCheck) {
   steps::intrude("cublas", cu::Device(to_c(device)), cu::Stream(to_c(stream)));

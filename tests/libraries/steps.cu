@@ -1,5 +1,6 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
+#include <cuda_fp16.h>
 #include <cufft.h>
 #include <cusparse.h>
 #include <thrust/execution_policy.h>
@@ -36,12 +37,15 @@ __global__ void stir(float* to, const float* from, int count) {
   if (i < size) to[i] = sinf(to[i] + from[i % count] + float(i % 97));
 }
 
-__global__ void scale(float* x) { *x *= factor; }
+// `__half2` is not trivially copyable, and must compile as an argument all the same.
+__global__ void scale(float* x, __half2 /*unused*/) { *x *= factor; }
 
-void gemm(cudaStream_t queue, cublasHandle_t blas, void* workspace, float* out, const float* x, float alpha) {
+void gemm(cudaStream_t queue, cublasHandle_t blas, void* workspace, float* out, const float* x,
+          float alpha) {
   check(cublasSetStream(blas, queue));
   if (workspace != nullptr) check(cublasSetWorkspace(blas, workspace, workspace_bytes));
-  check(cublasSgemm(blas, CUBLAS_OP_T, CUBLAS_OP_N, side, side, depth, &alpha, x, depth, x, depth, &zero, out, side));
+  check(cublasSgemm(blas, CUBLAS_OP_T, CUBLAS_OP_N, side, side, depth, &alpha, x, depth, x, depth,
+                    &zero, out, side));
 }
 
 /// cuBLAS waits for a result that goes to the host, so this cannot be captured.
@@ -52,7 +56,8 @@ void dot_through_host(cudaStream_t queue, cublasHandle_t blas, float* out, const
   check(cudaMemcpyAsync(out, &result, sizeof result, cudaMemcpyHostToDevice, queue));
 }
 
-void matmul(cudaStream_t queue, cublasLtHandle_t blas, void* workspace, float* out, const float* x) {
+void matmul(cudaStream_t queue, cublasLtHandle_t blas, void* workspace, float* out,
+            const float* x) {
   cublasLtMatmulDescOpaque_t product{};
   cublasLtMatrixLayoutOpaque_t left{};
   cublasLtMatrixLayoutOpaque_t right{};
@@ -66,7 +71,8 @@ void matmul(cudaStream_t queue, cublasLtHandle_t blas, void* workspace, float* o
 }
 
 /// The matrix is diagonal, and has the first of `x` for its values.
-void spmv(cudaStream_t queue, cusparseHandle_t sparse, void* workspace, const int* counting, float* out, const float* x) {
+void spmv(cudaStream_t queue, cusparseHandle_t sparse, void* workspace, const int* counting,
+          float* out, const float* x) {
   constexpr int rows = side * side;
   cusparseConstSpMatDescr_t matrix = nullptr;
   cusparseConstDnVecDescr_t from = nullptr;
@@ -85,7 +91,8 @@ void spmv(cudaStream_t queue, cusparseHandle_t sparse, void* workspace, const in
 
 void fft(cudaStream_t queue, cufftHandle plan, float* out, float* x) {
   check(cufftSetStream(plan, queue));
-  check(cufftExecC2C(plan, reinterpret_cast<cufftComplex*>(x), reinterpret_cast<cufftComplex*>(out), CUFFT_FORWARD));
+  check(cufftExecC2C(plan, reinterpret_cast<cufftComplex*>(x), reinterpret_cast<cufftComplex*>(out),
+                     CUFFT_FORWARD));
 }
 
 void sort(cudaStream_t queue, void* workspace, float* out, const float* x) {
@@ -115,7 +122,8 @@ Call call_of(const std::string& library, const cu::Device& device, const cu::Str
   if (library.rfind("CublasLt", 0) == 0) {
     const auto blas = own_new<cublasLtHandle_t>(device, cublasLtCreate, cublasLtDestroy);
     return [=](auto& out, auto& x, int) {
-      has_workspace ? stream.invoke(matmul, blas, workspace, out, x) : stream.invoke(matmul, blas, nullptr, out, x);
+      has_workspace ? stream.invoke(matmul, blas, workspace, out, x)
+                    : stream.invoke(matmul, blas, nullptr, out, x);
     };
   }
   if (library.rfind("Cublas", 0) == 0) {
@@ -136,25 +144,48 @@ Call call_of(const std::string& library, const cu::Device& device, const cu::Str
       stream.invoke(spmv, sparse, workspace, counting, out, x);
     };
   }
+  if (library == "CufftWithNewPlans") {
+    return [=, plan = cu::Owned<cufftHandle>()](auto& out, auto& x, int turn) mutable {
+      if (turn % 4 == 0) {
+        plan = {};
+        cu::synchronize();  // cuFFT unloads the old plan's kernels.
+        const auto create = [turn](cufftHandle* made) {
+          return cufftPlan1d(made, 4096 - 256 * turn, CUFFT_C2C, 1);
+        };
+        plan = own_new<cufftHandle>(device, create, cufftDestroy);
+      }
+      stream.invoke(fft, plan, out, x);
+    };
+  }
   if (library == "Cufft") {
     const auto create = [](cufftHandle* plan) { return cufftPlan1d(plan, size / 2, CUFFT_C2C, 1); };
     const auto plan = own_new<cufftHandle>(device, create, cufftDestroy);
     return [=](auto& out, auto& x, int) { stream.invoke(fft, plan, out, x); };
   }
-  if (library == "Cub") return [=](auto& out, auto& x, int) { stream.invoke(sort, workspace, out, x); };
+  if (library == "Cub")
+    return [=](auto& out, auto& x, int) { stream.invoke(sort, workspace, out, x); };
   if (library == "Thrust") {
     return [=](const cu::Tensor& out, const cu::Tensor& x, int) {
       cu::ThrustAllocator allocator(stream);
       stream.lend_briefly({out, x}, [&](void* native) {
         thrust::inclusive_scan(thrust::cuda::par_nosync(allocator).on(cudaStream_t(native)),
-                               x.native<int*>(), x.native<int*>() + size, out.native<int*>(), ::cuda::maximum<>());
+                               x.native<int*>(), x.native<int*>() + size, out.native<int*>(),
+                               ::cuda::maximum<>());
       });
     };
   }
-  return [=](auto& out, auto& x, int) { stream.invoke(chevrons, out, x, library == "ChevronsThatWait"); };
+  return [=](auto& out, auto& x, int) {
+    stream.invoke(chevrons, out, x, library == "ChevronsThatWait");
+  };
 }
 
 }  // namespace
+
+void load_kernels() {
+  const cu::Stream stream = cu::Device::cuda().create_stream();
+  stream.launch(stir, {0, 1}, nullptr, nullptr, 0);
+  stream.launch(scale, {0, 1}, nullptr, __half2{});
+}
 
 Step make(const std::string& library, const cu::Device& device, const cu::Stream& stream) {
   return [stream, call = call_of(library, device, stream)](const cu::Tensor& state, int turn) {
@@ -169,9 +200,10 @@ Step make(const std::string& library, const cu::Device& device, const cu::Stream
 void intrude(const std::string& how, const cu::Device& device, const cu::Stream& stream) {
   const auto blas = own_new<cublasHandle_t>(device, cublasCreate, cublasDestroy);
   const cu::Tensor x = stream.upload(std::vector{1.0F});
-  stream.enqueue({blas}, [&](void* native) { check(cublasSetStream(*blas, cudaStream_t(native))); });
+  stream.enqueue({blas},
+                 [&](void* native) { check(cublasSetStream(*blas, cudaStream_t(native))); });
   cu::batch(stream, [&] {
-    stream.launch(scale, {1, 1}, x);
+    stream.launch(scale, {1, 1}, x, __half2{});
     if (how == "cublas") return check(cublasSscal(*blas, 1, &one, x.native<float*>(), 1));
     (void)cudaDeviceSynchronize();
     (void)cudaGetLastError();

@@ -13,6 +13,9 @@ inline constexpr int size = 1 << 19;
 /// Queues work that changes `state`. `turn` may be one of the library's arguments.
 using Step = std::function<void(const tenure::cu::Tensor& state, int turn)>;
 
+/// Launches each kernel once. Tenure keeps the kernels of linked code from then on.
+void load_kernels();
+
 /// Each step is a fill, a kernel, a call of this library, and another kernel.
 Step make(const std::string& library, const tenure::cu::Device& device,
           const tenure::cu::Stream& stream);

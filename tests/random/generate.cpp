@@ -54,9 +54,10 @@ class Generator {
   }
 
   Command command() {
-    constexpr std::array actions{Action::mix, Action::mix, Action::mix, Action::mix_through_temporary,
-                                 Action::flip, Action::mix_by_call, Action::copy, Action::copy,
-                                 Action::fill, Action::fill, Action::fill};
+    constexpr std::array actions{
+        Action::mix,  Action::mix,         Action::mix,  Action::mix_through_temporary,
+        Action::flip, Action::mix_by_call, Action::copy, Action::copy,
+        Action::fill, Action::fill,        Action::fill};
     Command made{.action = actions.at(below(actions.size()))};
     if (made.action == Action::mix && one_in(8)) made.action = Action::mix_unmanaged;
     if (made.action == Action::mix_by_call && is_on_stream() && one_in(4))
@@ -80,7 +81,8 @@ class Generator {
   void vary(Command& command) {
     command.is_skipped = is_on_stream() && one_in(30);
     if (one_in(2)) return;
-    if (is_on_stream() && one_in(4) && (command.action == Action::mix || command.action == Action::flip))
+    if (is_on_stream() && one_in(4) &&
+        (command.action == Action::mix || command.action == Action::flip))
       command.action = one_in(2) ? Action::mix : Action::flip;
     const bool new_width = one_in(10);
     const bool new_slots = one_in(10);
@@ -99,7 +101,8 @@ class Generator {
     if (memory == Memory::pageable && !is_on_stream()) return false;
 
     if (command.where == Where::host) return host_can_reach(memory);
-    if (replayable_ && command.action >= Action::mix_by_call && command.action != Action::flip) return !host_can_reach(memory);
+    if (replayable_ && command.action >= Action::mix_by_call && command.action != Action::flip)
+      return !host_can_reach(memory);
     return memory != Memory::pageable || command.action == Action::copy;
   }
 

@@ -22,9 +22,11 @@ std::string to_string(const Program& program, const Command& command) {
                         {"pool", "virtual", "shareable", "plain", "managed", "pinned", "pageable"}),
                 slot, offset);
   };
-  std::string line = text("{}.{}({}, {} bytes", name_of(command.where, {"main", "side", "host"}),
-                          name_of(command.action, {"mix", "mix_through_temporary", "mix_unmanaged", "mix_by_call", "mix_by_allocating_call", "flip", "copy", "fill"}),
-                          operand(command.to, command.to_offset), command.bytes);
+  std::string line =
+      text("{}.{}({}, {} bytes", name_of(command.where, {"main", "side", "host"}),
+           name_of(command.action, {"mix", "mix_through_temporary", "mix_unmanaged", "mix_by_call",
+                                    "mix_by_allocating_call", "flip", "copy", "fill"}),
+           operand(command.to, command.to_offset), command.bytes);
   if (command.action != Action::fill)
     line += ", from " + operand(command.from, command.from_offset);
   if (command.action == Action::copy) return line + ")";
@@ -38,7 +40,9 @@ std::string to_string(const Program& program, const Command& command) {
 }  // namespace
 
 std::string to_string(const Program& program) {
-  std::string all = text("{} streams{}{}\n", name_of(program.streams, {"plain", "adopted", "ordered"}), program.parallel ? ", parallel batches" : "", program.early_start ? ", early starts" : "");
+  std::string all = text(
+      "{} streams{}{}\n", name_of(program.streams, {"plain", "adopted", "ordered"}),
+      program.parallel ? ", parallel batches" : "", program.early_start ? ", early starts" : "");
   for (const Loop& loop : program.loops) {
     all += text("loop by {}\n", name_of(loop.route, {"direct calls", "batch", "change", "update",
                                                      "update, embedded", "update, captured"}));

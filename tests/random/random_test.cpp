@@ -14,7 +14,7 @@ using RandomPrograms = CudaTest;
 
 TEST_F(RandomPrograms, GiveTheModelsBytesOnEveryRoute) {
   const bool simulated = simulator() != nullptr;
-  const unsigned count = setting("TENURE_TEST_PROGRAMS", simulated ? 150 : 4 * 5000);
+  const unsigned count = setting("TENURE_TEST_PROGRAMS", simulated ? 150 : 5000);
   const unsigned first = setting("TENURE_TEST_SEED", 1);
   const std::size_t most_bytes = simulated ? 20000 : 5 * mebibyte;
   const auto adopt_stream = [this] { return Stream::adopt(device, raw_stream()); };

@@ -13,9 +13,11 @@ std::uint8_t* bytes_of(const Buffer& buffer) { return static_cast<std::uint8_t*>
 
 // A library, whose handle is its kernel.
 
-void mix_by_call(CUstream queue, CUfunction kernel, void* to, const void* from, unsigned salt, int bytes) {
+void mix_by_call(CUstream queue, CUfunction kernel, void* to, const void* from, unsigned salt,
+                 int bytes) {
   std::array<void*, 4> values{static_cast<void*>(&to), static_cast<void*>(&from), &salt, &bytes};
-  const CUlaunchConfig config{1 + static_cast<unsigned>(bytes) / 16384, 1, 1, 32, 1, 1, 0, queue, nullptr, 0};
+  const CUlaunchConfig config{
+      1 + static_cast<unsigned>(bytes) / 16384, 1, 1, 32, 1, 1, 0, queue, nullptr, 0};
   RAW(cuLaunchKernelEx, &config, kernel, values.data(), nullptr);
 }
 
@@ -137,12 +139,14 @@ class Execution {
     if (command.action == Action::flip)
       return std::forward<Target>(target).launch(bench_.flip, shape, to, reads(from), bytes);
     if (command.action == Action::mix_unmanaged) {
-      return std::forward<Target>(target).launch(mix, shape, unmanaged(to.data()), unmanaged(from.data()), salt, bytes);
+      return std::forward<Target>(target).launch(mix, shape, unmanaged(to.data()),
+                                                 unmanaged(from.data()), salt, bytes);
     }
     if constexpr (!std::same_as<Target, NodeChange>) {
       if (command.action >= Action::mix_by_call) {
-        return target.invoke(command.action == Action::mix_by_call ? mix_by_call : mix_by_allocating_call,
-                             handles_[command.to % handles_.size()], to, from, salt, bytes);
+        return target.invoke(
+            command.action == Action::mix_by_call ? mix_by_call : mix_by_allocating_call,
+            handles_[command.to % handles_.size()], to, from, salt, bytes);
       }
     }
     return std::forward<Target>(target).launch(mix, shape, to, reads(from), salt, bytes);
@@ -187,7 +191,8 @@ class Execution {
   void give_in_batch(const Iteration& iteration) {
     if (iteration.evicts) crowd_out_executables();
     const std::size_t built = main_.batch_statistics().built;
-    batch(main_, [&] { give(iteration, false); }, {.exclusive = true, .parallel = program_.parallel});
+    batch(main_, [&] { give(iteration, false); },
+          {.exclusive = true, .parallel = program_.parallel});
     if (evicted_) bench_.coverage.built_after_eviction += main_.batch_statistics().built - built;
   }
 
@@ -287,8 +292,8 @@ class Execution {
 
 }  // namespace
 
-Workbench::Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels, std::size_t most_bytes,
-                     Coverage& counts)
+Workbench::Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels,
+                     std::size_t most_bytes, Coverage& counts)
     : device(gpu),
       mix(kernels.kernel("mix_bytes")),
       early_mix(early_kernels.kernel("mix_bytes")),

@@ -21,7 +21,8 @@ struct Coverage {
 
 /// What one thread's programs share, because it is slow to make.
 struct Workbench {
-  Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels, std::size_t most_bytes, Coverage& counts);
+  Workbench(const Device& gpu, const Library& kernels, const Library& early_kernels,
+            std::size_t most_bytes, Coverage& counts);
 
   Device device;
   Kernel mix;

@@ -299,7 +299,8 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
   SIM_CALL(context, { set_params(executable, node, *params); });
 }
 
-CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraph child) {
+CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node,
+                                            CUgraph child) {
   SIM_CALL(context, {
     if (has_conditional_or_memory_node(child)) forbid("a patch of a child graph with memory nodes");
     Executable unused;

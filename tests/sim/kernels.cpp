@@ -84,7 +84,7 @@ void scramble(unsigned* to, const unsigned* from, int rounds, int size) {
 namespace decode {
 using half = _Float16;  // NOLINT(readability-identifier-naming): CUDA's own name.
 #include "apps/examples/decode/kernels.cu"
-}
+}  // namespace decode
 
 namespace training {
 #include "apps/examples/data_parallel/kernels.cu"
@@ -458,7 +458,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (starts_early) count("early start");
     if (const auto stream = stream_of(config->hStream); !stream->capture) {
       const auto free = std::exchange(stream->last_free, nullptr);
-      if (starts_early && free && *free < 0 && !waits_first(function)) violation("a kernel that may start before a free");
+      if (starts_early && free && *free < 0 && !waits_first(function))
+        violation("a kernel that may start before a free");
     }
     const Emit work = launch(function, *config, values);
     // An executable adds the cluster itself, since a patch may leave the wrong one in place.

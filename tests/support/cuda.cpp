@@ -148,7 +148,8 @@ Library CudaTest::load_kernels() const {
 Library CudaTest::load_early_kernels() const {
   static const std::vector<std::byte> image = [&] {
     const std::string architecture = text("sm_{}", device.properties().architecture);
-    const Code code = compile(Source::cuda(kernel_source), {.target = architecture.c_str(), .early_start = true});
+    const Code code =
+        compile(Source::cuda(kernel_source), {.target = architecture.c_str(), .early_start = true});
     return std::vector(code.bytes().begin(), code.bytes().end());
   }();
   return device.load(image);

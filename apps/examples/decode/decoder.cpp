@@ -9,7 +9,9 @@ namespace {
 
 using tenure::Buffer;
 
-int count_halves(const Buffer& buffer) { return static_cast<int>(buffer.size() / sizeof(_Float16)); }
+int count_halves(const Buffer& buffer) {
+  return static_cast<int>(buffer.size() / sizeof(_Float16));
+}
 
 /// For `invoke`. The matrix and `x` are const, so the call only reads them.
 void gemv(void* stream, const Blas& blas, void* out, const void* matrix, const void* x, int rows,
@@ -58,7 +60,9 @@ Buffer Decoder::feed_forward(const Model::Layer& layer, const Buffer& x) const {
   return project(layer.down, gate);
 }
 
-Buffer Decoder::halves(std::size_t count) const { return stream_.allocate(count * sizeof(_Float16)); }
+Buffer Decoder::halves(std::size_t count) const {
+  return stream_.allocate(count * sizeof(_Float16));
+}
 
 Buffer Decoder::normalise(const Buffer& gain, const Buffer& x) const {
   Buffer out = halves(count_halves(x));
@@ -130,8 +134,8 @@ tenure::Owned<Blas> create_blas(const Cublas& library, const tenure::Device& dev
   static const tenure::Kind kind("cublas", {.release = tenure::Release::when_idle});
   Buffer workspace = workspace_bytes != 0 ? device.memory().allocate(workspace_bytes) : Buffer();
   return tenure::own(Blas{library, library.create(), std::move(workspace)},
-             [](const Blas& blas) { blas.library.destroy(blas.handle); },
-             {.kind = kind, .keeps_alive = device});
+                     [](const Blas& blas) { blas.library.destroy(blas.handle); },
+                     {.kind = kind, .keeps_alive = device});
 }
 
 }  // namespace decode

@@ -83,7 +83,8 @@ extern "C" __global__ void rotate(half* query, half* keys, half* values, const h
                                   const half* value, int position, int width, int head_size) {
   const int i = 2 * thread();
   if (i >= width) return;
-  const float angle = float(position) * exp2f(-13.287712F * float(i % head_size) / float(head_size));
+  const float angle =
+      float(position) * exp2f(-13.287712F * float(i % head_size) / float(head_size));
   const float cosine = cosf(angle);
   const float sine = sinf(angle);
   const auto turn = [&](half* to, float a, float b) {

@@ -76,7 +76,8 @@ class Comparison {
     require(generate("as frozen graphs", decoder, replay) == plain_, "the graphs give other bits");
   }
 
-  void in_batches(const char* name, const Decoder& decoder, tenure::BatchOptions options = {}) const {
+  void in_batches(const char* name, const Decoder& decoder,
+                  tenure::BatchOptions options = {}) const {
     const auto step = [&](int position) {
       tenure::batch(stream_, [&] { decoder.step(position); }, options);
     };

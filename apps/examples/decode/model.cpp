@@ -21,7 +21,8 @@ tenure::Code compile_kernels(const tenure::Device& device, bool early_start) {
 }
 
 tenure::LaunchOptions warps(int count) {
-  return {.grid = (count + warps_per_block - 1) / warps_per_block, .block = {lanes, warps_per_block}};
+  return {.grid = (count + warps_per_block - 1) / warps_per_block,
+          .block = {lanes, warps_per_block}};
 }
 
 tenure::LaunchOptions threads(int count) { return warps((count + lanes - 1) / lanes); }
@@ -41,9 +42,10 @@ Model random_model(const tenure::Stream& stream, const Shape& shape) {
   const auto gain = [&] { return numbers(width, 1, 0.1F); };
   Model model{shape, matrix(shape.vocabulary, width), {}, gain()};
   for (int layer = 0; layer < shape.layers; ++layer) {
-    model.layers.push_back({gain(), matrix(width, width), matrix(width, width), matrix(width, width),
-                            matrix(width, width), gain(), matrix(shape.hidden, width),
-                            matrix(shape.hidden, width), matrix(width, shape.hidden)});
+    model.layers.push_back({gain(), matrix(width, width), matrix(width, width),
+                            matrix(width, width), matrix(width, width), gain(),
+                            matrix(shape.hidden, width), matrix(shape.hidden, width),
+                            matrix(width, shape.hidden)});
   }
   return model;
 }

@@ -49,8 +49,9 @@ Sequence rotate(Sequence all, std::size_t head_size) {
   for (std::size_t at = 0; at < all.size(); ++at) {
     for (std::size_t i = 0; i < all[at].size(); i += 2) {
       const double exponent = static_cast<double>(i % head_size) / static_cast<double>(head_size);
-      const std::complex turned = std::complex(all[at][i], all[at][i + 1]) *
-                                  std::polar(1.0, static_cast<double>(at) / std::pow(1e4, exponent));
+      const std::complex turned =
+          std::complex(all[at][i], all[at][i + 1]) *
+          std::polar(1.0, static_cast<double>(at) / std::pow(1e4, exponent));
       all[at][i] = turned.real();
       all[at][i + 1] = turned.imag();
     }
@@ -67,7 +68,8 @@ Sequence attend(const Sequence& queries, const Sequence& keys, const Sequence& v
       const std::span mean(&all[at][first], head_size);
       double total = 0;
       for (std::size_t earlier = 0; earlier <= at; ++earlier) {
-        const double score = std::inner_product(query, query + head_size, &keys[earlier][first], 0.0);
+        const double score =
+            std::inner_product(query, query + head_size, &keys[earlier][first], 0.0);
         const double weight = std::exp(score / std::sqrt(head_size));
         total += weight;
         for (std::size_t i = 0; i < head_size; ++i) mean[i] += weight * values[earlier][first + i];
@@ -87,7 +89,8 @@ Sequence reference_logits(const tenure::Stream& stream, const Model& model,
   const std::size_t head_size = width / model.shape.heads;
   const Weights words = host(model.words);
   Sequence x;
-  for (const int token : tokens) x.emplace_back(&words[token * width], &words[token * width] + width);
+  for (const int token : tokens)
+    x.emplace_back(&words[token * width], &words[token * width] + width);
   for (const Model::Layer& layer : model.layers) {
     Sequence input = normalise(host(layer.first_gain), x);
     const Sequence mean = attend(rotate(project(host(layer.query), input), head_size),

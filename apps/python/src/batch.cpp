@@ -13,19 +13,23 @@ nb::object watch_pytorch(const Stream& stream) {
   if (!nb::module_::import_("sys").attr("modules").attr("__contains__")("torch").is(Py_True))
     return nb::none();
   backend::Stream& queue = backend::Handles::get(stream, "begin a batch");
-  const auto has_run = [stream, &queue] { return tenure::detail::Track::of(queue).has_pending_batch(); };
+  const auto has_run = [stream, &queue] {
+    return tenure::detail::Track::of(queue).has_pending_batch();
+  };
   const auto report = [](const char* name) {
     try {
-      throw Error(text("check: PyTorch's operator {} ran on a stream while an exclusive batch kept "
-                       "commands back, and overtook them; run it inside `with stream.enqueue(...)`",
-                       name));
+      throw Error(
+          text("check: PyTorch's operator {} ran on a stream while an exclusive batch kept "
+               "commands back, and overtook them; run it inside `with stream.enqueue(...)`",
+               name));
     } catch (const Error&) {
       without_gil(report_current_exception);
     }
   };
   return nb::module_::import_("tenure._watch")
-      .attr("OperatorWatch")(reinterpret_cast<std::uintptr_t>(queue.queue()), queue.device().place().ordinal,
-                             nb::cpp_function(has_run), nb::cpp_function(report));
+      .attr("OperatorWatch")(reinterpret_cast<std::uintptr_t>(queue.queue()),
+                             queue.device().place().ordinal, nb::cpp_function(has_run),
+                             nb::cpp_function(report));
 }
 
 /// What `with stream.batch()` gives.
@@ -94,7 +98,8 @@ void bind_batch(nb::module_& module) {
           },
           nb::kw_only(), "exclusive"_a = false, "parallel"_a = false, nb::rv_policy::take_ownership,
           nb::keep_alive<0, 1>(),
-          "In the `with` block, launches, copies, fills and `invoke` calls go to the driver in runs.\n\n"
+          "In the `with` block, launches, copies, fills and `invoke` calls go to the driver in "
+          "runs.\n\n"
           "A run that recurs is replayed as a graph. A stream that another library can see needs\n"
           "`exclusive`: a promise that nothing else enqueues there during the block. With\n"
           "`parallel`, commands that do not write each other's memory may run together.")
@@ -103,11 +108,14 @@ void bind_batch(nb::module_& module) {
           [](const Stream& self) {
             const BatchStatistics all = without_gil([&] { return self.batch_statistics(); });
             const DirectCauses& why = all.why_direct;
-            const nb::object causes = causes_type("exposed_stream"_a = why.exposed_stream, "short_run"_a = why.short_run,
-                "new_run"_a = why.new_run, "enqueued"_a = why.enqueued, "not_captured"_a = why.not_captured,
-                "unsuitable"_a = why.unsuitable, "batching_off"_a = why.batching_off);
+            const nb::object causes =
+                causes_type("exposed_stream"_a = why.exposed_stream, "short_run"_a = why.short_run,
+                            "new_run"_a = why.new_run, "enqueued"_a = why.enqueued,
+                            "not_captured"_a = why.not_captured, "unsuitable"_a = why.unsuitable,
+                            "batching_off"_a = why.batching_off);
             return statistics_type("replayed"_a = all.replayed, "patched"_a = all.patched,
-                                   "direct"_a = all.direct, "built"_a = all.built, "captured"_a = all.captured, "why_direct"_a = causes);
+                                   "direct"_a = all.direct, "built"_a = all.built,
+                                   "captured"_a = all.captured, "why_direct"_a = causes);
           },
           "Of all its batches so far. Commands count once they have been submitted.");
 }

@@ -278,7 +278,8 @@ void bind_compile(nb::module_& module) {
       "names"_a = nb::tuple(), "defines"_a = nb::tuple(), "include_paths"_a = nb::tuple(),
       "headers"_a = nb::dict(), "standard"_a = "", "precompile_headers"_a = false,
       "debug"_a = false, "line_info"_a = false, "optimize"_a = nb::none(), "fast_math"_a = false,
-      "fma"_a = true, "max_registers"_a = 0, "early_start"_a = false, "flags"_a = nb::tuple(), "cache"_a = true,
+      "fma"_a = true, "max_registers"_a = 0, "early_start"_a = false, "flags"_a = nb::tuple(),
+      "cache"_a = true,
       "Compiles CUDA C++, NVVM IR or PTX to a cubin, PTX or LTO-IR.\n\n"
       "source: text or bytes in `language` ('cuda', 'nvvm' or 'ptx'), or a pathlib.Path.\n"
       "target: a Device or torch.device, a name such as 'sm_90', or a pair of both.\n"

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -49,11 +50,24 @@ std::uintptr_t identity_of(nb::handle function) {
   return identity;
 }
 
+/// How many blocks PyTorch's allocator has taken back on a GPU.
+std::size_t count_pytorch_frees(int ordinal) {
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  if (torch.is_none() || !nb::cast<bool>(torch.attr("cuda").attr("is_initialized")())) return 0;
+  const nb::object statistics = torch.attr("cuda").attr("memory_stats_as_nested_dict")(ordinal);
+  return nb::cast<std::size_t>(statistics["allocation"]["all"]["freed"]);
+}
+
 /// One call: what Tenure compares and retains, and the objects that the function gets.
 class Call {
  public:
-  Call(nb::handle function, const nb::args& given, Operands& operands)
-      : function_(function), identity_(identity_of(function)) {
+  /// `queue` is the native stream that the call is for, if it is for one.
+  Call(nb::handle function, const nb::args& given, Operands& operands, const Device& device,
+       std::optional<void*> queue)
+      : function_(function),
+        identity_(identity_of(function)),
+        ordinal_(device.place().ordinal),
+        queue_(queue) {
     for (const nb::handle each : given) add(each, operands);
     arguments_.push_back({.value = description_.data(),
                           .size = description_.size(),
@@ -65,7 +79,8 @@ class Call {
   std::conditional_t<std::same_as<Target, Stream>, void, Node> submit(const Target& target) try {
     return without_gil([&] {
       return target.invoke_bound(
-          {.identity = identity_, .call = run, .context = this, .takes_lock = true}, arguments_);
+          {.identity = identity_, .call = run, .context = this, .is_interpreted = true},
+          arguments_);
     });
   } catch (const Raised&) {
     std::rethrow_exception(raised_);
@@ -102,14 +117,11 @@ class Call {
     if (!value.is_none() && !nb::isinstance<nb::str>(value) && !nb::isinstance<nb::bytes>(value) &&
         !is_plain_number(value) &&
         !nb::isinstance(value, nb::module_::import_("numbers").attr("Number"))) {
-      detail::refuse_type("invoke: a batch cannot compare %R; wrap it with tenure.own", value.ptr());
+      detail::refuse_type("invoke: a batch cannot compare %R; wrap it with tenure.own",
+                          value.ptr());
     }
     description_ += nb::repr(value).c_str();
     description_ += ';';
-    // An integer may be an address, which a parallel batch needs to know.
-    if (std::int64_t number = 0; PyLong_Check(value.ptr()) && nb::try_cast(value, number)) {
-      arguments_.push_back(tenure::detail::Bound<std::int64_t>(numbers_.emplace_back(number)).argument());
-    }
   }
 
   static void run(void* context, void* stream, void* const* /*values*/) {
@@ -124,7 +136,14 @@ class Call {
     // After a failed capture the function is called again, but not if the user has pressed Ctrl-C.
     if (interrupted_) return false;
     try {
+      const bool is_captured = queue_ != stream;
+      const std::size_t frees = is_captured ? count_pytorch_frees(ordinal_) : 0;
       function_(reinterpret_cast<std::uintptr_t>(stream), *objects_);
+      if (is_captured && count_pytorch_frees(ordinal_) != frees) {
+        throw UsageError(
+            "invoke: the function uses a temporary tensor of PyTorch's, which a graph cannot keep; "
+            "pass the memory as an argument");
+      }
       return true;
     } catch (const nb::python_error& error) {
       interrupted_ = !error.matches(PyExc_Exception);
@@ -137,12 +156,13 @@ class Call {
 
   nb::handle function_;
   std::uintptr_t identity_;
+  int ordinal_;
+  std::optional<void*> queue_;
   nb::list objects_;
   std::vector<backend::Argument> arguments_;
   // What the arguments point at. The description has all that their bytes do not say.
   std::string description_;
   std::deque<Tensor> tensors_;
-  std::deque<std::int64_t> numbers_;
 
   std::exception_ptr raised_;
   bool interrupted_ = false;
@@ -155,14 +175,15 @@ void bind_invoke(nb::module_& /*module*/) {
       "invoke",
       [](const Stream& self, nb::handle function, const nb::args& arguments) {
         Operands operands(self);
-        Call(function, arguments, operands).submit(self);
+        void* queue = backend::Handles::get(self, "invoke").queue();
+        Call(function, arguments, operands, self.device(), queue).submit(self);
       },
       "function"_a, "arguments"_a, invoke_doc);
   bound_class<GraphPosition>().def(
       "invoke",
       [](const GraphPosition& self, nb::handle function, const nb::args& arguments) {
         Operands operands(any_stream);
-        return Call(function, arguments, operands).submit(self);
+        return Call(function, arguments, operands, self.device(), {}).submit(self);
       },
       "function"_a, "arguments"_a, "A library's call, as `Stream.invoke`. It is captured now.");
 }

@@ -526,12 +526,13 @@ class Stream(Handle):
         Waits for its work, then releases whatever has finished. Ctrl-C ends the wait.
         """
 
-    def batch(self, *, exclusive: bool = False) -> Batch:
+    def batch(self, *, exclusive: bool = False, parallel: bool = False) -> Batch:
         """
-        In the `with` block, launches, copies and fills go to the driver in runs.
+        In the `with` block, launches, copies, fills and `invoke` calls go to the driver in runs.
 
-        A run that recurs is replayed as a graph. On a stream that another library can see, that
-        needs `exclusive`: a promise that nothing else enqueues there during the block.
+        A run that recurs is replayed as a graph. A stream that another library can see needs
+        `exclusive`: a promise that nothing else enqueues there during the block. With
+        `parallel`, commands that do not write each other's memory may run together.
         """
 
     def batch_statistics(self) -> BatchStatistics:
@@ -579,6 +580,16 @@ class Stream(Handle):
         With `reuse_memory`, what the block allocates and drops serves its later allocations.
         """
 
+    def invoke(self, function: Callable[..., object], *arguments: object) -> None:
+        """
+        Queues a library's call as if it were a kernel: `function(native_stream, *arguments)`.
+
+        The function must only queue work on that stream, and the work must depend only on the
+        arguments, because a batch may skip a call or repeat one. So it may have no closure and no
+        default values. Arguments are tensors, which count as written unless wrapped in `reads`;
+        an `Owned`, which arrives as its value; and numbers, strings, None and tuples of those.
+        """
+
 def synchronize() -> None:
     """
     Waits for every stream's work, then releases all that waited. Ctrl-C ends the wait.
@@ -610,13 +621,26 @@ def set_pending_budget(budget: int | None) -> int | None:
 class BatchStatistics:
     """
     How many batched commands were replayed as they were, patched first, or launched directly,
-    and how many executables were built.
+    how many executables were built, and how often an invoked function was captured.
     """
 
     replayed: int
     patched: int
     direct: int
     built: int
+    captured: int
+    why_direct: DirectCauses
+
+class DirectCauses:
+    """Why batched commands were launched directly."""
+
+    exposed_stream: int
+    short_run: int
+    new_run: int
+    enqueued: int
+    not_captured: int
+    unsuitable: int
+    batching_off: int
 
 class Batch:
     """
@@ -920,6 +944,7 @@ def compile(
     fast_math: bool = False,
     fma: bool = True,
     max_registers: int = 0,
+    early_start: bool = False,
     flags: Sequence[str] = (),
     cache: bool = True,
 ) -> Code:
@@ -933,6 +958,7 @@ def compile(
     names: templates to instantiate and C++ names to look up, such as 'reduce<256>'.
     defines: a dict, or a list of 'NAME' and 'NAME=value'.
     headers: the text of headers that are not on disk, by name.
+    early_start: lets each kernel start while the one before it is ending.
     flags: passed to the compiler as they are.
 
     Raises CompileError for bad source, and UsageError for an option that has no effect.
@@ -1219,6 +1245,9 @@ class GraphPosition(Handle):
 
     def retain(self, objects: _Retained) -> Node:
         """An empty node that keeps tensors or handles alive."""
+
+    def invoke(self, function: Callable[..., object], *arguments: object) -> Node:
+        """A library's call, as `Stream.invoke`. It is captured now."""
 
 class Executable(Handle):
     """

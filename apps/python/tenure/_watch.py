@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 # Views are left out too. None of these queues work that reads or writes a tensor's elements.
 _HARMLESS = {
     "_lazy_clone",
+    "_unsafe_view",
     "empty",
     "empty_like",
     "empty_strided",
@@ -42,7 +43,8 @@ class OperatorWatch(TorchDispatchMode):  # type: ignore[misc]
         overtakes = self._has_run()
         result = operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__
-        if not overtakes or operator.is_view or name in _HARMLESS or name in _reported:
+        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if not overtakes or is_view or name in _HARMLESS or name in _reported:
             return result
         tensors = (each for each in tree_leaves((args, kwargs, result)) if torch.is_tensor(each))
         if (

@@ -212,9 +212,13 @@ Group::Group(std::vector<Handle> members) : Handle(make_owner<Members>(std::move
 std::uint64_t detail::version_of(Owner& owner) noexcept {
   static std::atomic<std::uint64_t> last{0};
   std::uint64_t version = owner.version_;
-  if (version != 0) return version;
-  const std::uint64_t fresh = ++last;
-  return owner.version_.compare_exchange_strong(version, fresh) ? fresh : version;
+  while (version == 0 || version % 2 != 0) {
+    const bool is_used_up =
+        version == 0 || (version + 1) >> version_bits != version >> version_bits;
+    const std::uint64_t next = is_used_up ? ++last << version_bits : version + 1;
+    if (owner.version_.compare_exchange_strong(version, next)) return next;
+  }
+  return version;
 }
 
 }  // namespace tenure

@@ -204,8 +204,9 @@ export inline void observe(Owner& owner) noexcept;
 export inline std::atomic<void*>& record_of(Owner& owner) noexcept;
 
 /// Names the owner in its present state, for a cache that must keep nothing alive. No other owner
-/// or state ever has the same number.
+/// or state ever has the same number. The bits from `version_bits` up stay as the state changes.
 export [[nodiscard]] std::uint64_t version_of(Owner& owner) noexcept;
+export inline constexpr unsigned version_bits = 24;
 /// Says that the owner's state may have changed, so that it needs a new version.
 export inline void forget_version(Owner& owner) noexcept;
 
@@ -410,7 +411,7 @@ export class Owner {
   /// The next in the dropping thread's list of deferred drops.
   Owner* next_dropped_ = nullptr;
   std::atomic<void*> record_{nullptr};
-  /// Zero until `version_of` is asked.
+  /// Zero until `version_of` is asked, and odd once the version has been forgotten.
   std::atomic<std::uint64_t> version_{0};
 
   std::atomic<NewMemory> new_memory_{NewMemory::own};
@@ -437,7 +438,8 @@ inline detail::Holdings detail::holdings_of(const Owner& owner) noexcept {
 inline void detail::observe(Owner& owner) noexcept { publish(owner.observed_, true); }
 inline std::atomic<void*>& detail::record_of(Owner& owner) noexcept { return owner.record_; }
 inline void detail::forget_version(Owner& owner) noexcept {
-  if (owner.version_ != 0) owner.version_ = 0;
+  if (const std::uint64_t version = owner.version_; version != 0 && version % 2 == 0)
+    owner.version_ |= 1U;
 }
 
 }  // namespace tenure

@@ -6,6 +6,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "modules/support/text.hpp"
 module tenure.device;
@@ -30,6 +31,7 @@ void check_type(const Parameter& parameter, std::size_t index, Argument& argumen
   detail::convert_argument(parameter, argument, room);
   const std::string mistake = detail::mistake_in(parameter, index, argument);
   if (!mistake.empty()) throw UsageError("invoke: " + mistake);
+  if (argument.form == Parameter::Form::value) argument.dtype = parameter.dtype;
   if (argument.size == parameter.size) return;
   throw UsageError(text("invoke: argument {} is {} bytes, but the parameter is {} bytes", index,
                         argument.size, parameter.size));
@@ -66,9 +68,10 @@ class CallBindings {
     if (argument.owner != nullptr && argument.address != nullptr)
       check_reach(device, index, argument.memory.place);
     for (const Retained& inner : argument.retained) {
-      if (inner.place) check_reach(device, index, *inner.place);
+      inner.place ? check_reach(device, index, *inner.place) : add_handle(*inner.handle.owner());
     }
-    for_each_access(parameter, index, argument, [&](const Access& each) { accesses.push_back(each); });
+    for_each_access(parameter, index, argument,
+                    [&](const Access& each) { accesses.push_back(each); });
   }
 
   small_vector<detail::Number, 16> numbers_;
@@ -109,8 +112,13 @@ void forget_versions(std::span<const Access> accesses) {
 
 void invoke(Sink& sink, const Callable& function, std::span<const Argument> arguments) {
   const CallBindings bound(sink.device(), function.parameters, arguments);
-  const auto call = [&](void* stream) { function.call(function.context, stream, bound.values.data()); };
-  Invocation invocation{function.identity, {bound.arguments.data(), bound.arguments.size()}};
+  bool was_called = false;
+  const auto call = [&](void* stream) {
+    if (std::exchange(was_called, true) && function.clear_error != nullptr) function.clear_error();
+    function.call(function.context, stream, bound.values.data());
+  };
+  Invocation invocation{
+      function.identity, {bound.arguments.data(), bound.arguments.size()}, function.is_interpreted};
   Foreign work = Foreign::of(call);
   work.invocation = &invocation;
   const Command command{work, {bound.accesses.data(), bound.accesses.size()}};
@@ -120,11 +128,14 @@ void invoke(Sink& sink, const Callable& function, std::span<const Argument> argu
     forget_versions(command.accesses);
   } else {
     if (!any_capture) any_capture = true;
+    const CallOutcome outcome = stream->batcher().capture(invocation, command);
     // A function that queues nothing may be there to change a handle's settings.
-    if (stream->batcher().capture(invocation, command) == CallOutcome::no_work)
-      return forget_versions(command.accesses);
+    if (outcome == CallOutcome::no_work || outcome == CallOutcome::no_work_expected)
+      forget_versions(command.accesses);
+    if (outcome == CallOutcome::no_work) return;
   }
-  stream != nullptr && function.takes_lock ? submit_unlocked(*stream, command) : sink.submit(command);
+  stream != nullptr&& function.is_interpreted ? submit_unlocked(*stream, command)
+                                              : sink.submit(command);
 }
 
 }  // namespace tenure::backend

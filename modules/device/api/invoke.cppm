@@ -6,6 +6,7 @@ module;
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <tenure/cuda_runtime_error.hpp>
 #include <type_traits>
 #include <utility>
 export module tenure.device:invoke;
@@ -28,8 +29,11 @@ struct Callable {
   void* context;
   /// What the arguments are checked against. Empty if the types are unknown.
   std::span<const Parameter> parameters{};
-  /// The function takes a lock of its own, such as Python's, so it must not run under the stream's.
-  bool takes_lock = false;
+  /// Called before the function is called again, to clear what a failed capture has left behind.
+  int (*clear_error)() = nullptr;
+  /// The function is Python's. It takes the GIL, so it must not run under the stream's lock. And
+  /// its work may use a framework's workspace, which no argument names.
+  bool is_interpreted = false;
 };
 
 /// Checks the arguments, throwing `UsageError`, fills a command and submits it.
@@ -58,7 +62,8 @@ struct Passed {
 
   static constexpr Parameter parameter() {
     Parameter made = parameter_of<Plain>();
-    made.is_record = made.form == Parameter::Form::value && made.dtype.bits == 0 && std::is_class_v<Plain>;
+    made.is_record =
+        made.form == Parameter::Form::value && made.dtype.bits == 0 && std::is_class_v<Plain>;
     return made;
   }
   static Plain read(const void* value) {
@@ -106,7 +111,8 @@ auto bind_call(const Submit& submit, Result (*function)(Queue, Parameters...),
   return submit(backend::Callable{.identity = reinterpret_cast<std::uintptr_t>(function),
                                   .call = call,
                                   .context = reinterpret_cast<void*>(function),
-                                  .parameters = parameters},
+                                  .parameters = parameters,
+                                  .clear_error = tenure_runtime_last_error},
                 std::array<backend::Argument, sizeof...(Values)>{
                     Passed<Parameters, Values>(values).argument()...});
 }

@@ -168,7 +168,8 @@ class Bindings {
     numbers_.resize(values.size(), default_init);
     check_argument(kernel, index, argument, numbers_[index]);
     if (argument.value == &numbers_[index]) values[index] = &numbers_[index];
-    for_each_access(kernel.description().parameter(index), index, argument, [&](const Access& each) { accesses.push_back(each); });
+    for_each_access(kernel.description().parameter(index), index, argument,
+                    [&](const Access& each) { accesses.push_back(each); });
   }
 
   /// Room for converted numbers. Empty while every argument is a usual one.

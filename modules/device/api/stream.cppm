@@ -145,8 +145,9 @@ class Stream : public Handle, public Vocabulary<Stream> {
   void enqueue_foreign(std::span<const Handle> uses, backend::Foreign work) const;
 };
 
-/// While a batch lasts, this thread's launches, copies, fills and `invoke` calls on a stream go to the driver in runs. A run that has been seen before is replayed as a graph, with only its differences patched
-/// in. That changes when work starts, never its results or order. Batches nest.
+/// While a batch lasts, this thread's launches, copies, fills and `invoke` calls on a stream go to
+/// the driver in runs. A run that has been seen before is replayed as a graph, with only its
+/// differences patched in. That changes when work starts, never its results or order. Batches nest.
 ///
 ///     Batch scope(stream);
 ///     for (const Layer& layer : layers) stream.launch(forward, shape, layer.weights, x);

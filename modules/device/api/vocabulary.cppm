@@ -92,7 +92,8 @@ class Vocabulary {
   /// that captures nothing. Its first parameter is the native stream. The others take what a
   /// kernel's do, or an `Owned` handle of the library's, which the call counts as writing.
   ///
-  ///     stream.invoke([](cudaStream_t queue, cublasHandle_t blas, const float* x, float* y, int n) {
+  ///     stream.invoke([](cudaStream_t queue, cublasHandle_t blas, const float* x, float* y, int n)
+  ///     {
   ///       cublasSetStream(blas, queue);
   ///       cublasScopy(blas, n, x, 1, y, 1);
   ///     }, blas, x, y, n);
@@ -101,9 +102,10 @@ class Vocabulary {
   /// arguments. A batch captures the work, and may then skip a call or repeat one.
   template <class Function, class... Values>
   auto invoke(const Function& function, const Values&... values) const {
-    static_assert(requires { +function; },
-                  "tenure: invoke takes a function, or a lambda that captures nothing and has no "
-                  "auto parameter; pass what the lambda needs as arguments");
+    static_assert(
+        requires { +function; },
+        "tenure: invoke takes a function, or a lambda that captures nothing and has no "
+        "auto parameter; pass what the lambda needs as arguments");
     const auto submit_bound = [this](const backend::Callable& callable, const auto& arguments) {
       return invoke_bound(callable, arguments);
     };

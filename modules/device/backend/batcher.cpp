@@ -44,7 +44,8 @@ std::uintptr_t name_of(const Command& command) noexcept {
   if (const auto* launch = command.as<Launch>())
     return reinterpret_cast<std::uintptr_t>(launch->kernel->description().function);
   if (const auto* work = command.as<Foreign>())
-    return work->invocation != nullptr && work->invocation->captured ? work->invocation->function : 0;
+    return work->invocation != nullptr && work->invocation->captured ? work->invocation->function
+                                                                     : 0;
   // No node can copy between two GPUs that cannot reach each other.
   if (const auto* copy = command.as<Copy>()) return copy->to_device == nullptr ? 1 : 0;
   return command.as<Fill>() != nullptr ? 2 : 0;
@@ -226,17 +227,18 @@ void Batcher::count(const BatchStatistics& more) noexcept {
 /// Counts a command that does not join the run.
 void Batcher::count_direct(const Command& command) noexcept {
   const auto* work = command.as<Foreign>();
-  const bool is_counted = work != nullptr ? !work->is_mark() && (pauses_ == 0 || work->invocation != nullptr)
-                                          : command.as<Copy>() != nullptr || name_of(command) != 0;
+  const bool is_counted = work != nullptr
+                              ? !work->is_mark() && (pauses_ == 0 || work->invocation != nullptr)
+                              : command.as<Copy>() != nullptr || name_of(command) != 0;
   if (!is_counted || thread_ != std::this_thread::get_id()) return;
   const std::scoped_lock lock(mutex_);
   DirectCauses& why = statistics_.why_direct;
   ++statistics_.direct;
-  ++(recorder_ == nullptr                               ? why.batching_off
+  ++(recorder_ == nullptr                             ? why.batching_off
      : work != nullptr && work->invocation == nullptr ? why.enqueued
-     : !keeps_commands()                                ? why.exposed_stream
-     : work != nullptr                                  ? why.not_captured
-                                                        : why.unsuitable);
+     : !keeps_commands()                              ? why.exposed_stream
+     : work != nullptr                                ? why.not_captured
+                                                      : why.unsuitable);
 }
 
 void Batcher::note_failure() noexcept {

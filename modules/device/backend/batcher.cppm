@@ -34,6 +34,8 @@ enum class CallOutcome : std::uint8_t {
   no_work,
   /// The function must be called on the stream itself.
   refused,
+  /// As `refused`, because the function's last capture had no work.
+  no_work_expected,
 };
 
 /// What other code has done while a run was pending.
@@ -152,7 +154,8 @@ class Batcher final : private detail::PendingBatch {
 
   explicit Batcher(Stream& stream) noexcept;
 
-  /// Whether the command may join the run, so that the run need not be flushed first. Needs no lock.
+  /// Whether the command may join the run, so that the run need not be flushed first. Needs no
+  /// lock.
   [[nodiscard]] bool may_take(const Command& command) const noexcept;
   /// Whether the run should end before this command, which `may_take`.
   [[nodiscard]] bool ends_run(const Command& command) noexcept;

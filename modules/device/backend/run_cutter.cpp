@@ -16,7 +16,7 @@ bool RunCutter::cuts_before(std::uintptr_t name) noexcept {
   // The device has nothing to do until the first run ends.
   const std::size_t limit = wanted_length_ == 0 ? longest / 2 : longest;
   if (length_ < shortest || (length_ < limit && !is_boundary(name))) return false;
-  wanted_length_ = std::min(2 * length_, longest);
+  wanted_length_ = std::min(3 * length_, longest);
   return true;
 }
 

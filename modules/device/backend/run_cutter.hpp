@@ -9,9 +9,9 @@ namespace tenure::detail {
 /// Chooses where a batch's runs end. Runs end where the sequence of commands repeats, so a command
 /// that comes only now and then changes its own run, and no other.
 ///
-/// A run has at least 8 commands, and ends where the batch's first recurring kernel comes again: usually at
-/// the next layer of a model. While the sequence is periodic, runs are whole periods, and double in
-/// length up to 64 commands. So the device starts early, and later needs few replays.
+/// A run has at least 8 commands, and ends where the batch's first recurring kernel comes again:
+/// usually at the next layer of a model. While the sequence is periodic, runs are whole periods,
+/// and triple in length up to 64 commands. So the device starts early, and later needs few replays.
 ///
 /// A command's `name` stands for its kernel, its function or its type.
 class RunCutter {

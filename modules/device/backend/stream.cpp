@@ -54,7 +54,8 @@ void Stream::submit_unordered(const Command& command) {
 }
 
 /// The enqueue protocol. Returns false, with nothing queued, if the stream's capture has just
-/// ended, if a batch's run has ended before the command, if the command may make the stream join a capture, or if conflicting work must be waited for.
+/// ended, if a batch's run has ended before the command, if the command may make the stream join a
+/// capture, or if conflicting work must be waited for.
 bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   const bool in_batch = batcher_.is_open();
   const bool batched = in_batch && batcher_.may_take(command);
@@ -80,7 +81,8 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
     throw;
   }
   work.commit();
-  if (last_start_ == Start::early && !detail::Track::of(*this).has_pending_batch()) end_overlap(false);
+  if (last_start_ == Start::early && !detail::Track::of(*this).has_pending_batch())
+    end_overlap(false);
   return true;
 }
 
@@ -114,7 +116,8 @@ void Stream::issue_behind_last(const Command& command, bool barrier, bool captur
   if (start == Start::early) {
     // Such a kernel waits before it touches memory, so reused memory needs no barrier.
     options.barrier = true;
-    options.early = may_overlap(before, start) && !launch->options->cooperative && !takes_raw_work();
+    options.early =
+        may_overlap(before, start) && !launch->options->cooperative && !takes_raw_work();
   }
   issue(command, options);
   detail::publish(last, start);
@@ -133,7 +136,8 @@ void Stream::end_overlap(bool captured) {
 
 void Stream::expose_queue() {
   expose();
-  if (last_start_ == Start::early || last_start_in_capture_ == Start::early) submit({Foreign::mark()});
+  if (last_start_ == Start::early || last_start_in_capture_ == Start::early)
+    submit({Foreign::mark()});
 }
 
 // Captures.

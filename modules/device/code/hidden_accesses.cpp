@@ -10,32 +10,21 @@ module tenure.device;
 namespace tenure::backend {
 namespace {
 
-constexpr std::size_t word = sizeof(void*);
-
-bool holds_address(const Argument& argument, std::uint64_t lowest) noexcept {
-  constexpr std::uint64_t highest = std::uint64_t{1} << 57U;
-  // In a packed struct a pointer could be anywhere.
-  if (argument.size % word != 0) return true;
-  for (std::size_t offset = 0; offset < argument.size; offset += word) {
-    std::uint64_t bits = 0;
-    std::memcpy(&bits, static_cast<const std::byte*>(argument.bytes()) + offset, word);
-    if (bits >= lowest && bits < highest) return true;
-  }
-  return false;
-}
-
 /// `parameter` may be null.
 bool may_hide_pointer(const Argument& argument, const Parameter* parameter) noexcept {
-  if (argument.owner != nullptr || !argument.retained.empty() || argument.size < word) return false;
+  std::uint64_t bits = 0;
+  if (argument.owner != nullptr || !argument.retained.empty() || argument.size < sizeof bits)
+    return false;
   if (argument.form != Parameter::Form::value) return argument.address != nullptr;
   // A value for a pointer parameter has come through `as_is`.
   if (parameter != nullptr && parameter->form != Parameter::Form::value) return true;
   const DType dtype = parameter != nullptr ? parameter->dtype : argument.dtype;
-  // No page is mapped below 64 KiB. A plain integer is usually a size, and the driver puts no
-  // device memory below 4 GiB.
-  if (dtype.bits == 0 || dtype.code == DType::Code::opaque) return holds_address(argument, 1U << 16U);
-  return dtype.code <= DType::Code::unsigned_integer && dtype.bits == 64 &&
-         holds_address(argument, std::uint64_t{1} << 32U);
+  if (dtype.bits == 0 || dtype.code == DType::Code::opaque) return true;  // Such as a struct.
+  if (dtype.code > DType::Code::unsigned_integer || dtype.bits != 64) return false;
+  // An integer is usually a size. The driver puts no memory below 4 GiB, and no address has more
+  // than 57 bits.
+  std::memcpy(&bits, argument.bytes(), sizeof bits);
+  return dtype.lanes != 1 || (bits >> 32U != 0 && bits >> 57U == 0);
 }
 
 bool any_hides_pointer(std::span<const Argument> arguments, const Parameter* parameters) noexcept {
@@ -50,7 +39,8 @@ bool any_hides_pointer(std::span<const Argument> arguments, const Parameter* par
 
 bool has_hidden_accesses(const Command& command) noexcept {
   if (const auto* work = command.as<Foreign>())
-    return any_hides_pointer(work->invocation->arguments, nullptr);
+    return work->invocation->has_hidden_accesses ||
+           any_hides_pointer(work->invocation->arguments, nullptr);
   const auto* launch = command.as<Launch>();
   if (launch == nullptr) return false;
   // A variable may hold a pointer.

@@ -72,7 +72,8 @@ struct Retained {
   std::shared_ptr<const Layout> layout{};
 };
 
-/// One argument of a kernel or an invoked function, valid for the length of the call that it was bound for.
+/// One argument of a kernel or an invoked function, valid for the length of the call that it was
+/// bound for.
 struct Argument {
   /// Null if the value is `address`.
   const void* value = nullptr;
@@ -95,7 +96,8 @@ struct Argument {
   [[nodiscard]] inline const void* bytes() const noexcept {
     return value != nullptr ? value : &address;
   }
-  /// Whether this is a library's handle, for an invoked function. `address` then leads to its value.
+  /// Whether this is a library's handle, for an invoked function. `address` then leads to its
+  /// value.
   [[nodiscard]] inline bool is_handle() const noexcept {
     return owner != nullptr && form == Parameter::Form::value;
   }

@@ -180,6 +180,8 @@ struct Invocation {
   std::uintptr_t function;
   /// Checked and converted.
   std::span<const Argument> arguments;
+  /// The work may also use memory that no argument leads to.
+  bool has_hidden_accesses = false;
   /// The call's work, if a batch has captured it. Only the batch's recorder knows the type.
   std::shared_ptr<void> captured{};
 };

@@ -114,7 +114,8 @@ bool Allocation::take(backend::Stream& stream, std::size_t size) {
   Work work(stream, *this, runs_ahead ? Flush::later : Flush::first);
   // A graph retains ordinary memory, and needs no memory node.
   if (work.capturing()) return obtain(nullptr);
-  if (const backend::Batcher::Unwatched unwatched(stream.batcher()); !ask(size, stream.queue())) return false;
+  if (const backend::Batcher::Unwatched unwatched(stream.batcher()); !ask(size, stream.queue()))
+    return false;
   padding_ = size - bytes_;
   stream_kind_ = &stream.kind().options();
   work.commit();
@@ -129,7 +130,8 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
   // A pool with a limit must hold as many buffers as that promises.
   const bool exact = allocator().traits().max_bytes != unlimited;
   const std::size_t size = exact ? bytes_.load() : BlockCache::size_for(bytes_);
-  const std::optional<BlockCache::Block> block = cache->take(allocator(), size, bytes_, stream.batcher().reusable_through());
+  const std::optional<BlockCache::Block> block =
+      cache->take(allocator(), size, bytes_, stream.batcher().reusable_through());
   if (!block) {
     if (!take(stream, size)) return false;
     if (stream_kind_ == nullptr) return true;  // A capture has just begun.

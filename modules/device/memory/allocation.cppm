@@ -34,7 +34,8 @@ class StreamCache final : public backend::MemoryCache,
 
   /// Takes a cached block, which now counts as lent. Without one, makes room for a new block
   /// instead. A small block must not have been used after `through`.
-  [[nodiscard]] std::optional<Block> take(Allocator& pool, std::size_t size, std::size_t bytes, Tick through);
+  [[nodiscard]] std::optional<Block> take(Allocator& pool, std::size_t size, std::size_t bytes,
+                                          Tick through);
   /// Counts a new block as lent.
   void lend(Allocator& pool, std::size_t size, std::size_t bytes) noexcept;
   /// Ends a loan. False if the block is not kept, and so is still the caller's to free.

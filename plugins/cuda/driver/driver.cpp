@@ -188,7 +188,8 @@ void LaunchConfig::add_attributes(const LaunchOptions& options) noexcept {
 }
 
 void LaunchConfig::allow_early_start() noexcept {
-  add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
+  add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      .programmaticStreamSerializationAllowed = 1;
 }
 
 void LaunchConfig::forbid_early_start() noexcept {

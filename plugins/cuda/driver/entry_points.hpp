@@ -50,7 +50,7 @@
   X(cuGraphCreate)                               \
   X(cuGraphDestroy)                              \
   X(cuGraphDestroyNode)                          \
-  X(cuGraphExecChildGraphNodeSetParams) \
+  X(cuGraphExecChildGraphNodeSetParams)          \
   X(cuGraphExecDestroy)                          \
   X(cuGraphExecKernelNodeSetParams)              \
   X(cuGraphExecNodeSetParams)                    \
@@ -62,8 +62,8 @@
   X(cuGraphKernelNodeSetAttribute)               \
   X(cuGraphKernelNodeSetParams)                  \
   X(cuGraphLaunch)                               \
-  X(cuGraphMemAllocNodeGetParams) \
-  X(cuGraphMemcpyNodeGetParams) \
+  X(cuGraphMemAllocNodeGetParams)                \
+  X(cuGraphMemcpyNodeGetParams)                  \
   X(cuGraphMemsetNodeGetParams)                  \
   X(cuGraphMemsetNodeSetParams)                  \
   X(cuGraphNodeFindInClone)                      \
@@ -135,7 +135,7 @@
   X(cuStreamEndCapture)                          \
   X(cuStreamGetCaptureInfo)                      \
   X(cuStreamGetCtx)                              \
-  X(cuStreamGetFlags) \
+  X(cuStreamGetFlags)                            \
   X(cuStreamGetGreenCtx)                         \
   X(cuStreamGetId)                               \
   X(cuStreamIsCapturing)                         \

@@ -48,7 +48,12 @@ def test_a_call_joins_a_run_until_an_argument_or_its_handle_changes(gpu):
     handle.value.offset = 10
     step(6)
     counts = stream.batch_statistics()
-    assert (library.calls, counts.captured, counts.patched, counts.why_direct.new_run) == (3, 3, 2, 2)
+    assert (library.calls, counts.captured, counts.patched, counts.why_direct.new_run) == (
+        3,
+        3,
+        2,
+        2,
+    )
     assert list(download(state)) == [expected] * 2
 
     alive = weakref.ref(library)
@@ -123,6 +128,26 @@ def test_a_product_of_pytorchs_joins_an_exclusive_batch(real_gpu):
     assert stream.batch_statistics().replayed >= 6
 
 
+def add_twice(native, out, x):
+    torch = framework("torch")
+    with torch.cuda.stream(torch.cuda.ExternalStream(native)):
+        out.add_(2 * x)
+
+
+def test_a_function_with_a_temporary_of_pytorchs_is_called_directly(real_gpu):
+    torch = framework("torch")
+    total, x = torch.zeros(4, device="cuda"), torch.ones(4, device="cuda")
+    stream = tenure.Stream.borrow(real_gpu, (side := torch.cuda.Stream()).cuda_stream)
+    side.wait_stream(torch.cuda.current_stream())
+    for _ in range(4):
+        with stream.batch(exclusive=True):
+            stream.invoke(add_twice, total, tenure.reads(x))
+        torch.cuda.empty_cache()
+    stream.synchronize()
+    assert total.tolist() == [8] * 4
+    assert stream.batch_statistics().why_direct.not_captured == 4
+
+
 def test_the_check_reports_an_operator_that_overtakes_an_exclusive_batch(real_gpu):
     torch = framework("torch")
     x = torch.zeros(4, device="cuda")
@@ -132,7 +157,7 @@ def test_the_check_reports_an_operator_that_overtakes_an_exclusive_batch(real_gp
     try:
         with stream.batch(exclusive=True):
             stream.fill(x, 1.0)
-            stream.fill(torch.empty_like(x)[:2], 1.0)
+            stream.fill(torch.empty_like(x).unsqueeze_(0)[0], 1.0)
             torch.ones(2).add_(1)
             with stream.enqueue(x):
                 x.add_(1)

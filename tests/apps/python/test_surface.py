@@ -178,7 +178,8 @@ def test_records_have_the_fields_of_their_stubs(gpu):
     samples = [gpu.properties, gpu.memory().statistics(), kernel.attributes()]
     samples += [tenure.plugins()[0], tenure.compilers()[0], tenure.core_dump_settings()]
     samples += [tenure.cache_options(), tenure.cache_statistics()]
-    samples += [gpu.create_stream().batch_statistics()]
+    statistics = gpu.create_stream().batch_statistics()
+    samples += [statistics, statistics.why_direct]
     samples += [tenure.export_memory(gpu.shareable_memory().empty(1, "uint8"))]
     assert {
         type(sample): {name: type(value).__name__ for name, value in vars(sample).items()}

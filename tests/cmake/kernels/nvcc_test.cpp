@@ -93,6 +93,17 @@ TEST_F(Nvcc, ARuntimeLaunchRetainsWhatItNames) {
   EXPECT_EQ(read(result), Ints{6});
 }
 
+TEST_F(Nvcc, AnInvokedFunctionDoesNotSeeTheErrorOfItsFailedCapture) {
+  const auto waits = [](cudaStream_t queue, int* values) {
+    bump(values, 1, queue);
+    (void)cudaStreamSynchronize(queue);
+    if (cudaPeekAtLastError() != cudaSuccess) throw std::runtime_error("an earlier error");
+  };
+  const Buffer value = ints({1});
+  batch(stream, [&] { stream.invoke(waits, value); });
+  EXPECT_EQ(read(value), Ints{6});
+}
+
 TEST_F(Nvcc, ThePrimaryContextIsSharedWithTheRuntime) {
   ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
   CUcontext runtimes = nullptr;

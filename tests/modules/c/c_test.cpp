@@ -171,15 +171,17 @@ TEST_F(FromC, AFunctionIsInvokedWithTheAddressOfEachArgument) {
   const Buffer word = ints({0});
   const cu::Handle memory(to_c(word));
   int value = 6;
-  const std::array<tenure_argument, 3> arguments{{{TENURE_FORM_OWNED, 0, counter.get(), nullptr, 0},
-                                                  {TENURE_FORM_MEMORY, 0, memory.get(), nullptr, 0},
-                                                  {TENURE_FORM_VALUE, 0, nullptr, &value, sizeof value}}};
+  const std::array<tenure_argument, 3> arguments{
+      {{TENURE_FORM_OWNED, 0, counter.get(), nullptr, 0},
+       {TENURE_FORM_MEMORY, 0, memory.get(), nullptr, 0},
+       {TENURE_FORM_VALUE, 0, nullptr, &value, sizeof value}}};
   const auto invoke = [&] {
     const auto set = [](void* /*context*/, void* native, void* const* values) -> int {
       ++**static_cast<int**>(values[0]);
       const int number = *static_cast<int*>(values[2]);
       if (number < 0) return 13;
-      return RAW_CALL(cuMemsetD32Async, *static_cast<CUdeviceptr*>(values[1]), number, 1, static_cast<CUstream>(native));
+      return RAW_CALL(cuMemsetD32Async, *static_cast<CUdeviceptr*>(values[1]), number, 1,
+                      static_cast<CUstream>(native));
     };
     return tenure_invoke(queue.get(), set, nullptr, arguments.data(), arguments.size());
   };
@@ -189,7 +191,8 @@ TEST_F(FromC, AFunctionIsInvokedWithTheAddressOfEachArgument) {
   value = -1;
   EXPECT_TRUE(fails(invoke(), TENURE_ERROR, {"invoke", "status 13"}));
   tenure_batch_statistics statistics{};
-  EXPECT_TRUE(fails(tenure_get_batch_statistics(queue.get(), &statistics), TENURE_USAGE_ERROR, {"sizeof"}));
+  EXPECT_TRUE(
+      fails(tenure_get_batch_statistics(queue.get(), &statistics), TENURE_USAGE_ERROR, {"sizeof"}));
 }
 
 TEST_F(FromC, OptionsOfTheFirstReleaseAreTakenAtTheirOldSize) {

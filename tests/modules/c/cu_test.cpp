@@ -81,8 +81,10 @@ TEST_F(Wrapper, ABriefLoanAllocatesAndLeavesTheStreamBatching) {
   const auto work = [&](void* native) {
     cu::ThrustAllocator allocator(queue);
     char* const temporary = allocator.allocate(4);
-    RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(temporary), 10, 1, static_cast<CUstream>(native));
-    RAW(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(sum.data()), reinterpret_cast<CUdeviceptr>(temporary), 4, static_cast<CUstream>(native));
+    RAW(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(temporary), 10, 1,
+        static_cast<CUstream>(native));
+    RAW(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(sum.data()),
+        reinterpret_cast<CUdeviceptr>(temporary), 4, static_cast<CUstream>(native));
     allocator.deallocate(temporary, 4);
   };
   for (int turn = 0; turn < 3; ++turn) {

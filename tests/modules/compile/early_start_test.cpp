@@ -41,7 +41,9 @@ using EarlyStart = Test;
 
 TEST_F(EarlyStart, ReachesEverySuitableKernelInPtxAndInACubin) {
   for (const Format format : {Format::ptx, Format::cubin}) {
-    const Code code = compile(Source::cuda(source), {.target = "sm_90", .format = format, .names = {"numbered<2>"}, .early_start = true});
+    const Code code = compile(
+        Source::cuda(source),
+        {.target = "sm_90", .format = format, .names = {"numbered<2>"}, .early_start = true});
     EXPECT_EQ(early_kernels(code), (std::vector<std::string>{code.symbol("numbered<2>"), "loads"}));
   }
 }
@@ -69,7 +71,8 @@ TEST_F(EarlyStart, LeavesOlderArchitecturesAndCallsIntoUnknownCodeAsTheyAre) {
     extern "C" __global__ void alone() {})";
   options.target = "sm_90";
   options.relocatable = true;
-  EXPECT_EQ(early_kernels(compile(Source::cuda(calls_out), options)), std::vector<std::string>{"alone"});
+  EXPECT_EQ(early_kernels(compile(Source::cuda(calls_out), options)),
+            std::vector<std::string>{"alone"});
 }
 
 TEST_F(EarlyStart, IsRefusedWhereThereIsNoPtxToChange) {
@@ -80,7 +83,8 @@ TEST_F(EarlyStart, IsRefusedWhereThereIsNoPtxToChange) {
     EXPECT_TRUE(refuses([&] { return compile(empty, options); }, {"early_start", "no effect"}));
   }
   const Code part = compile(empty, {.target = "sm_90", .format = Format::ltoir});
-  EXPECT_TRUE(refuses([&] { return link({part}, {.target = "sm_90", .early_start = true}); }, {"early_start", "no effect"}));
+  EXPECT_TRUE(refuses([&] { return link({part}, {.target = "sm_90", .early_start = true}); },
+                      {"early_start", "no effect"}));
 }
 
 }  // namespace

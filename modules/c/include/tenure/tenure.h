@@ -332,7 +332,8 @@ tenure_status tenure_batch_begin(tenure_handle stream, const tenure_batch_option
                                  tenure_handle* batch);
 tenure_status tenure_batch_end(tenure_handle batch);
 /* Set `statistics->struct_size` first. */
-tenure_status tenure_get_batch_statistics(tenure_handle stream, tenure_batch_statistics* statistics);
+tenure_status tenure_get_batch_statistics(tenure_handle stream,
+                                          tenure_batch_statistics* statistics);
 tenure_status tenure_capture_begin(tenure_handle stream, const tenure_capture_options* options,
                                    tenure_handle* capture);
 tenure_status tenure_capture_end(tenure_handle capture, tenure_handle* graph);

@@ -14,7 +14,8 @@ inline constexpr bool is_possible_in =
     !std::is_scalar_v<std::remove_all_extents_t<T>> && !std::has_unique_object_representations_v<T>;
 
 /// A copy of a plain value's bytes, with zeros for its padding. The padding stays as it is with a
-/// compiler that cannot find it, and with Clang in a struct that has a bit-field.
+/// compiler that cannot find it: Clang in a struct that has a bit-field, and GCC in one that has a
+/// copy constructor.
 template <class T>
 class Zeroed {
  public:
@@ -24,9 +25,10 @@ class Zeroed {
     copier.copy(value);
     if (copier.complete) return;
 #endif
-    std::memcpy(bytes_, __builtin_addressof(value), sizeof(T));
+    std::memcpy(bytes_, static_cast<const void*>(__builtin_addressof(value)), sizeof(T));
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(reinterpret_cast<T*>(bytes_));
+    if constexpr (std::is_trivially_copyable_v<T>)
+      __builtin_clear_padding(reinterpret_cast<T*>(bytes_));
 #endif
   }
 

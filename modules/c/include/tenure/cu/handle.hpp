@@ -113,7 +113,8 @@ class Owned : public Handle {
 
   /// You may change the value: batches then capture their calls that take it again.
   T& operator*() const {
-    return static_cast<detail::Held<T>*>(detail::result_of<void*>(tenure_owned_value, get()))->value;
+    return static_cast<detail::Held<T>*>(detail::result_of<void*>(tenure_owned_value, get()))
+        ->value;
   }
   T* operator->() const { return std::addressof(**this); }
 

@@ -6,6 +6,9 @@
 #include <tenure/cu/kernel.hpp>
 #include <type_traits>
 #include <utility>
+#ifndef __CUDACC__
+#include <tenure/cuda_runtime_error.hpp>
+#endif
 
 namespace tenure::cu::detail {
 
@@ -14,7 +17,8 @@ template <class Wanted, class Value>
 class Passed {
  public:
   using Plain = std::decay_t<Wanted>;
-  static_assert(std::is_trivially_copyable_v<Plain>,
+  // CUDA's `__half2` has a copy constructor, and is a plain value all the same.
+  static_assert(std::is_trivially_destructible_v<Plain>,
                 "tenure: this parameter is no plain value, so it needs an Owned");
 
   explicit Passed(const Value& value) : bound_(detail::bind<Plain>(value)) {}
@@ -64,15 +68,22 @@ class Passed<Wanted, Owned<T>> {
   tenure_handle owner_;
 };
 
-/// One `invoke`, during which Tenure may call the function twice: to capture it, and then directly.
+/// The CUDA runtime still has the error that made a capture fail.
+inline void clear_runtime_error() {
+#ifdef __CUDACC__
+  (void)cudaGetLastError();
+#else
+  if (tenure_runtime_last_error != nullptr) tenure_runtime_last_error();
+#endif
+}
+
+/// One `invoke`, during which Tenure may call the function again after a capture.
 template <class Function, class Queue, class... Passes>
 struct Call {
   template <std::size_t... Index>
-  void run(void* native, [[maybe_unused]] void* const* values, std::index_sequence<Index...> /*all*/) {
-#ifdef __CUDACC__
-    // The runtime still has the error that made the capture fail.
-    if (std::exchange(was_called, true)) (void)cudaGetLastError();
-#endif
+  void run(void* native, [[maybe_unused]] void* const* values,
+           std::index_sequence<Index...> /*all*/) {
+    if (std::exchange(was_called, true)) clear_runtime_error();
     function(static_cast<Queue>(native), Passes::read(values[Index])...);
   }
 
@@ -109,7 +120,8 @@ void invoke_passed(tenure_handle stream, Function function, const Passes&... pas
 }
 
 template <class Result, class Queue, class... Parameters, class... Values>
-void invoke(tenure_handle stream, Result (*function)(Queue, Parameters...), const Values&... values) {
+void invoke(tenure_handle stream, Result (*function)(Queue, Parameters...),
+            const Values&... values) {
   static_assert(std::is_pointer_v<Queue>, "tenure: the function's first parameter is the stream");
   static_assert(std::is_void_v<Result>,
                 "tenure: a call may be skipped, so it has no result; throw to report a failure");
@@ -123,6 +135,7 @@ void invoke(tenure_handle stream, Result (*function)(Queue, Parameters...), cons
 template <class Function, class = void>
 inline constexpr bool is_plain_function = false;
 template <class Function>
-inline constexpr bool is_plain_function<Function, std::void_t<decltype(+std::declval<const Function&>())>> = true;
+inline constexpr bool
+    is_plain_function<Function, std::void_t<decltype(+std::declval<const Function&>())>> = true;
 
 }  // namespace tenure::cu::detail

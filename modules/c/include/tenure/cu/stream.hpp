@@ -158,10 +158,10 @@ class Stream : public Handle {
     check(tenure_launch_executable(get(), executable.get()));
   }
 
-  /// Queues another library's work as if it were a kernel. `function` is a function, or a lambda that
-  /// captures nothing. Its first parameter is the native stream, and the others take what a kernel's
-  /// do, or an `Owned` handle. It must only queue work on that stream, and the work must depend only
-  /// on the arguments, because a batch may skip a call or repeat one.
+  /// Queues another library's work as if it were a kernel. `function` is a function, or a lambda
+  /// that captures nothing. Its first parameter is the native stream, and the others take what a
+  /// kernel's do, or an `Owned` handle. It must only queue work on that stream, and the work must
+  /// depend only on the arguments, because a batch may skip a call or repeat one.
   template <class Function, class... Values>
   void invoke(const Function& function, const Values&... values) const {
     static_assert(detail::is_plain_function<Function>,

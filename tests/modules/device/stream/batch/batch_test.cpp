@@ -46,7 +46,7 @@ TEST_F(Batches, WithholdCommandsUntilTheOutermostEnds) {
 TEST_F(Batches, SendALongOneInRunsBeforeItEnds) {
   Batch scope(stream);
   count(stream, 70);
-  EXPECT_EQ(submitted(stream), 8U + 16 + 32);
+  EXPECT_EQ(submitted(stream), 8U + 24);
   scope.end();
   EXPECT_EQ(read(sum), Ints{70});
   EXPECT_TRUE(refuses([&] { scope.end(); }, {"already ended"}));
@@ -211,7 +211,7 @@ TEST_F(Batches, QueueAFreeBehindWhatIsWithheld) {
       stream.launch(kernel("assign"), {}, temporary, value, 1);
       stream.launch(kernel("add"), {}, sum, temporary, 1);
     }
-    EXPECT_EQ(submitted(stream), 8U + 16 + 32);
+    EXPECT_EQ(submitted(stream), 8U + 24);
   });
   EXPECT_EQ(pending_bytes(), 0U);
   EXPECT_EQ(read(sum), Ints{820});

@@ -38,14 +38,16 @@ std::vector<std::size_t> lengths(const Runs& runs) {
 const std::string layer = "nmmmrtmanmmsma";
 
 TEST(Cuts, StartShortAndGrowByWholePeriods) {
-  EXPECT_EQ(lengths(cut("e" + times(12, layer) + "nmpp")), (std::vector<std::size_t>{9, 14, 28, 56, 56, 10}));
-  EXPECT_EQ(lengths(cut(times(200, "k"))), (std::vector<std::size_t>{8, 16, 32, 64, 64, 16}));
+  EXPECT_EQ(lengths(cut("e" + times(12, layer) + "nmpp")),
+            (std::vector<std::size_t>{9, 14, 42, 56, 52}));
+  EXPECT_EQ(lengths(cut(times(200, "k"))), (std::vector<std::size_t>{8, 24, 64, 64, 40}));
 }
 
 TEST(Cuts, StayAtTheSamePlaceInEachLayerAfterAnExtraKernel) {
   for (std::size_t at = 20; at < 100; ++at) {
     const Runs runs = cut(("e" + times(20, layer)).insert(at, "x"));
-    for (std::size_t i = 1; i < runs.size(); ++i) EXPECT_EQ(runs[i][0], 'n') << at << ": " << runs[i];
+    for (std::size_t i = 1; i < runs.size(); ++i)
+      EXPECT_EQ(runs[i][0], 'n') << at << ": " << runs[i];
   }
 }
 
@@ -54,10 +56,12 @@ TEST(Cuts, FallBetweenLayersThatVary) {
   std::string commands;
   for (int i = 0; i < 500; ++i) {
     commands += "abcdefg";
-    for (auto left = 1 + random() % 4; left != 0; --left) commands += static_cast<char>('1' + random() % 8);
+    for (auto left = 1 + random() % 4; left != 0; --left)
+      commands += static_cast<char>('1' + random() % 8);
   }
   const Runs runs = cut(commands);
-  EXPECT_EQ(std::ranges::count(runs, 'a', [](const std::string& run) { return run[0]; }), runs.size());
+  EXPECT_EQ(std::ranges::count(runs, 'a', [](const std::string& run) { return run[0]; }),
+            runs.size());
   EXPECT_GT(runs.size(), 450U);
 }
 
@@ -97,7 +101,8 @@ TEST_F(Sequences, ThatVaryAtRandomNeedFewExecutables) {
       // The two kernels have other parameters, and take each other's place by a patch.
       for (auto left = 1 + random() % 4; left != 0; --left) {
         const bool mixes = random() % 2 == 0;
-        mixes ? stream.launch(kernel("mix"), {}, state, one, 3, 1) : stream.launch(kernel("add"), {}, state, one, 1);
+        mixes ? stream.launch(kernel("mix"), {}, state, one, 3, 1)
+              : stream.launch(kernel("add"), {}, state, one, 1);
         expected = mixes ? 31 * expected + 4 : expected + 1;
       }
     }

@@ -23,7 +23,8 @@ void mix(CUstream queue, const Mixer& mixer, unsigned* to, const unsigned* from,
   salt += mixer.extra_salt;
   int count = 1;
   std::array<void*, 4> values{static_cast<void*>(&to), static_cast<void*>(&from), &salt, &count};
-  const CUlaunchConfig config{1, 1, 1, 1, 1, 1, 0, mixer.bound != nullptr ? mixer.bound : queue, nullptr, 0};
+  const CUlaunchConfig config{
+      1, 1, 1, 1, 1, 1, 0, mixer.bound != nullptr ? mixer.bound : queue, nullptr, 0};
   RAW(cuLaunchKernelEx, &config, mixer.kernel, values.data(), nullptr);
 }
 
@@ -161,7 +162,9 @@ TEST_F(Invoke, IsCapturedAgainAfterAnyOtherUseOfItsHandle) {
   const std::vector<std::function<void()>> uses{
       [&] { ++mixer->extra_salt; }, [&] { stream.enqueue({mixer}, bump); },
       [&] { device.create_stream().enqueue({group}, bump); },
-      [&] { batch(stream, [&] { stream.invoke([](void*, Mixer& it) { ++it.extra_salt; }, mixer); }); },
+      [&] {
+        batch(stream, [&] { stream.invoke([](void*, Mixer& it) { ++it.extra_salt; }, mixer); });
+      },
       // Another handle, which may well get the first one's address.
       [&] { mixer = own(Mixer{raw->kernel, raw->extra_salt + 1}); }};
   unsigned extra = 0;
@@ -173,6 +176,29 @@ TEST_F(Invoke, IsCapturedAgainAfterAnyOtherUseOfItsHandle) {
     batch(stream, [&] { stream.invoke(mix, mixer, state, one, 0); });
     EXPECT_TRUE(has_serial_result()) << "use " << extra;
   }
+}
+
+TEST_F(Invoke, FollowsEveryChangeThatAFunctionWithNoWorkMakesToItsHandle) {
+  for (unsigned extra = 0; extra < 10; ++extra) {
+    const Batch scope(stream);
+    stream.invoke([](void*, Mixer& it, unsigned setting) { it.extra_salt = setting; }, mixer,
+                  extra);
+    stream.invoke(mix, mixer, state, one, 0);
+    expect_mix(extra);
+  }
+  EXPECT_TRUE(has_serial_result());
+}
+
+TEST_F(Invoke, ThatAllocatesStillRunsIfItsRunCannotBeBuilt) {
+  if (simulator() == nullptr) GTEST_SKIP() << "only the simulated driver can be made to fail";
+  simulator()->fail_every(TENURE_SYMBOL(cuGraphAddKernelNode));
+  for (int i = 0; i < 6; ++i) {
+    const Batch scope(stream);
+    call(mix_with_workspace, 3);
+    launch(1);
+  }
+  simulator()->fail_every(nullptr);
+  EXPECT_TRUE(has_serial_result());
 }
 
 TEST_F(Invoke, IsCapturedAgainOnceTheMemoryOfItsFillHasBeenFreed) {
@@ -190,7 +216,8 @@ TEST_F(Invoke, IsCapturedAgainOnceTheMemoryOfItsFillHasBeenFreed) {
 }
 
 TEST_F(Invoke, IsCalledEachTimeIfItsWorkMayDependOnHostMemory) {
-  const auto with_host_salt = [](CUstream queue, const Mixer& it, unsigned* to, const unsigned* from,
+  const auto with_host_salt = [](CUstream queue, const Mixer& it, unsigned* to,
+                                 const unsigned* from,
                                  const unsigned* salt) { mix(queue, it, to, from, *salt); };
   const Buffer pinned = device.pinned_memory().allocate(4);
   for (unsigned salt = 0; salt < 5; ++salt) {
@@ -227,7 +254,8 @@ TEST_F(Invoke, ReplaysACallThatAllocates) {
 }
 
 TEST_F(Invoke, ThatWaitsIsCalledDirectlyAndSeldomTriedAgain) {
-  const auto waits = [](CUstream queue, const Mixer& it, unsigned* to, const unsigned* from, unsigned salt) {
+  const auto waits = [](CUstream queue, const Mixer& it, unsigned* to, const unsigned* from,
+                        unsigned salt) {
     mix(queue, it, to, from, salt);
     if (RAW_CALL(cuStreamSynchronize, queue) != CUDA_SUCCESS) throw std::runtime_error("captured");
   };
@@ -268,7 +296,8 @@ TEST_F(Invoke, ThatThrowsLosesNoWork) {
   for (int i = 0; i < 4; ++i) {
     const Batch scope(stream);
     launch(1);
-    EXPECT_TRUE(refuses<std::runtime_error>([&] { stream.invoke(throws, mixer, state, one); }, {"library failed"}));
+    EXPECT_TRUE(refuses<std::runtime_error>([&] { stream.invoke(throws, mixer, state, one); },
+                                            {"library failed"}));
     expect_mix(9);
     call(mix, 2);
   }
@@ -294,7 +323,9 @@ TEST_F(Invoke, GoesIntoCapturesAndGraphsWhichKeepItsArguments) {
   std::vector<Executable> executables;
   for (const auto function : {mix, mix_with_workspace}) {
     const Owned<Mixer> kept = probe.watch(own(*mixer));
-    const auto record = [&] { batch(stream, [&] { stream.invoke(function, kept, state, one, 1); }); };
+    const auto record = [&] {
+      batch(stream, [&] { stream.invoke(function, kept, state, one, 1); });
+    };
     executables.push_back(capture(stream, record).instantiate());
     const Graph graph(device);
     EXPECT_EQ(graph.invoke(function, kept, state, one, 2).type(), NodeType::child);

@@ -42,7 +42,11 @@ TEST_F(ParallelBatch, BranchesWhereCommandsOnlyReadOrUseOtherBytes) {
   EXPECT_EQ(count("join", [&] { in_parallel(10, step); }), if_simulated(1));
   EXPECT_EQ(read(words), (Ints{1024, 2046, 2046, 3070, 4072}));
   EXPECT_EQ(stream.batch_statistics().replayed, 45U);
-  EXPECT_EQ(count("join", [&] { for (int i = 0; i < 3; ++i) batch(stream, step); }), 0);
+  EXPECT_EQ(count("join",
+                  [&] {
+                    for (int i = 0; i < 3; ++i) batch(stream, step);
+                  }),
+            0);
 }
 
 TEST_F(ParallelBatch, HasAnotherExecutableForOtherEdges) {
@@ -111,8 +115,7 @@ TEST_F(ParallelBatch, RunsNothingBesideACommandThatMayUseOtherMemory) {
   const std::vector<std::function<void()>> copies{
       [&] { stream.launch(kernel("read_slowly"), {}, unmanaged(to), unmanaged(from)); },
       [&] { stream.launch(kernel("read_slowly"), {}, copy, std::bit_cast<std::uint64_t>(from)); },
-      [&] { stream.launch(kernel("scale"), {}, Job{from, to, 1}); },
-      [&] { gather(borrowed, {}); },
+      [&] { stream.launch(kernel("scale"), {}, Job{from, to, 1}); }, [&] { gather(borrowed, {}); },
       [&] { gather(kernel("gather"), reads(source)); }};
   for (std::size_t which = 0; which < copies.size(); ++which) {
     stream.zero(sum);
@@ -174,7 +177,8 @@ class EarlyStart : public Overlap {
   }
 
   /// Runs `body` on the stream, in batches, in a capture and with reuse in a capture.
-  void every_way(const std::function<void()>& body, const std::function<void(const char*)>& check) const {
+  void every_way(const std::function<void()>& body,
+                 const std::function<void(const char*)>& check) const {
     body();
     check("directly");
     for (int turn = 0; turn < 3; ++turn) {
@@ -228,7 +232,8 @@ TEST_F(EarlyStart, KeepsTheBitsOfALongChainOfDependentKernels) {
   };
   chain(kernel("mix"));
   const Ints expected = read(first);
-  every_way([&] { chain(mix); }, [&](const char* way) { EXPECT_TRUE(read(first) == expected) << way; });
+  every_way([&] { chain(mix); },
+            [&](const char* way) { EXPECT_TRUE(read(first) == expected) << way; });
 }
 
 TEST_F(EarlyStart, LetsNoOtherKernelStartEarlyBehindIt) {
@@ -236,7 +241,8 @@ TEST_F(EarlyStart, LetsNoOtherKernelStartEarlyBehindIt) {
   const Buffer seen = ints({0});
   const auto assign = kernel("assign").native<CUfunction>();
   const auto raw_launch = [&](void* queue) {
-    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
+    CUlaunchAttribute early{
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
     early.value.programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config{1, 1, 1, 1, 1, 1, 0, static_cast<CUstream>(queue), &early, 1};
     void* to = word.data();
@@ -265,7 +271,8 @@ TEST_F(EarlyStart, LetsNoOtherKernelStartEarlyBehindIt) {
   const Current current(device);
   EXPECT_EQ(barriers([&] { read_seven(), stream.enqueue({word}, raw_launch); }), if_simulated(1));
   for (const char* when : {"as the stream is exposed", "once it is exposed"}) {
-    EXPECT_EQ(barriers([&] { read_seven(), raw_launch(stream.native()); }), if_simulated(1)) << when;
+    EXPECT_EQ(barriers([&] { read_seven(), raw_launch(stream.native()); }), if_simulated(1))
+        << when;
   }
 }
 
@@ -298,8 +305,10 @@ TEST_F(EarlyStart, IsLeftOutOfACooperativeLaunchAndCannotChangeInANode) {
   const Node ordinary = graph.launch(kernel("mix"), {}, word, word, 1, 1);
   const Node early = graph.launch(mix, {}, word, word, 1, 1);
   early.change().launch(read_slowly, {}, word, word);
-  EXPECT_TRUE(refuses([&] { early.change().launch(kernel("mix"), {}, word, word, 1, 1); }, {"early_start"}));
-  EXPECT_TRUE(refuses([&] { ordinary.change().launch(mix, {}, word, word, 1, 1); }, {"early_start"}));
+  EXPECT_TRUE(refuses([&] { early.change().launch(kernel("mix"), {}, word, word, 1, 1); },
+                      {"early_start"}));
+  EXPECT_TRUE(
+      refuses([&] { ordinary.change().launch(mix, {}, word, word, 1, 1); }, {"early_start"}));
 }
 
 }  // namespace

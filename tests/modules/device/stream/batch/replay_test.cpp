@@ -218,6 +218,7 @@ TEST_F(Replays, KeepNoBufferAliveAndNoKernelLoaded) {
   const Probe probe;
   const Signature signature = Signature::parse("int*, int, int");
   for (int load = 0; load < 2; ++load) {
+    EXPECT_TRUE(eventually([&] { return probe.releases() == 2 * load; }));
     const Library library = probe.watch(load_kernels());
     const Buffer word = probe.watch(device.memory().allocate(sizeof(int)));
     const auto body = [&] {
@@ -302,12 +303,13 @@ TEST_F(Replays, OfAMillionCommandsTakeFlatMemory) {
     });
     run(100'000);
   }
+  run(200'000);  // By now each of the loop's runs has its executable.
   const std::size_t warm = heap_bytes();
   const std::size_t reserved = device.memory().statistics().reserved_bytes;
-  run(900'000);
+  run(700'000);
   EXPECT_LE(heap_bytes(), warm + mebibyte);
   EXPECT_EQ(device.memory().statistics().reserved_bytes, reserved);
-  EXPECT_EQ(read(last), Ints{899'998});
+  EXPECT_EQ(read(last), Ints{699'998});
   EXPECT_GT(stream.batch_statistics().patched, 900'000U);
   track_owners(true);
 }
