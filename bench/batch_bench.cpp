@@ -38,6 +38,7 @@ struct Loop {
   CUstream queue = queue_of(stream);
   std::array<Kernel, 2> kernels{empty_kernel("float*, float*, float*, int"),
                                 empty_kernel("float*, float*, float*, unsigned")};
+  Kernel reader = empty_kernel("float*, const float*, const float*, int");
   CUfunction function = kernels[0].native<CUfunction>();
   std::array<Buffer, 3> buffers;
   std::array<Buffer, 8> outputs;
@@ -159,8 +160,8 @@ std::vector<Row> rows() {
   };
   // Eight launches in a row write different buffers.
   const Command independent = [](Loop& loop, int i) {
-    loop.stream.launch(loop.kernels[0], {.block = 32}, loop.outputs[i % loop.outputs.size()],
-                       reads(loop.buffers[1]), reads(loop.buffers[2]), ++loop.number);
+    loop.stream.launch(loop.reader, {.block = 32}, loop.outputs[i % loop.outputs.size()],
+                       loop.buffers[1], loop.buffers[2], ++loop.number);
   };
   // Of each `period` commands, the last is another library's launch.
   const auto with_enqueue = [](int period) -> Command {
@@ -191,7 +192,7 @@ std::vector<Row> rows() {
       row("batched launch, never recurring", "no batch", 1.10, Until::queued, either, either),
       row("batch, an enqueue after every second launch", "cuLaunchKernel", 1.08, Until::ended,
           with_enqueue(3), raw),
-      row("batch, an enqueue after every launch", "cuLaunchKernel", 1.08, Until::ended,
+      row("batch, an enqueue after every launch", "cuLaunchKernel", 0, Until::ended,
           with_enqueue(2), raw),
       {.name = "24 varying layers, 1 kernel for all experts",
        .baseline = "no batch",

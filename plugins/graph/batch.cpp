@@ -115,10 +115,10 @@ class Recorder final : public backend::BatchRecorder {
       if (nodes_of(caught).empty()) return seen;
       seen = Intrusion::work;
       launch_once(*gpu_.device, caught, static_cast<CUstream>(queue));
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the flush meets the failure too.
+      return seen;
+    } catch (const std::exception&) {
+      return seen;  // The flush meets the failure too.
     }
-    return seen;
   }
 
  private:

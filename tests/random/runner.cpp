@@ -266,8 +266,11 @@ class Execution {
       executable_.update(graph);
       ++bench_.coverage.updated;
     } catch (const UsageError& error) {
-      // A capture's edges follow from its addresses, so they may have changed too.
-      if (route != Route::update_captured || !mentions(error.what(), {"driver refused"})) throw;
+      // A capture's edges follow from its addresses, so they may have changed too. Or the driver
+      // may now pair a fill with the one byte that Tenure fills before a library's call.
+      const bool is_expected = mentions(error.what(), {"driver refused"}) ||
+                               mentions(error.what(), {"larger 16-bit fill"});
+      if (route != Route::update_captured || !is_expected) throw;
       executable_ = graph.instantiate();
     }
   }

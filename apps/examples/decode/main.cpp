@@ -1,6 +1,7 @@
-/// decode [--small]: generates tokens with a float16 decoder of Llama's shape and random weights.
-/// The one step of decoder.cpp runs plainly, as frozen graphs and in each kind of batch: first with
-/// its own kernels, and then with cuBLAS for the matrix products.
+/// decode [--small] [--serial]: generates tokens with a float16 decoder of Llama's shape and random
+/// weights. The one step of decoder.cpp runs plainly, as frozen graphs and in each kind of batch:
+/// first with its own kernels, and then with cuBLAS for the matrix products. --serial leaves out
+/// the parallel batches.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -108,7 +109,7 @@ class Comparison {
   Result plain_;
 };
 
-void run(const decode::Shape& shape, int length) {
+void run(const decode::Shape& shape, int length, bool serial) {
   const tenure::Device gpu = tenure::Device::cuda(0);
   const tenure::Stream stream = gpu.create_stream();
   const decode::Model model = random_model(stream, shape);
@@ -122,6 +123,7 @@ void run(const decode::Shape& shape, int length) {
     comparison.as_frozen_graphs(decoder);
     comparison.in_batches("in a batch", decoder);
     comparison.in_batches("in a batch, with early_start", early);
+    if (serial) return;
     comparison.in_batches("in a parallel batch", decoder, {.parallel = true});
     comparison.in_batches("in a parallel batch, with early_start", early, {.parallel = true});
   };
@@ -140,9 +142,13 @@ void run(const decode::Shape& shape, int length) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const bool small = argc == 2 && argv[1] == std::string_view("--small");
-  if (argc > 1 && !small) {
-    std::fputs("usage: decode [--small]\n", stderr);
+  const auto has = [&](std::string_view option) {
+    return std::find(argv + 1, argv + argc, option) != argv + argc;
+  };
+  const bool small = has("--small");
+  const bool serial = has("--serial");
+  if (argc != 1 + (small ? 1 : 0) + (serial ? 1 : 0)) {
+    std::fputs("usage: decode [--small] [--serial]\n", stderr);
     return 2;
   }
   if (tenure::Device::cuda_count() == 0) {
@@ -150,9 +156,10 @@ int main(int argc, char** argv) try {
     return skipped;
   }
   if (small) {
-    run({.layers = 3, .heads = 2, .width = 16, .hidden = 24, .vocabulary = 300, .context = 8}, 4);
+    run({.layers = 3, .heads = 2, .width = 16, .hidden = 24, .vocabulary = 300, .context = 8}, 4,
+        serial);
   } else {
-    run({}, 128);
+    run({}, 128, serial);
   }
   tenure::synchronize();
   return 0;

@@ -143,7 +143,8 @@ CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
 
 bool Batcher::may_take(const Command& command) const noexcept {
   // What only retains needs no place on the queue, so it joins the run from any thread.
-  return command.as<Nothing>() != nullptr || (name_of(command) != 0 && keeps_commands());
+  return command.as<Nothing>() != nullptr ||
+         (name_of(command) != 0 && thread_ == std::this_thread::get_id());
 }
 
 bool Batcher::ends_run(const Command& command) noexcept {
@@ -153,8 +154,9 @@ bool Batcher::ends_run(const Command& command) noexcept {
 bool Batcher::add(Work& work, const Command& command) {
   assert(holds(detail::Lock::timeline));
   if (command.as<Nothing>() != nullptr) return true;
-  // Asked again under the lock, since another thread may close the batch or expose the stream.
-  if (may_take(command) && record(command)) {
+  // Asked under the lock, since another thread may close the batch or expose the stream.
+  if (const std::uintptr_t name = name_of(command);
+      name != 0 && keeps_commands() && record(command, name)) {
     work.add_to(*this);
     if (detail::checking && !watching_) start_watching();
     return true;
@@ -165,7 +167,7 @@ bool Batcher::add(Work& work, const Command& command) {
 }
 
 /// False if the command cannot be a node.
-bool Batcher::record(const Command& command) {
+bool Batcher::record(const Command& command, std::uintptr_t name) {
   if (!plan_) plan_ = std::make_unique<Plan>();
   if (const std::uint64_t batch = batches_; std::exchange(plan_->batch, batch) != batch)
     plan_->cutter.begin_batch();
@@ -183,7 +185,7 @@ bool Batcher::record(const Command& command) {
   }
   // A captured call that goes directly is replayed as a graph, and so is a barrier too.
   barrier.placed();
-  plan_->cutter.add(name_of(command));
+  plan_->cutter.add(name);
   if (parallel && reusable_through_ == any_tick)
     reusable_through_ = detail::progress_of(stream_)->submitted();
   return true;

@@ -161,7 +161,7 @@ class Batcher final : private detail::PendingBatch {
   [[nodiscard]] bool ends_run(const Command& command) noexcept;
   /// Adds the command to the run. If that is not possible, flushes the run and returns false.
   [[nodiscard]] bool add(Work& work, const Command& command);
-  [[nodiscard]] bool record(const Command& command);
+  [[nodiscard]] bool record(const Command& command, std::uintptr_t name);
   void flush() noexcept override;
   void note_failure() noexcept;
   void throw_any_failure();

@@ -95,10 +95,11 @@ std::string with_early_start(string_view ptx) {
   const bool calls_are_unsafe = has_unsuitable_callee(functions);
   std::string result;
   std::string markers;
-  const char* copied = ptx.data();
+  std::size_t copied = 0;
   const auto replace = [&](string_view part, string_view with) {
-    result.append(copied, part.data()).append(with);
-    copied = part.data() + part.size();
+    const auto begin = static_cast<std::size_t>(part.data() - ptx.data());
+    result.append(ptx.substr(copied, begin - copied)).append(with);
+    copied = begin + part.size();
   };
   for (const Function& function : functions) {
     if (function.brace.empty() || function.is_unsuitable || (function.calls && calls_are_unsafe))
@@ -110,7 +111,7 @@ std::string with_early_start(string_view ptx) {
     // Such a load is outside the memory model, so the assembler may move it above the wait.
     for (const string_view qualifier : function.read_only_loads) replace(qualifier, "");
   }
-  result.append(copied, ptx.data() + ptx.size());
+  result.append(ptx.substr(copied));
   return markers.empty() ? result : result + '\n' + markers;
 }
 

@@ -125,11 +125,11 @@ void Footprint::add_range(Owner& owner, const Extent& extent, const Layout* layo
   if (extent.bytes == 0) return;
   Owner& allocation = ends_at_drop(owner) ? lasting_holder(owner, extent.begin) : owner;
   const auto begin = reinterpret_cast<order::Address>(extent.begin);
-  const order::ByteAccess& span =
-      spans_.emplace_back(order::ByteAccess{.begin = begin,
-                                            .end = begin + extent.bytes,
-                                            .allocation = &allocation,
-                                            .writes = extent.mode != Mode::reads});
+  order::ByteAccess& span = spans_.emplace_back();
+  span.begin = begin;
+  span.end = begin + extent.bytes;
+  span.allocation = &allocation;
+  span.writes = extent.mode != Mode::reads;
   // A graph keeps no layouts.
   if (!is_exact || extent.unchecked || (extent.sparse && layout == nullptr)) return;
   order::ByteAccess& access = exact_.emplace_back(span);
