@@ -10,7 +10,7 @@
 
 #include "bench/paired.hpp"
 // Last, since it imports.
-#include "apps/examples/decode/decoder.hpp"
+#include "bench/examples/raw_decoder.hpp"
 
 namespace bench {
 namespace {
@@ -55,7 +55,6 @@ struct Subject {
   /// What plain launches give at each turn.
   std::vector<std::vector<float>> logits;
   std::vector<tenure::Executable> graphs;
-  tenure::Executable updated;
 };
 
 using Step = std::function<void(Subject&, int turn)>;
@@ -73,13 +72,6 @@ void parallel(Subject& subject, int turn) {
 void batched_with_new_arguments(Subject& subject, int turn) {
   (void)*subject.blas;
   batched(subject, turn);
-}
-
-void captured_and_updated(Subject& subject, int turn) {
-  const tenure::Graph graph =
-      capture(subject.stream, [&] { plainly(subject, turn); }, {.reuse_memory = true});
-  subject.updated ? subject.updated.update(graph) : void(subject.updated = graph.instantiate());
-  subject.stream.launch(subject.updated);
 }
 
 Sample steps(const std::shared_ptr<Subject>& subject, Step step) {
@@ -114,6 +106,20 @@ Row row(const std::string& how, const Step& step, Setting setting) {
           .set_up = set_up};
 }
 
+/// What a batch is instead of: raw calls, captured at each step, with `cuGraphExecUpdate`.
+Sides capturing_at_each_step() {
+  const auto subject = std::make_shared<Subject>(narrow, Products::cublas, false);
+  const auto raw = std::make_shared<RawDecoder>(subject->stream, subject->model, *subject->blas);
+  for (int position = 0; position < first_position + positions; ++position)
+    raw->capture_and_update(position);
+  if (raw->logits() != subject->logits.back())
+    throw std::runtime_error("the raw step does not give the bits of the example's");
+  const Step step = [raw](Subject& /*subject*/, int turn) {
+    raw->capture_and_update(first_position + turn);
+  };
+  return {steps(subject, step), steps(subject, frozen)};
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
@@ -131,7 +137,10 @@ std::vector<Row> rows() {
           row("cuBLAS, batch, no workspace", batched, {.products = no_workspace}),
           row("cuBLAS, batch, no workspace", batched, {.shape = wide, .products = no_workspace}),
           row("cuBLAS, batch, all arguments new", batched_with_new_arguments, {.products = cublas}),
-          row("cuBLAS, capture and update", captured_and_updated, {.products = cublas})};
+          {.name = "decode 768, cuBLAS, raw capture and update",
+           .baseline = "a frozen graph",
+           .pairs = 61,
+           .set_up = capturing_at_each_step}};
 }
 
 }  // namespace bench

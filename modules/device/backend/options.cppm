@@ -159,7 +159,7 @@ struct BatchStatistics {
   std::size_t direct = 0;
   /// How many executables have been built.
   std::size_t built = 0;
-  /// How often a function of `invoke` has been called to capture its work.
+  /// How many calls of `invoke` have been captured.
   std::size_t captured = 0;
   DirectCauses why_direct{};
 };
