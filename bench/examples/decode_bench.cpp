@@ -134,6 +134,7 @@ std::vector<Row> rows() {
           row("parallel batch, early_start", parallel, {.shape = wide, .early_start = true}),
           row("cuBLAS, plain calls", plainly, {.products = cublas}),
           row("cuBLAS, batch", batched, {.products = cublas, .target = 1.10}),
+          row("cuBLAS, parallel batch", parallel, {.products = cublas}),
           row("cuBLAS, batch, no workspace", batched, {.products = no_workspace}),
           row("cuBLAS, batch, no workspace", batched, {.shape = wide, .products = no_workspace}),
           row("cuBLAS, batch, all arguments new", batched_with_new_arguments, {.products = cublas}),
