@@ -274,6 +274,13 @@ TEST_F(EarlyStart, LetsNoOtherKernelStartEarlyBehindIt) {
     EXPECT_EQ(barriers([&] { read_seven(), raw_launch(stream.native()); }), if_simulated(1))
         << when;
   }
+  // This run is new, so its kernel goes to the stream directly.
+  void* const queue = stream.native();
+  const auto after_a_batch = [&] {
+    batch(stream, read_seven, {.exclusive = true});
+    raw_launch(queue);
+  };
+  EXPECT_EQ(barriers(after_a_batch), if_simulated(1));
 }
 
 TEST_F(EarlyStart, WaitsInFullForAProgrammaticLaunchThatMayEndFirst) {
