@@ -290,7 +290,9 @@ TEST_F(Replays, OfAMillionCommandsTakeFlatMemory) {
       if (parallel && i % 16 == 2) stream.launch(early, {}, last, last, i, 1);
       stream.launch(assign, {}, stream.allocate(1 + i % 5000), i, 0);
       stream.launch(assign, {}, last, i, 1);
-      if (i % 1024 == 0) (void)stream.done();  // The simulated driver works only when asked.
+      // The simulated driver works only when asked. Asking ends a run, so the interval divides the
+      // loop's period, and the warm-up sees every run.
+      if (i % 1000 == 0) (void)stream.done();
     }
     stream.synchronize();
   };
