@@ -106,6 +106,19 @@ CUmemLocation location_of(Place place, const char* operation) {
   return access_for(place.ordinal).location;
 }
 
+/// A GPU without concurrent managed access, as under WSL, moves all managed memory at each launch.
+/// The driver refuses a hint that is given to such a GPU, or that names one.
+bool takes_hints(const Context& context, CUmemLocation location) {
+  constexpr CUdevice_attribute concurrent = CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
+  if (context.attribute(concurrent) == 0) return false;
+  if (location.type != CU_MEM_LOCATION_TYPE_DEVICE || location.id == context.ordinal) return true;
+  CUdevice named = 0;
+  int value = 0;
+  check(cu().cuDeviceGet(&named, location.id), "get a device");
+  check(cu().cuDeviceGetAttribute(&value, concurrent, named), "get a device attribute");
+  return value != 0;
+}
+
 }  // namespace
 
 Ref<Allocator> make_direct(Device& device, Space space) {
@@ -121,8 +134,7 @@ void Device::prefetch(void* queue, MemoryRange memory, Place to) {
     throw UsageError("prefetch: it cannot be captured; prefetch before the graph is launched");
   }
   const CUmemLocation location = location_of(to, "prefetch");
-  // Such a device moves all managed memory at each launch, and refuses the hint.
-  if (context.attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) == 0) return;
+  if (!takes_hints(context, location)) return;
   check(api->cuMemPrefetchAsync(address(memory.address), memory.bytes, location, 0, stream),
         "prefetch");
 }
@@ -132,11 +144,12 @@ void Device::advise(MemoryRange memory, Advice advice, Place place) {
       CU_MEM_ADVISE_SET_READ_MOSTLY,        CU_MEM_ADVISE_UNSET_READ_MOSTLY,
       CU_MEM_ADVISE_SET_PREFERRED_LOCATION, CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,
       CU_MEM_ADVISE_SET_ACCESSED_BY,        CU_MEM_ADVISE_UNSET_ACCESSED_BY};
-  check(
-      RelaxedScope(context.get())
-          ->cuMemAdvise(address(memory.address), memory.bytes,
-                        native.at(static_cast<std::size_t>(advice)), location_of(place, "advise")),
-      "advise");
+  const RelaxedScope api(context.get());
+  const CUmemLocation location = location_of(place, "advise");
+  if (!takes_hints(context, location)) return;
+  check(api->cuMemAdvise(address(memory.address), memory.bytes,
+                         native.at(static_cast<std::size_t>(advice)), location),
+        "advise");
 }
 
 }  // namespace tenure::cuda

@@ -389,6 +389,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void
 
 CUresult cuMemAdvise(CUdeviceptr address, std::size_t bytes, CUmem_advise /*advice*/,
                      CUmemLocation /*location*/) {
+  if (lacks(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)) return CUDA_ERROR_INVALID_DEVICE;
   SIM_CALL(context | unsafe, { require_managed(address, bytes); });
 }
 

@@ -63,6 +63,23 @@ def test_a_prefetch_is_only_a_hint_and_managed_memory_is_of_device_zero():
     on_machine(script, SIMULATED_CUDA_LACKS="89")
 
 
+def test_advice_is_only_a_hint_but_is_still_checked():
+    script = """
+        managed = gpu.managed_memory().empty(4, "int32")
+        stream.fill(managed, 7)
+        tenure.advise(managed, "read_mostly")
+        for advice in ("preferred_location", "accessed_by", "not_accessed_by"):
+            tenure.advise(managed, advice, gpu)
+            tenure.advise(managed, advice, tenure.Device.host())
+        with pytest.raises(tenure.UsageError, match="managed_memory"):
+            tenure.advise(x, "read_mostly")
+        stream.copy(out, managed)
+        stream.synchronize()
+        assert out.tolist() == [7] * 4
+    """
+    on_machine(script, SIMULATED_CUDA_LACKS="89")
+
+
 def test_after_a_reset_the_error_says_so():
     script = """
         from helpers import Driver
