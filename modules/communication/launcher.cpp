@@ -116,12 +116,24 @@ std::string first_node(std::string_view list) {
   return name;
 }
 
+/// Whether all the ranks are on this machine, if any launcher of this job says.
+std::optional<bool> all_here(const Launcher& launcher, int size) {
+  for (const Launcher& each : launchers) {
+    if (variable(each.sign).empty() || variable(each.size) != variable(launcher.size)) continue;
+    if (each.local_size == nullptr) {
+      if (const auto nodes = number("SLURM_STEP_NUM_NODES", 1, most_ranks)) return *nodes == 1;
+    } else if (const auto here = number(each.local_size, 1, most_ranks)) {
+      return *here == size;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string host_of_rank_0(const Launcher& launcher, int size) {
-  const bool all_here = launcher.local_size != nullptr
-                            ? number(launcher.local_size, 1, most_ranks) == size
-                            : number("SLURM_STEP_NUM_NODES", 1, most_ranks) == 1;
   std::string host = variable("MASTER_ADDR");
-  if (all_here || host == "localhost" || host == "127.0.0.1" || host == "::1") return {};
+  // The first of several machines may call itself localhost, so the launcher's word comes first.
+  const bool is_loopback = host == "localhost" || host == "127.0.0.1" || host == "::1";
+  if (all_here(launcher, size).value_or(is_loopback)) return {};
   if (host.empty() && launcher.local_size == nullptr) {
     host = first_node(variable("SLURM_STEP_NODELIST"));
   }

@@ -116,9 +116,12 @@ std::vector<tcp::acceptor> listen_for(asio::io_context& io, const Job& job) {
   }
   throw Unavailable(text(
       "start a communicator: {} of {} ranks did not reach {} within start_timeout: {}{}. Check "
-      "that they have started, with the same MASTER_ADDR and MASTER_PORT, and that no firewall is "
-      "between",
-      missing.size(), job.size, where(job), names, std::ssize(missing) > named ? " and more" : ""));
+      "that they have started, with the same MASTER_PORT{}",
+      missing.size(), job.size, where(job), names, std::ssize(missing) > named ? " and more" : "",
+      job.host.empty() ? ". If some are on other machines, set LOCAL_WORLD_SIZE to the number of "
+                         "ranks on this one"
+                       : " and a MASTER_ADDR that names this machine, and that no firewall is "
+                         "between"));
 }
 
 void serve(const Job& job, std::span<const std::byte> id, Clock::time_point deadline,
@@ -198,8 +201,8 @@ void fetch(const Job& job, std::span<std::byte> id, Clock::time_point deadline,
   if (found) return;
   throw Unavailable(text(
       "start a communicator: rank {} did not find rank 0 on {} within start_timeout{}. Check that "
-      "it has started, and that all ranks have the same MASTER_ADDR, MASTER_PORT and number of "
-      "ranks",
+      "it has started, that MASTER_ADDR names its machine, and that all ranks have the same "
+      "MASTER_PORT and number of ranks",
       job.rank, where(job), resolved ? "" : ", since no machine has that name"));
 }
 

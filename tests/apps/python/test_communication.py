@@ -177,6 +177,64 @@ def test_ranks_start_under_torchrun(tmp_path):
     assert sorted(done.stdout.splitlines()) == ["0 0 [3]", "1 1 [3]"], done.stderr
 
 
+def test_the_first_of_two_machines_may_call_itself_localhost():
+    if not SIMULATED:
+        pytest.skip("NCCL is slow to start, and has no part in this")
+    port = free_port()
+    first = {"LOCAL_WORLD_SIZE": 2}
+    second = {"LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.2"}
+    environments = [
+        torch_like(rank, 3, port) | machine for rank, machine in enumerate([first, first, second])
+    ]
+    assert run_ranks(SUM, environments) == ["0 0 [6]", "1 1 [6]", "2 0 [6]"]
+
+
+def beneath_a_wrapper(nodes):
+    names = {"PROCID": 0, "STEP_NUM_TASKS": 2, "LOCALID": 0, "STEP_NUM_NODES": nodes}
+    return {f"SLURM_{name}": value for name, value in names.items()}
+
+
+@pytest.mark.parametrize(
+    ("variables", "widely"),
+    [
+        ({}, False),
+        ({"LOCAL_WORLD_SIZE": 2}, False),
+        ({"LOCAL_WORLD_SIZE": 1}, True),
+        ({"LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}, True),
+        (beneath_a_wrapper(nodes=2), True),
+        (beneath_a_wrapper(nodes=1) | {"MASTER_ADDR": "127.0.0.2"}, False),
+    ],
+)
+def test_rank_0_listens_widely_only_for_other_machines(gpu, monkeypatch, variables, widely):
+    port = free_port()
+    for name, value in (torch_like(0, port=port) | variables).items():
+        monkeypatch.setenv(name, str(value))
+    answers = []
+
+    def listens(address):
+        with socket.socket() as call:
+            return call.connect_ex((address, port + 1)) == 0
+
+    def look_and_interrupt():
+        if eventually(lambda: listens("127.0.0.1")):
+            answers.append(listens("127.0.0.2"))
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=look_and_interrupt).start()
+        tenure.Communicator.from_environment(gpu, start_timeout=60)
+    signal.signal(signal.SIGINT, previous)
+    assert answers == [widely]
+
+
+def test_a_start_on_loopback_that_times_out_says_how_to_admit_other_machines(gpu, monkeypatch):
+    for name, value in torch_like(0, port=free_port()).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(tenure.Unavailable, match=r"other machines.*LOCAL_WORLD_SIZE"):
+        tenure.Communicator.from_environment(gpu, start_timeout=0.05)
+
+
 def test_strangers_are_sent_nothing_and_hold_nobody_up():
     with strangers(9) as (port, listeners):
         for listener in listeners[2:]:
