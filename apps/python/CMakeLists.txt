@@ -11,6 +11,17 @@ if(NOT TENURE_BUILD_PYTHON)
   return()
 endif()
 
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+                        "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED') or 0)"
+                COMMAND_ERROR_IS_FATAL ANY OUTPUT_VARIABLE free_threaded
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(free_threaded)
+  message(FATAL_ERROR "Free-threaded Python is not supported: Tenure's package relies on the GIL "
+          "and on the stable ABI. In place of ${Python_EXECUTABLE}, use a build of Python that has "
+          "the GIL. To build only the C++ library, set TENURE_BUILD_PYTHON to OFF.")
+endif()
+
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule
              GLOBAL)
 set(TENURE_PYTHON ${Python_EXECUTABLE} CACHE INTERNAL "")

@@ -16,3 +16,21 @@ set_tests_properties(sim.python PROPERTIES TIMEOUT 300
 add_test(NAME python.stubs WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/apps/python
          COMMAND sh -c [["$0" -B stubs/generate.py | diff tenure/_tenure.pyi -]] ${TENURE_PYTHON})
 set_tests_properties(python.stubs PROPERTIES ENVIRONMENT ${path})
+
+# Configures the package with an interpreter that says it is free-threaded.
+set(free_threaded ${CMAKE_CURRENT_BINARY_DIR}/free_threaded)
+file(CONFIGURE OUTPUT ${free_threaded}/sitecustomize.py CONTENT [[
+import sysconfig
+sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+]])
+file(CONFIGURE OUTPUT ${free_threaded}/CMakeLists.txt CONTENT [[
+cmake_minimum_required(VERSION 3.30)
+project(free_threaded NONE)
+add_subdirectory("@PROJECT_SOURCE_DIR@/apps/python" package)
+]])
+add_test(NAME python.refuses_free_threading
+         COMMAND ${CMAKE_COMMAND} --fresh -S ${free_threaded} -B ${free_threaded}/build
+                 -G ${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
+                 -DTENURE_BUILD_PYTHON=ON -DPython_EXECUTABLE=${TENURE_PYTHON})
+set_tests_properties(python.refuses_free_threading PROPERTIES ENVIRONMENT PYTHONPATH=${free_threaded}
+                     PASS_REGULAR_EXPRESSION "Free-threaded Python is not supported")
