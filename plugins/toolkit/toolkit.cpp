@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "modules/support/paths.hpp"
+#include "modules/support/python_path.hpp"
 #include "modules/support/text.hpp"
 
 import tenure.core;
@@ -46,6 +47,18 @@ std::vector<fs::path> children(const fs::path& folder, std::string_view prefix) 
   return found;
 }
 
+/// Whether these folders have all of CUDA 12's wheels, with NVRTC's ahead of any wheel of 13.
+bool leads_with_extra_cu12(const std::vector<fs::path>& package_folders) {
+  const auto first_with = [&](const char* wheel) {
+    return std::ranges::find_if(
+        package_folders, [&](const fs::path& packages) { return is_there(packages / wheel); });
+  };
+  return first_with(older_wheels.front()) < first_with(wheels) &&
+         std::ranges::all_of(
+             older_wheels,
+             [&](const char* wheel) { return first_with(wheel) != package_folders.end(); });
+}
+
 /// The folders that may hold a toolkit, best first.
 struct Roots {
   explicit Roots(bool heeds_variables = true) {
@@ -57,14 +70,16 @@ struct Roots {
         return;
       }
     }
+    for (const fs::path& entry : support::python_path()) {
+      std::error_code missing;
+      const fs::path packages = fs::canonical(entry.empty() ? "." : entry, missing);
+      if (!missing) add_wheels(packages);
+    }
     const fs::path plugins = support::folder_of_code(&here);
     for (fs::path up = plugins; up.has_relative_path(); up = up.parent_path()) {
-      if (!up.native().ends_with("-packages")) continue;
-      add_wheels(up);
-      has_extra_cu12 |= !is_there(up / wheels) &&
-                        std::ranges::all_of(
-                            older_wheels, [&](const char* wheel) { return is_there(up / wheel); });
+      if (up.native().ends_with("-packages") || is_there(up / "tenure/__init__.py")) add_wheels(up);
     }
+    has_extra_cu12 = leads_with_extra_cu12(package_folders);
     add_prefix(plugins.parent_path().parent_path());
     add_prefix(support::environment("VIRTUAL_ENV"));
     add_prefix(support::environment("CONDA_PREFIX"));
@@ -83,6 +98,7 @@ struct Roots {
   }
 
   void add_wheels(const fs::path& packages) {
+    if (std::ranges::count(package_folders, packages) != 0) return;
     package_folders.push_back(packages);
     if (is_there(packages / wheels)) add(packages / wheels);
     for (const char* wheel : older_wheels) {
@@ -108,7 +124,7 @@ struct Roots {
   std::vector<fs::path> package_folders;
   /// How many come before the loader's own path.
   std::size_t before_loader = 1;
-  /// All of CUDA 12's wheels are beside Tenure's own, and none of 13's.
+  /// Along Python's path, or beside Tenure's own wheel.
   bool has_extra_cu12 = false;
 };
 
@@ -161,6 +177,16 @@ void* open_in(const Roots& roots, const Package& package, int major, std::string
   return nullptr;
 }
 
+/// What `pip install` is given for a package.
+std::string_view wheels_of(const Package& package, int major) {
+  if (major != 12) return package.pip;
+  const std::string_view file = package.file;
+  if (file == "libnvvm.so") return "nvidia-cuda-nvcc-cu12";
+  if (file == "libnvJitLink.so") return "nvidia-nvjitlink-cu12";
+  return "nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-cccl-cu12 "
+         "nvidia-cuda-nvcc-cu12";
+}
+
 void* open_library(const Package& package) {
   const Roots roots;
   std::string failures;
@@ -182,7 +208,7 @@ void* open_library(const Package& package) {
            roots.chosen_by != nullptr
                ? text(" and nowhere else, because {} is set; correct or unset it", roots.chosen_by)
                : "; CUDA_HOME can name another folder",
-           package.pip, package.conda, failures));
+           wheels_of(package, first), package.conda, failures));
 }
 
 }  // namespace
@@ -230,6 +256,20 @@ std::vector<fs::path> copies_of(const char* wheel, const char* file) {
   for (const fs::path& prefix : roots.folders) copies.push_back(prefix / "lib" / file);
   std::erase_if(copies, [](const fs::path& copy) { return !is_there(copy); });
   return copies;
+}
+
+std::string advice_for_newer_code(const SharedLibrary& linker, unsigned major, unsigned minor) {
+  const bool older = major == 12;
+  std::string advice = text(
+      "The code is from a newer CUDA than nvJitLink {0}.{1}, which is {2}. Install compilers of "
+      "that version, `pip install '{3}=={0}.{1}.*' '{4}=={0}.{1}.*'`, and compile the code again. "
+      "Or, unless a package such as PyTorch pins the linker, `pip install --upgrade {5}`.",
+      major, minor, linker.path().string(), older ? "nvidia-cuda-nvcc-cu12" : "nvidia-nvvm",
+      older ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc",
+      older ? "nvidia-nvjitlink-cu12" : "nvidia-nvjitlink");
+  if (const char* variable = Roots().chosen_by)
+    advice += text(" Wheels are found only if {} is not set.", variable);
+  return advice;
 }
 
 std::string for_target(const char* folder) {

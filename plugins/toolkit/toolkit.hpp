@@ -54,6 +54,9 @@ class SharedLibrary {
 /// The copies of a library that is no part of the toolkit: first in wheels, then in prefixes.
 std::vector<std::filesystem::path> copies_of(const char* wheel, const char* file);
 
+/// Which wheels to install when nvJitLink, of this version, has refused code as too new.
+std::string advice_for_newer_code(const SharedLibrary& linker, unsigned major, unsigned minor);
+
 /// `folder` below a toolkit's `targets`, for this machine.
 std::string for_target(const char* folder);
 

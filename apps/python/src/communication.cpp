@@ -4,6 +4,7 @@
 #include <stop_token>
 
 #include "api.hpp"
+#include "sys_path.hpp"
 
 import tenure.communication;
 
@@ -102,6 +103,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
   type.def_static(
           "from_environment",
           [](const Device& device, double start_timeout, double timeout) {
+            share_sys_path();
             std::stop_source stop;
             return start(
                 [=, options = to_options(start_timeout, timeout)] {
@@ -119,6 +121,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
       .def_static(
           "create_id",
           [] {
+            share_sys_path();
             const Communicator::Id id = without_gil(Communicator::create_id);
             return nb::bytes(id.data(), id.size());
           },
@@ -135,6 +138,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
                        bytes.size(), id.size()));
             }
             std::ranges::copy(std::as_bytes(std::span(bytes)), id.begin());
+            share_sys_path();
             return start([=, options = to_options(start_timeout, timeout)] {
               return Communicator::join(device, id, rank, size, options);
             });
@@ -146,6 +150,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
           "borrow",
           [](const Device& device, std::uintptr_t native, nb::handle owner) {
             const Handle held = to_handle(owner);
+            share_sys_path();
             return without_gil(
                 [&] { return Communicator::borrow(device, to_pointer(native), held); });
           },

@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "api.hpp"
+#include "sys_path.hpp"
 
 import tenure.compile;
 
@@ -109,6 +110,7 @@ Compiled compile_source(nb::handle source, nb::handle target,
   }
   for (const auto& [header, contents] : headers) options.headers.push_back({header, contents});
   const Source input = to_source(source, language, filename);
+  share_sys_path();
   Compiled code{without_gil([&] { return compile(input, options); }), options.target.device};
   for (const std::string& name : options.names) code.symbols[name] = code.symbol(name);
   code.messages = code.log();
@@ -138,6 +140,7 @@ Compiled link_code(nb::handle inputs, nb::handle target, std::string_view format
     symbols.merge(part.symbols);
     parts.push_back(part);
   }
+  share_sys_path();
   Compiled code{without_gil([&] { return tenure::link(parts, options); }), options.target.device,
                 std::move(symbols)};
   code.messages = code.log();
@@ -304,6 +307,7 @@ void bind_compile(nb::module_& module) {
   module.def(
       "compilers",
       [] {
+        share_sys_path();
         nb::list all;
         for (const CompilerInfo& each : without_gil(compilers)) {
           nb::list resources;

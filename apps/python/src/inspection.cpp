@@ -1,5 +1,6 @@
 /// What is alive and why, and what is plugged in.
 #include "api.hpp"
+#include "sys_path.hpp"
 
 namespace tenure::python {
 namespace {
@@ -84,6 +85,7 @@ void bind_plugins(nb::module_& module) {
   module.def(
       "plugins",
       [] {
+        share_sys_path();
         nb::list all;
         for (const PluginInfo& each : without_gil(plugins)) {
           all.append(plugin_type("name"_a = from_text(each.name), "path"_a = from_path(each.path),

@@ -1,5 +1,6 @@
 /// The module and its errors.
 #include "api.hpp"
+#include "sys_path.hpp"
 
 namespace tenure::python {
 namespace {
@@ -96,6 +97,7 @@ NB_MODULE(_tenure, module) {  // NOLINT(performance-unnecessary-value-param)
   // The tensor type is never freed, and so neither are its methods.
   nb::set_leak_warnings(false);
   (void)detail::state();
+  share_sys_path();  // For an extension that compiles from C++.
   module.attr("__version__") = TENURE_VERSION;
   bind_core(module);
   bind_tensor(module);

@@ -9,6 +9,8 @@ def main() -> None:
     command = Path(__file__).with_name("bin") / "tenure"
     if not command.is_file():
         sys.exit("tenure: this package is not from a wheel, so it does not carry the command")
+    # The command looks for NVIDIA's wheels where this interpreter would.
+    os.environ["PYTHONPATH"] = os.pathsep.join(folder or os.curdir for folder in sys.path)
     os.execv(command, ["tenure", *sys.argv[1:]])
 
 
