@@ -10,6 +10,8 @@ foreach(header IN LISTS headers)
 endforeach()
 file(CONFIGURE OUTPUT built_in_headers.inc CONTENT "@entries@" @ONLY)
 
-tenure_builtin_plugin(nvrtc SOURCES includes.cpp plugin.cpp standard_headers.cpp
-                      LIBRARIES tenure_toolkit tenure_nvrtc_headers)
+tenure_builtin_plugin(nvrtc
+  SOURCES advice.cpp diagnostics.cpp functions.cpp host_code.cpp includes.cpp plugin.cpp
+          standard_headers.cpp supplements.cpp
+  LIBRARIES tenure_toolkit tenure_nvrtc_headers)
 target_include_directories(tenure_plugin_nvrtc PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -253,6 +253,51 @@ std::map<std::string, std::set<std::string>> files_by_name(const IncludeSearch& 
   return files;
 }
 
+bool is_in_toolkit(std::string_view path, const IncludeSearch& search) {
+  return std::ranges::any_of(search.toolkit_folders, [&](const std::string& folder) {
+    return path.starts_with(folder + '/');
+  });
+}
+
+std::vector<UserFile> user_files(const IncludeSearch& search) {
+  std::vector<UserFile> files;
+  for (const Text& text : search.texts) {
+    files.push_back({.name = std::string(text.name), .text = std::string(text.text)});
+  }
+  std::map<std::string, std::vector<std::string>> aliases;
+  std::set<std::string> left_out;
+  Scanner scanner(search);
+  scanner.run();
+  for (const auto& [name, paths] : scanner.places()) {
+    if (std::ranges::count(search.texts, name, &Text::name) != 0) continue;
+    std::set<std::string> found;
+    for (const std::string& path : paths) {
+      if (!search.read(path)) continue;
+      found.insert(real_path(path));
+      if (is_in_toolkit(path, search)) left_out.insert(real_path(path));
+    }
+    if (found.size() == 1) aliases[*found.begin()].push_back(name);
+    if (found.size() > 1) left_out.merge(found);
+  }
+  for (auto& [path, names] : aliases) {
+    if (left_out.contains(path) || is_in_toolkit(path, search)) continue;
+    std::erase(names, path);
+    // Under its full path, so that its own quoted includes are looked for beside it.
+    files.push_back(
+        {path, search.read(path).value_or(""), std::move(names), "#include \"" + path + "\"\n"});
+  }
+  return files;
+}
+
+IncludeSearch with_files(IncludeSearch search, const std::vector<UserFile>& files) {
+  for (const UserFile& file : files) {
+    const auto old = std::ranges::find(search.texts, file.name, &Text::name);
+    (old != search.texts.end() ? *old : search.texts.emplace_back()) = {file.name, file.text};
+    for (const std::string& alias : file.aliases) search.texts.push_back({alias, file.redirection});
+  }
+  return search;
+}
+
 std::vector<std::string> include_folders(const std::vector<std::string>& flags) {
   return values_of(flags, {"-I", "--include-path"});
 }

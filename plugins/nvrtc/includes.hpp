@@ -45,7 +45,23 @@ std::map<std::string, std::set<std::string>> files_by_name(const IncludeSearch& 
 /// The folders that the flags add to the search.
 std::vector<std::string> include_folders(const std::vector<std::string>& flags);
 
-/// The text for a name such as "cstdint" or "stdint.h". Empty if it is none of them.
-std::optional<std::string> standard_header(std::string_view name);
+/// Whether a path is below one of the toolkit's folders.
+bool is_in_toolkit(std::string_view path, const IncludeSearch& search);
+
+/// A text that is not the toolkit's, and that a copy in memory can replace.
+struct UserFile {
+  /// Its name in memory, or else its real path.
+  std::string name{};
+  std::string text{};
+  /// For a file on disk, the names that include it, and a header that leads from those to `name`.
+  std::vector<std::string> aliases{};
+  std::string redirection{};
+};
+
+/// Leaves out a file that has a name in common with another.
+std::vector<UserFile> user_files(const IncludeSearch& search);
+
+/// The search with views of these files in place of the originals.
+IncludeSearch with_files(IncludeSearch search, const std::vector<UserFile>& files);
 
 }  // namespace tenure::nvrtc

@@ -23,7 +23,11 @@
 #include "modules/support/paths.hpp"
 #include "modules/support/scratch.hpp"
 #include "modules/support/text.hpp"
+#include "plugins/nvrtc/advice.hpp"
+#include "plugins/nvrtc/diagnostics.hpp"
+#include "plugins/nvrtc/host_code.hpp"
 #include "plugins/nvrtc/includes.hpp"
+#include "plugins/nvrtc/standard_headers.hpp"
 #include "plugins/toolkit/toolkit.hpp"
 
 import tenure.compile;
@@ -222,41 +226,9 @@ std::map<std::string, std::string> remedies_for(std::string_view log, const Incl
   return headers;
 }
 
-/// What NVRTC's log leaves the user to guess.
-std::string advice(const std::string& log, std::string_view source,
-                   const std::vector<std::string>& flags, const Nvrtc& api) {
-  const auto says = [&](std::string_view words) { return log.find(words) != std::string::npos; };
-  if (api.has_headers && source.find("cub/cub.cuh") != std::string_view::npos &&
-      (says("/cub/") || says("/thrust/") || says("<cub/"))) {
-    return "<cub/cub.cuh> has host code, which NVRTC cannot compile; include only what the kernel "
-           "uses, such as <cub/block/block_reduce.cuh>.";
-  }
-  if (says("open source file")) {
-    std::string places = "the option headers, Tenure's own, beside the includer (if quoted)";
-    for (const std::string& folder : include_folders(flags)) places += ", " + folder;
-    return text(
-        "Looked in: {}.\nAdd its folder to include_paths (-I). {}", places,
-        !api.has_headers
-            ? "CUDA's own headers are missing: `pip install cuda-toolkit[cudart,cccl,crt]`, "
-              "`conda install cuda-cudart-dev`, or set CUDA_HOME."
-            : "Of the standard library, kernels have only what works on a device.");
-  }
-  if (says(utf8_mark) || says("\xff\xfe") || says("\xfe\xff")) {
-    return "That header has a byte order mark, which NVRTC cannot read; save it as UTF-8 with "
-           "none.";
-  }
-  if (says("unrecognized token") &&
-      std::ranges::any_of(log, [](unsigned char c) { return c > 127; })) {
-    return "Look there for a character that is not ASCII, such as a non-breaking space or a curly "
-           "quote.";
-  }
-  if (says("Unresolved extern")) return "To link it with other code, set the option relocatable.";
-  return {};
-}
-
 class Program {
  public:
-  Program(const Nvrtc& api, std::span<const Text> texts) : api_(api), source_(texts[0].text) {
+  Program(const Nvrtc& api, std::span<const Text> texts) : api_(api) {
     std::vector<const char*> names;
     std::vector<const char*> contents;
     for (const Text& text : texts) {
@@ -281,7 +253,7 @@ class Program {
                                                         toolkit::pointers_to(flags).data());
     std::string log =
         toolkit::fetch_text(program_, api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog);
-    if (result != NVRTC_SUCCESS) refuse(result, log, flags, options);
+    if (result != NVRTC_SUCCESS) refuse(result, log, options);
 
     backend::CompilerOutput output{.bytes = code(options.format), .log = std::move(log)};
     for (const std::string& name : options.names) {
@@ -292,7 +264,7 @@ class Program {
     return output;
   }
 
- private:
+  /// After a compile. A cubin comes with PTX, and LTO-IR does not.
   [[nodiscard]] std::string code(Format format) const {
     if (format == Format::ptx) {
       return toolkit::fetch_text(program_, api_.nvrtcGetPTXSize, api_.nvrtcGetPTX);
@@ -302,15 +274,14 @@ class Program {
                : toolkit::fetch(program_, api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
   }
 
+ private:
   [[noreturn]] void refuse(nvrtcResult result, std::string log,
-                           const std::vector<std::string>& flags,
                            const CompileOptions& options) const {
     if (result == NVRTC_ERROR_OUT_OF_MEMORY) api_.check(result);
     if (result == NVRTC_ERROR_BUILTIN_OPERATION_FAILURE) throw Unavailable(log);
     log.erase(log.find_last_not_of('\n') + 1);
     if (result != NVRTC_ERROR_INVALID_OPTION) {
-      throw CompileError(text("{}\n{}", log.empty() ? api_.nvrtcGetErrorString(result) : log,
-                              advice(log, source_, flags, api_)));
+      throw CompileError(log.empty() ? api_.nvrtcGetErrorString(result) : log);
     }
     if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
       throw UsageError(text("NVRTC {}.{} does not know the target {}; it has {}", api_.major,
@@ -320,8 +291,145 @@ class Program {
   }
 
   const Nvrtc& api_;
-  std::string_view source_;
   nvrtcProgram program_ = nullptr;
+};
+
+/// One source's compile. What mends a failure is added only then, so that it changes nothing which
+/// compiles without, and costs it nothing.
+class Job {
+ public:
+  Job(const Nvrtc& api, std::string identity, const backend::CompilerInput& source,
+      const CompileOptions& options, backend::Dependencies& dependencies)
+      : api_(api),
+        identity_(std::move(identity)),
+        options_(options),
+        dependencies_(dependencies),
+        search_{
+            .texts = texts_for(source, options),
+            .flags = flags_for(options, api),
+            .toolkit_folders = api.header_folders,
+            .read = [&dependencies](const std::string& path) { return dependencies.read(path); }} {}
+
+  backend::CompilerOutput run() {
+    for (;;) {
+      if ((options_.cache || options_.precompile_headers) &&
+          (!support::environment("NVRTC_APPEND_FLAGS").empty() || !read_includes(search_))) {
+        dependencies_.distrust();
+      }
+      try {
+        return attempt(search_);
+      } catch (const CompileError& error) {
+        if (mend(error.what())) continue;
+        throw CompileError(with_advice(error.what(), search_, api_.has_headers,
+                                       [&](const IncludeSearch& other) { return log_of(other); }));
+      }
+    }
+  }
+
+ private:
+  /// False if there is nothing new to try.
+  bool mend(std::string_view log) {
+    const std::vector<Diagnostic> diagnostics = diagnostics_in(log);
+    const std::size_t before = added_.size();
+    for (const auto& [name, contents] : remedies_for(log, search_)) add(name, contents);
+    if (!has_host_code_ && std::ranges::any_of(diagnostics, &Diagnostic::is_of_host_code)) {
+      // The other errors may be in host code.
+      has_host_code_ = true;
+      return true;
+    }
+    for (const Diagnostic& each : diagnostics) {
+      const std::optional<Supplement> supplement = supplement_for(each, search_);
+      if (!supplement || !add(supplement->name, supplement->text)) continue;
+      search_.flags.insert(search_.flags.begin(), "--pre-include=" + supplement->name);
+      if (!supplement->flag.empty()) search_.flags.push_back(supplement->flag);
+    }
+    return added_.size() != before;
+  }
+
+  bool add(const std::string& name, const std::string& contents) {
+    const auto [header, is_new] = added_.try_emplace(name, contents);
+    if (is_new) search_.texts.push_back({header->first, header->second});
+    return is_new;
+  }
+
+  backend::CompilerOutput attempt(const IncludeSearch& search) {
+    if (!has_host_code_) {
+      Program program(api_, search.texts);
+      return compile(program, search);
+    }
+    const HostCode host(search, [&](const IncludeSearch& other) { return trial(other); });
+    if (host.refusal()) throw CompileError(*host.refusal());
+    Program program(api_, host.device_code().texts);
+    backend::CompilerOutput output = compile(program, host.device_code());
+    const std::string ptx = options_.format == Format::ltoir ? "" : program.code(Format::ptx);
+    if (const std::optional<std::string> error = host.misuse(ptx)) throw CompileError(*error);
+    return output;
+  }
+
+  /// The log, whether or not the compile succeeds.
+  std::string log_of(const IncludeSearch& search) try {
+    return attempt(search).log;
+  } catch (const CompileError& error) {
+    return error.what();
+  }
+
+  [[nodiscard]] Trial trial(const IncludeSearch& search) const try {
+    const CompileOptions plain{
+        .target = options_.target, .format = Format::ptx, .names = options_.names};
+    std::vector<std::string> flags = search.flags;
+    for (std::string& flag : flags) {
+      if (flag.starts_with("-arch=sm_")) flag = "-arch=compute_" + flag.substr(flag.find('_') + 1);
+    }
+    for (const char* flag :
+         {"-dlto", "--relocatable-device-code=true", "-rdc=true", "-dc", "--device-c",
+          "--device-debug", "-G", "--dopt=on", "-dopt=on", "--Ofast-compile=max"}) {
+      std::erase(flags, flag);
+    }
+    return {.ptx = Program(api_, search.texts).compile(flags, plain).bytes};
+  } catch (const CompileError& error) {
+    return {.log = error.what()};
+  }
+
+  backend::CompilerOutput compile(Program& program, const IncludeSearch& search) const {
+    std::vector<std::string> flags = search.flags;
+    if (!options_.precompile_headers) return program.compile(flags, options_);
+
+    std::string state = identity_;
+    for (const std::string& flag : flags) state += flag + '\0';
+    for (const Text& header : std::span(search.texts).subspan(1)) {
+      state += text("{}\n{}\n{}", header.name, header.text.size(), header.text);
+    }
+    const std::string digest = dependencies_.digest(state);
+    std::unique_lock<std::mutex> lock;
+    std::string problem = "Tenure cannot tell when they would be stale";
+    try {
+      if (api_.version() < 12080) {
+        problem = "it needs NVRTC 12.8";
+      } else if (is_forked()) {
+        problem = "a forked process may end with no chance to remove them";
+      } else if (!digest.empty()) {
+        static Precompiled precompiled;
+        lock = std::unique_lock(precompiled.mutex);
+        flags.insert(flags.end(), {"--pch-dir=" + precompiled.folder_for(digest), "--pch",
+                                   "--pch-verbose=false"});
+        problem.clear();
+      }
+    } catch (const std::system_error& error) {
+      problem = error.what();
+    }
+    backend::CompilerOutput output = program.compile(flags, options_);
+    if (!problem.empty()) output.log += text("precompile_headers was not used: {}\n", problem);
+    return output;
+  }
+
+  const Nvrtc& api_;
+  std::string identity_;
+  const CompileOptions& options_;
+  backend::Dependencies& dependencies_;
+  IncludeSearch search_;
+  /// The headers that mend, by name.
+  std::map<std::string, std::string> added_;
+  bool has_host_code_ = false;
 };
 
 class Compiler final : public backend::Compiler {
@@ -344,64 +452,10 @@ class Compiler final : public backend::Compiler {
   backend::CompilerOutput run(std::span<const backend::CompilerInput> inputs,
                               const CompileOptions& options,
                               backend::Dependencies& dependencies) override {
-    IncludeSearch search{.texts = texts_for(inputs[0], options),
-                         .flags = flags_for(options, api_.get()),
-                         .toolkit_folders = api_.get().header_folders,
-                         .read = [&](const std::string& path) { return dependencies.read(path); }};
-    // What mends a failure is added only then, so that it changes nothing which compiles without.
-    for (std::map<std::string, std::string> added;;) {
-      if ((options.cache || options.precompile_headers) &&
-          (!support::environment("NVRTC_APPEND_FLAGS").empty() || !read_includes(search))) {
-        dependencies.distrust();
-      }
-      try {
-        return compile(search.texts, search.flags, options, dependencies);
-      } catch (const CompileError& error) {
-        const std::size_t before = added.size();
-        for (auto& [name, contents] : remedies_for(error.what(), search)) {
-          const auto [header, is_new] = added.try_emplace(name, std::move(contents));
-          if (is_new) search.texts.push_back({header->first, header->second});
-        }
-        if (added.size() == before) throw;
-      }
-    }
+    return Job(api_.get(), identity(), inputs[0], options, dependencies).run();
   }
 
  private:
-  backend::CompilerOutput compile(const std::vector<Text>& texts, std::vector<std::string> flags,
-                                  const CompileOptions& options,
-                                  const backend::Dependencies& dependencies) {
-    const Nvrtc& api = api_.get();
-    if (!options.precompile_headers) return Program(api, texts).compile(flags, options);
-
-    std::string state = identity();
-    for (const std::string& flag : flags) state += flag + '\0';
-    for (const Text& header : std::span(texts).subspan(1)) {
-      state += text("{}\n{}\n{}", header.name, header.text.size(), header.text);
-    }
-    const std::string digest = dependencies.digest(state);
-    std::unique_lock<std::mutex> lock;
-    std::string problem = "Tenure cannot tell when they would be stale";
-    try {
-      if (api.version() < 12080) {
-        problem = "it needs NVRTC 12.8";
-      } else if (is_forked()) {
-        problem = "a forked process may end with no chance to remove them";
-      } else if (!digest.empty()) {
-        static Precompiled precompiled;
-        lock = std::unique_lock(precompiled.mutex);
-        flags.insert(flags.end(), {"--pch-dir=" + precompiled.folder_for(digest), "--pch",
-                                   "--pch-verbose=false"});
-        problem.clear();
-      }
-    } catch (const std::system_error& error) {
-      problem = error.what();
-    }
-    backend::CompilerOutput output = Program(api, texts).compile(flags, options);
-    if (!problem.empty()) output.log += text("precompile_headers was not used: {}\n", problem);
-    return output;
-  }
-
   toolkit::Lazy<Nvrtc> api_;
 };
 

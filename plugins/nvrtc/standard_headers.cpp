@@ -1,4 +1,4 @@
-#include "plugins/nvrtc/includes.hpp"
+#include "plugins/nvrtc/standard_headers.hpp"
 
 #include <algorithm>
 #include <array>
@@ -13,6 +13,8 @@ struct Header {
   /// The header of libcu++ that has its contents, if any.
   std::string_view in_libcudacxx;
   std::string_view more{};
+  /// What goes before libcu++'s header.
+  std::string_view first{};
 };
 
 // NVRTC has these functions built in. Taking libcu++'s instead would make every call ambiguous
@@ -64,6 +66,14 @@ using ::abs, ::atan2, ::copysign, ::fdim, ::fma, ::fmax, ::fmin, ::fmod, ::frexp
 #endif
 )";
 
+// In CUDA 12.4, libcu++'s <complex> includes "cmath", and would get the stand-in. Later versions
+// define two of the stand-in's macros again, which needs no warning.
+constexpr std::string_view before_complex = R"(
+#pragma nv_diag_suppress 47
+#include <cuda/std/cmath>
+#pragma nv_diag_default 47
+)";
+
 // libcu++ leaves these to the host.
 constexpr std::string_view floating_limits = R"(
 #ifndef FLT_MAX
@@ -85,14 +95,76 @@ constexpr std::string_view floating_limits = R"(
 #endif
 )";
 
+// CUDA 12.4's libcu++ does not have these.
 constexpr std::string_view extremes = R"(
+#if __has_include(<cuda/std/__algorithm/clamp.h>)
+#include <cuda/std/__algorithm/clamp.h>
+#include <cuda/std/__algorithm/max.h>
+#include <cuda/std/__algorithm/min.h>
+#else
+#include <cuda/std/initializer_list>
 namespace std {
 template <class T> constexpr __device__ const T& min(const T& a, const T& b) { return b < a ? b : a; }
 template <class T> constexpr __device__ const T& max(const T& a, const T& b) { return a < b ? b : a; }
 template <class T> constexpr __device__ const T& clamp(const T& x, const T& low, const T& high) {
   return x < low ? low : high < x ? high : x;
 }
+template <class T> constexpr __device__ T min(initializer_list<T> all) {
+  const T* best = all.begin();
+  for (const T& each : all) best = &::std::min(*best, each);
+  return *best;
 }
+template <class T> constexpr __device__ T max(initializer_list<T> all) {
+  const T* best = all.begin();
+  for (const T& each : all) best = &::std::max(*best, each);
+  return *best;
+}
+}
+#endif
+)";
+
+/// PRId64 and its like, for the types of libcu++'s <cstdint>.
+std::string format_macros() {
+  std::string macros;
+  const auto define = [&](std::string_view type, std::string_view length) {
+    for (const char conversion : std::string_view("diouxX")) {
+      macros += text("#ifndef PRI{0}{1}\n#define PRI{0}{1} \"{2}{0}\"\n#endif\n", conversion, type,
+                     length);
+    }
+  };
+  for (const int bits : {8, 16, 32, 64}) {
+    for (const char* kind : {"", "LEAST", "FAST"})
+      define(text("{}{}", kind, bits), bits == 64 ? "ll" : "");
+  }
+  define("MAX", "ll");
+  define("PTR", "ll");
+  return macros;
+}
+
+// Where a library is not installed, what its header gives to device code and to declarations.
+constexpr std::string_view cublas = R"(#pragma once
+#include <cuComplex.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <stdint.h>
+typedef struct cublasContext* cublasHandle_t;
+typedef struct cublasLtContext* cublasLtHandle_t;
+enum cublasStatus_t : unsigned;
+enum cublasOperation_t : unsigned;
+enum cublasComputeType_t : unsigned;
+)";
+
+constexpr std::string_view cufft = R"(#pragma once
+#include <cuComplex.h>
+typedef float cufftReal;
+typedef double cufftDoubleReal;
+typedef cuComplex cufftComplex;
+typedef cuDoubleComplex cufftDoubleComplex;
+typedef int cufftHandle;
+typedef enum cufftResult_t : unsigned {} cufftResult;
+typedef enum cufftType_t : unsigned {} cufftType;
+#define CUFFT_FORWARD -1
+#define CUFFT_INVERSE 1
 )";
 
 constexpr auto headers = std::to_array<Header>({
@@ -105,7 +177,7 @@ constexpr auto headers = std::to_array<Header>({
     {"cinttypes", "cstdint"},
     {"climits", "climits"},
     {"cmath", "", mathematics},
-    {"complex", "complex"},
+    {"complex", "complex", "", before_complex},
     {"concepts", "concepts"},
     {"cstdbool", ""},
     {"cstddef", "cstddef"},
@@ -113,6 +185,7 @@ constexpr auto headers = std::to_array<Header>({
     {"cstdio", "", "namespace std { using ::printf; }"},
     {"cstdlib", "", "namespace std { using ::abs, ::labs, ::llabs, ::malloc, ::free; }"},
     {"cstring", "", "namespace std { using ::memcpy, ::memset; }"},
+    {"ctime", "ctime"},
     {"functional", "functional"},
     {"initializer_list", "initializer_list"},
     {"iterator", "iterator"},
@@ -132,6 +205,10 @@ constexpr auto headers = std::to_array<Header>({
 }  // namespace
 
 std::optional<std::string> standard_header(std::string_view name) {
+  if (name == "cublas_v2.h") return std::string(cublas);
+  if (name == "cublasLt.h") return "#include <cublas_v2.h>\n";
+  if (name == "cufft.h") return std::string(cufft);
+  if (name == "cuda_profiler_api.h") return "\n";
   const std::string wanted =
       name.ends_with(".h") ? text("c{}", name.substr(0, name.size() - 2)) : std::string(name);
   const auto* header = std::ranges::find(headers, wanted, &Header::name);
@@ -147,7 +224,8 @@ std::optional<std::string> standard_header(std::string_view name) {
       "#ifndef __TENURE_{0}\n#define __TENURE_{0}\n{1}{2}\nnamespace std {{ using ::size_t, "
       "::ptrdiff_t; }}\n"
       "#ifndef NULL\n#define NULL 0\n#endif\n#endif\n",
-      wanted, library, header->more);
+      wanted, std::string(header->first) + library,
+      wanted == "cinttypes" ? format_macros() : std::string(header->more));
 }
 
 }  // namespace tenure::nvrtc

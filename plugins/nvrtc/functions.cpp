@@ -1,0 +1,183 @@
+#include "plugins/nvrtc/functions.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <initializer_list>
+
+namespace tenure::nvrtc {
+namespace {
+
+using std::string_view;
+using Tokens = std::vector<string_view>;
+
+bool is_any(string_view word, std::initializer_list<string_view> words) {
+  return std::ranges::count(words, word) != 0;
+}
+
+std::size_t length_through(string_view text, string_view end, std::size_t from) {
+  return std::min(text.find(end, from), text.size()) + end.size();
+}
+
+/// Up to an `end` that has no backslash before it, or else to the end of the line.
+std::size_t length_in_line(string_view text, char end) {
+  std::size_t at = 1;
+  while (at < text.size() && text[at] != end && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
+  return at < text.size() && text[at] != '\n' ? at + 1 : at;
+}
+
+/// Takes a word, a literal, a comment, a whole directive, or else one or two characters.
+string_view take(string_view& text, bool in_directive = false) {
+  std::size_t length = first_word(text).size();
+  if (length != 0) {
+    if (is_any(text.substr(0, length), {"R", "LR", "uR", "UR", "u8R"}) &&
+        text.substr(length).starts_with('"')) {
+      const string_view delimiter = text.substr(length + 1, text.find('(') - length - 1);
+      length = length_through(text, ')' + std::string(delimiter) + '"', length);
+    } else if (std::isdigit(static_cast<unsigned char>(text[0])) != 0) {
+      while (text.substr(length).starts_with('\'')) {
+        length += 1 + first_word(text.substr(length + 1)).size();
+      }
+    }
+  } else if (text.starts_with("/*")) {
+    length = length_through(text, "*/", 2);
+  } else if (text.starts_with("//")) {
+    length = length_in_line(text, '\n');
+  } else if (text[0] == '"' || text[0] == '\'') {
+    length = length_in_line(text, text[0]);
+  } else if (text[0] == '#' && !in_directive) {
+    string_view rest = text;
+    while (!rest.empty() && rest[0] != '\n') take(rest, true);
+    length = text.size() - rest.size();
+  } else if (text.starts_with("\\\r\n")) {
+    length = 3;
+  } else {
+    length = is_any(text.substr(0, 2), {"::", "->", "\\\n"}) ? 2 : 1;
+  }
+  const string_view token = text.substr(0, length);
+  text.remove_prefix(token.size());
+  return token;
+}
+
+/// "ifdef" for "# ifdef A". Empty for any other token.
+string_view directive_of(string_view token) {
+  if (token[0] != '#') return {};
+  return first_word(token.substr(std::min(token.find_first_not_of("# \t"), token.size())));
+}
+
+/// Of a conditional whose first branch opens or closes a brace, only that branch counts.
+Tokens tokens_of(string_view text) {
+  Tokens tokens;
+  std::vector<int> braces_at_conditionals;
+  int braces = 0;
+  std::size_t skipped_level = 0;
+  while (!text.empty()) {
+    const string_view token = take(text);
+    const string_view directive = directive_of(token);
+    if (directive.starts_with("if")) {
+      braces_at_conditionals.push_back(braces);
+    } else if (directive.starts_with("el") && !braces_at_conditionals.empty()) {
+      if (skipped_level == 0 && braces != braces_at_conditionals.back())
+        skipped_level = braces_at_conditionals.size();
+    } else if (directive == "endif" && !braces_at_conditionals.empty()) {
+      if (skipped_level == braces_at_conditionals.size()) skipped_level = 0;
+      braces_at_conditionals.pop_back();
+    } else if (skipped_level == 0 && token[0] > ' ' && token[0] != '#' && token[0] != '\\' &&
+               !token.starts_with("//") && !token.starts_with("/*")) {
+      braces += static_cast<int>(token == "{") - static_cast<int>(token == "}");
+      tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
+/// The index of the bracket that closes the one at `open`, or the number of tokens.
+std::size_t closing(const Tokens& tokens, std::size_t open) {
+  const string_view close = tokens[open] == "(" ? ")" : "}";
+  int depth = 0;
+  for (std::size_t at = open; at < tokens.size(); ++at) {
+    depth += static_cast<int>(tokens[at] == tokens[open]) - static_cast<int>(tokens[at] == close);
+    if (depth == 0) return at;
+  }
+  return tokens.size();
+}
+
+/// Where a function's declarator ends: at its trailing return type, at a constructor's
+/// initialisers, or else at the end of the head.
+std::size_t end_of_declarator(const Tokens& head) {
+  for (std::size_t at = 1; at < head.size(); ++at) {
+    if (is_any(head[at], {":", "->"}) && is_any(head[at - 1], {")", "const", "noexcept"}))
+      return at;
+  }
+  return head.size();
+}
+
+/// Empty if the head is not a function's.
+string_view name_in(const Tokens& head) {
+  std::size_t end = end_of_declarator(head);
+  for (;;) {
+    if (end > 0 &&
+        is_any(head[end - 1], {"const", "volatile", "&", "noexcept", "override", "final"})) {
+      --end;
+    } else if (end > 2 && is_any(head[end - 3], {"noexcept", "throw"}) && head[end - 1] == ")") {
+      end -= 3;
+    } else {
+      break;
+    }
+  }
+  if (end < 3 || head[end - 1] != ")" || std::ranges::count(head, "namespace") != 0) return {};
+  // As in `struct __align__(16) {`, and `struct Derived : decltype(base) {`.
+  if (end > 3 && is_any(head[end - 4], {"struct", "class", "union", "enum"})) return {};
+  if (head[end - 3] == "decltype") return {};
+  const auto keyword = std::ranges::find(head, "operator");
+  return keyword != head.end() ? *keyword : head[end - 3];
+}
+
+}  // namespace
+
+std::string_view first_word(std::string_view text) {
+  const auto in_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  return {text.begin(), std::ranges::find_if_not(text, in_word)};
+}
+
+std::vector<Function> functions_in(std::string_view text) {
+  const Tokens tokens = tokens_of(text);
+  std::vector<Function> functions;
+  Tokens head;
+  for (std::size_t at = 0; at < tokens.size(); ++at) {
+    const string_view token = tokens[at];
+    const string_view name = token == "{" ? name_in(head) : "";
+    if (token != "(" && name.empty()) {
+      is_any(token, {"{", "}", ";"}) ? head.clear() : head.push_back(token);
+      continue;
+    }
+    at = closing(tokens, at);
+    if (at == tokens.size()) break;
+    const std::size_t end = end_of_declarator(head);
+    const bool initialises_member =
+        end < head.size() && head[end] == ":" && !is_any(head.back(), {")", "}"});
+    if (token == "(" || initialises_member) {
+      head.insert(head.end(), {token, tokens[at]});
+    } else {
+      functions.push_back({head, name, {token.end(), tokens[at].begin()}});
+      head.clear();
+    }
+  }
+  return functions;
+}
+
+std::string without_code(std::string_view text) {
+  std::string kept;
+  while (!text.empty()) {
+    const string_view token = take(text);
+    const string_view directive = directive_of(token);
+    if (directive.starts_with("if") || directive.starts_with("el") ||
+        is_any(directive, {"endif", "define", "undef", "line"})) {
+      kept += token;
+    } else {
+      kept.append(std::ranges::count(token, '\n'), '\n');
+    }
+  }
+  return kept;
+}
+
+}  // namespace tenure::nvrtc
