@@ -4,10 +4,12 @@
 module;
 #include <algorithm>
 #include <array>
+#include <boost/core/demangle.hpp>
 #include <cctype>
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -38,10 +40,14 @@ class Probe {
 
   Probe();
 
-  /// For an expression that must compile. The answer is filed under `name`.
-  void ask(const std::string& expression, const std::string& name, Subject subject);
-  /// For a qualified name that the source need not declare.
-  void ask_of_name(const std::string& name, Subject subject);
+  /// For an expression that must compile in `scope`, such as "a::b::". The answer is filed under
+  /// `key`.
+  void ask(const std::string& expression, const std::string& key, Subject subject,
+           std::string_view scope = {});
+  /// For a qualified name, which the source need not declare unless it is a template's. A kernel's
+  /// `parameters`, such as "(float*, int)", tell it from other functions of that name.
+  void ask_of_name(const std::string& name, const std::string& key, Subject subject,
+                   std::string_view parameters = {});
 
   /// Returns the source with the questions, and adds their names to `options`.
   [[nodiscard]] std::string add_to(std::string_view source, CompileOptions& options) const;
@@ -54,7 +60,10 @@ class Probe {
                                                      const std::string& name);
 
  private:
+  void add_stand_in(std::string_view scope, std::string_view word);
+
   std::string text_;
+  std::set<std::string> stand_ins_;
   /// Each name expression, and the name that it asks about.
   std::vector<std::pair<std::string, std::string>> questions_;
 };
@@ -113,13 +122,28 @@ template <class> __global__ void __probe();
 }
 )";
 
-/// Makes "::a::b::name" mean something even if the source does not declare it. A qualified look-up
-/// follows a using-directive only if it finds nothing else.
-std::string stand_in_for(std::string_view name) {
-  const std::size_t end = name.find("::");
-  if (end == std::string_view::npos)
-    return text("namespace __absent {{ enum {{ {} }}; }} using namespace __absent;", name);
-  return text("namespace {} {{ {} }}", name.substr(0, end), stand_in_for(name.substr(end + 2)));
+/// How a demangled name shows an unnamed namespace.
+constexpr std::string_view unnamed = "(anonymous namespace)::";
+
+/// As the source would spell it.
+std::string without_unnamed(std::string_view name) {
+  std::string spelt(name);
+  for (std::size_t at = 0; (at = spelt.find(unnamed, at)) != std::string::npos;)
+    spelt.erase(at, unnamed.size());
+  return spelt;
+}
+
+/// "a::b::" for "a::b::name<c::d>".
+std::string_view scope_in(std::string_view name) {
+  const std::size_t end = name.substr(0, name.find('<')).rfind("::");
+  return name.substr(0, end == std::string_view::npos ? 0 : end + 2);
+}
+
+std::string in_scope(std::string_view scope, const std::string& declarations) {
+  if (scope.empty()) return declarations;
+  const std::size_t end = scope.find("::");
+  return text("namespace {} {{ {} }}", scope.starts_with(unnamed) ? "" : scope.substr(0, end),
+              in_scope(scope.substr(end + 2), declarations));
 }
 
 Signature read_signature(std::string_view mangled) {
@@ -145,23 +169,46 @@ Signature read_signature(std::string_view mangled) {
 
 Probe::Probe() : text_(templates) {}
 
-void Probe::ask_of_name(const std::string& name, Subject subject) {
-  text_ += stand_in_for(name) + '\n';
-  ask("::" + name, name, subject);
+/// Makes the word mean something in the scope even if the source does not declare it. A qualified
+/// look-up follows a using-directive only if it finds nothing else.
+void Probe::add_stand_in(std::string_view scope, std::string_view word) {
+  if (!stand_ins_.insert(text("{}{}", scope, word)).second) return;
+  text_ += in_scope(scope,
+                    text("namespace __absent{0} {{ enum {{ {1} }}; }} using namespace __absent{0};",
+                         stand_ins_.size(), word)) +
+           '\n';
 }
 
-void Probe::ask(const std::string& expression, const std::string& name, Subject subject) {
+void Probe::ask_of_name(const std::string& name, const std::string& key, Subject subject,
+                        std::string_view parameters) {
+  const std::string_view scope = scope_in(name);
+  const std::string_view last = std::string_view(name).substr(scope.size());
+  const std::string_view word = last.substr(0, last.find('<'));
+  // An unnamed namespace cannot qualify a name, so the question is put from inside. The stand-in
+  // just outside keeps the look-up from finding something else further out.
+  const bool from_inside = scope.find(unnamed) != std::string_view::npos;
+  if (from_inside) {
+    add_stand_in(scope_in(scope.substr(0, scope.size() - 2)), word);
+  } else if (word == last) {
+    add_stand_in(scope, word);
+  }
+  std::string expression = from_inside ? std::string(last) : "::" + name;
+  if (!parameters.empty()) expression = text("static_cast<void (*){}>({})", parameters, expression);
+  ask(without_unnamed(expression), key, subject, from_inside ? scope : "");
+}
+
+void Probe::ask(const std::string& expression, const std::string& key, Subject subject,
+                std::string_view scope) {
   // For an overloaded name, or anything of another sort, the second of these is chosen.
-  text_ += text(
-      "namespace __tenure {{\n"
-      "template <class __R> __device__ auto __ask{0}(int) -> decltype(__R::{1}({2}));\n"
-      "template <class> __device__ __unknown __ask{0}(...);\n"
-      "}}\n",
-      questions_.size(), subject == Subject::kernel ? "__kernel" : "__variable", expression);
+  text_ += in_scope(
+      scope,
+      text("template <class __R> __device__ auto __tenure_ask{0}(int) -> decltype(__R::{1}({2}));\n"
+           "template <class> __device__ ::__tenure::__unknown __tenure_ask{0}(...);\n",
+           questions_.size(), subject == Subject::kernel ? "__kernel" : "__variable", expression));
   questions_.emplace_back(
-      text("__tenure::__probe<decltype(__tenure::__ask{}<__tenure::__reader>(0))>",
-           questions_.size()),
-      name);
+      text("__tenure::__probe<decltype(::{}__tenure_ask{}<__tenure::__reader>(0))>",
+           without_unnamed(scope), questions_.size()),
+      key);
 }
 
 std::string Probe::add_to(std::string_view source, CompileOptions& options) const {
@@ -199,6 +246,8 @@ namespace {
 /// Qualified names, such as "ns::scale".
 struct Declarations {
   std::set<std::string> kernels;
+  /// Those of the kernels that are `extern "C"`.
+  std::set<std::string> unmangled;
   /// Variables that are both `__device__` and const.
   std::set<std::string> constants;
 };
@@ -247,14 +296,13 @@ string_view constant_in(const Tokens& statement) {
   return {};
 }
 
-/// What a brace after this statement adds to qualified names: "a::b::", or "::" in an unnamed
-/// namespace, or nothing.
+/// What a brace after this statement adds to qualified names, such as "a::b::".
 std::string scope_of(const Tokens& statement) {
   const auto keyword = std::ranges::find(statement, "namespace");
   if (keyword == statement.end()) return {};
   std::string scope;
   for (auto at = keyword + 1; at != statement.end(); ++at) scope += *at;
-  return scope + "::";
+  return scope.empty() ? std::string(unnamed) : scope + "::";
 }
 
 std::vector<string_view> tokens_of(string_view source) {
@@ -267,6 +315,7 @@ std::vector<string_view> tokens_of(string_view source) {
       length = length_up_to(rest, '\n');
     } else if (rest[0] == '"' || rest[0] == '\'') {
       length = length_up_to(rest, rest[0]);
+      if (!tokens.empty() && tokens.back() == "extern") tokens.push_back(rest.substr(0, length));
     } else if (static_cast<unsigned char>(rest[0]) > ' ') {
       length = std::max<std::size_t>(std::ranges::find_if_not(rest, in_word) - rest.begin(), 1);
       tokens.push_back(rest.substr(0, length));
@@ -279,11 +328,15 @@ std::vector<string_view> tokens_of(string_view source) {
 /// Adds what CUDA C++ seems to declare. The text is not preprocessed, so some names may be wrong,
 /// and some missing.
 void guess_declarations(string_view source, Declarations& found) {
-  std::vector<std::string> scopes;
+  struct Scope {
+    std::string name;
+    bool is_c;
+  };
+  std::vector<Scope> scopes;
   const auto add = [&](std::set<std::string>& names, string_view name) {
-    if (name.empty() || std::ranges::count(scopes, "::") != 0) return;
+    if (name.empty()) return;
     std::string qualified;
-    for (const std::string& scope : scopes) qualified += scope;
+    for (const Scope& scope : scopes) qualified += scope.name;
     names.insert(qualified.append(name));
   };
   // The statement's tokens, without those in parentheses.
@@ -296,7 +349,10 @@ void guess_declarations(string_view source, Declarations& found) {
     statement.pop_back();
     add(found.kernels, kernel_in(statement));
     add(found.constants, constant_in(statement));
-    if (token == "{") scopes.push_back(scope_of(statement));
+    const bool is_c = has(statement, R"("C")") ||
+                      (!has(statement, R"("C++")") && !scopes.empty() && scopes.back().is_c);
+    if (is_c && !has(statement, "static")) add(found.unmangled, kernel_in(statement));
+    if (token == "{") scopes.push_back({scope_of(statement), is_c});
     if (token == "}" && !scopes.empty()) scopes.pop_back();
     statement.clear();
   }
@@ -312,28 +368,36 @@ Probe probe_for(std::string_view source, const CompileOptions& options) {
     probe.ask(expression, expression, Probe::Subject::kernel);
     for (const std::string_view word : tokens_of(expression)) listed.insert(word);
   }
-  const auto ask = [&](std::string_view name, Probe::Subject subject) {
+  const auto ask = [&](const std::string& name, Probe::Subject subject) {
+    const std::string word = name.substr(name.rfind(':') + 1);
     // A stand-in for this name would make any expression with the same word ambiguous.
-    if (!listed.contains(name.substr(name.rfind(':') + 1)))
-      probe.ask_of_name(std::string(name), subject);
+    if (!listed.contains(word))
+      probe.ask_of_name(name, guessed.unmangled.contains(name) ? word : name, subject);
   };
   for (const std::string& name : guessed.kernels) ask(name, Probe::Subject::kernel);
   for (const std::string& name : guessed.constants) {
-    if (!guessed.kernels.contains(name)) ask(name, Probe::Subject::variable);
+    if (!guessed.kernels.contains(name) && name.find(unnamed) == std::string::npos)
+      ask(name, Probe::Subject::variable);
   }
   return probe;
 }
 
-/// A second pass. Empty if it fails.
-std::optional<std::string> ask_again(const CudaSource& source, const std::set<std::string>& names) {
-  Probe probe;
-  for (const std::string& name : names) {
-    name.find('<') == std::string::npos ? probe.ask_of_name(name, Probe::Subject::kernel)
-                                        : probe.ask(name, name, Probe::Subject::kernel);
-  }
+CompileOptions for_second_pass(const CudaSource& source) {
   CompileOptions options = source.options;
   options.names.clear();
   options.flags.emplace_back(backend::syntax_only);
+  return options;
+}
+
+Probe probe_for(const std::set<std::string>& kernels) {
+  Probe probe;
+  for (const std::string& name : kernels) probe.ask_of_name(name, name, Probe::Subject::kernel);
+  return probe;
+}
+
+/// A second pass. Empty if it fails.
+std::optional<std::string> ask_again(const CudaSource& source, const Probe& probe) {
+  CompileOptions options = for_second_pass(source);
   const std::string probed = probe.add_to(source.text, options);
   try {
     backend::CompilerOutput output = run_cuda_compiler(source.name, probed, options);
@@ -344,6 +408,48 @@ std::optional<std::string> ask_again(const CudaSource& source, const std::set<st
   } catch (const Error&) {
     return {};
   }
+}
+
+/// The qualified name of an `extern "C"` kernel, which its symbol does not show. The compiler gives
+/// that name when it refuses another declaration of the symbol. Empty if it does not.
+std::string qualified_name_of(const std::string& symbol, const CudaSource& source) try {
+  (void)run_cuda_compiler(
+      source.name,
+      text("{}\nnamespace __tenure {{ extern \"C\" __device__ int {}; }}\n", source.text, symbol),
+      for_second_pass(source));
+  return {};
+} catch (const Error& error) {
+  const std::string_view log = error.what();
+  const std::size_t end = log.find(text("::{}\"", symbol));
+  const std::size_t open = log.rfind('"', end);
+  if (end == std::string_view::npos || open == std::string_view::npos) return {};
+  std::string name = text("{}::{}", log.substr(open + 1, end - open - 1), symbol);
+  constexpr std::string_view in_log = "<unnamed>::";
+  for (std::size_t at = 0; (at = name.find(in_log)) != std::string::npos;)
+    name.replace(at, in_log.size(), unnamed);
+  return name;
+}
+
+/// "(float*, int)" for "_Z5scalePfi".
+std::string parameters_of(const std::string& symbol) {
+  const std::string whole = boost::core::demangle(symbol.c_str());
+  const std::string name = support::source_name(symbol);
+  return whole.substr(whole.find(name) + name.size());
+}
+
+/// For a kernel that its name alone does not find: another function has that name too, or the
+/// kernel is `extern "C"` in a namespace.
+std::string ask_of_symbol(const std::string& symbol, const CudaSource& source) {
+  const std::string name = name_in_source(symbol);
+  Probe probe;
+  if (name != symbol) {
+    probe.ask_of_name(name, name, Probe::Subject::kernel, parameters_of(symbol));
+  } else if (const std::string qualified = qualified_name_of(symbol, source); !qualified.empty()) {
+    probe.ask_of_name(qualified, name, Probe::Subject::kernel);
+  } else {
+    return {};
+  }
+  return ask_again(source, probe).value_or("");
 }
 
 }  // namespace
@@ -384,9 +490,8 @@ Types::Types(std::string known, CudaSources sources, const std::vector<std::stri
   std::set<std::string> ambiguous;
   for (const std::string& symbol : kernels) {
     const std::string name = name_in_source(symbol);
-    // Overloads share a name, and a kernel in an unnamed namespace has none.
-    if (!nameable_.insert(name).second || name.find("(anonymous") != std::string::npos)
-      ambiguous.insert(name);
+    // Overloads share a name.
+    if (!nameable_.try_emplace(name, symbol).second) ambiguous.insert(name);
   }
   for (const std::string& name : ambiguous) nameable_.erase(name);
 }
@@ -409,30 +514,32 @@ bool Types::is_const(const std::string& variable) {
 std::string Types::all() {
   const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);
-  for (const std::string& name : nameable_) {
-    if (!asked_for_all_ && !Probe::find(known_, name)) complete(name);
+  for (const auto& [name, symbol] : nameable_) {
+    if (!Probe::find(known_, name)) complete(name);
   }
   return known_;
 }
 
 void Types::complete(const std::string& name) {
-  if (asked_.contains(name)) return;
-  std::set<std::string> wanted{name};
+  if (!asked_.insert(name).second) return;
   // One pass can answer for all the missing kernels, but fails if any of them cannot be spelt.
   if (!std::exchange(asked_for_all_, true)) {
-    for (const std::string& each : nameable_) {
+    std::set<std::string> wanted;
+    for (const auto& [each, symbol] : nameable_) {
       if (!Probe::find(known_, each)) wanted.insert(each);
     }
+    for (const std::shared_ptr<const CudaSource>& source : sources_) {
+      const std::optional<std::string> answers = ask_again(*source, probe_for(wanted));
+      known_ += answers.value_or("");
+      if (!answers && wanted.size() > 1) unanswered_.push_back(source);
+    }
   }
-  bool failed = false;
+  for (const std::shared_ptr<const CudaSource>& source : unanswered_) {
+    if (!Probe::find(known_, name)) known_ += ask_again(*source, probe_for({name})).value_or("");
+  }
   for (const std::shared_ptr<const CudaSource>& source : sources_) {
-    std::optional<std::string> answers = ask_again(*source, wanted);
-    failed |= !answers;
-    if (!answers && wanted.size() > 1) answers = ask_again(*source, {name});
-    known_ += answers.value_or("");
+    if (!Probe::find(known_, name)) known_ += ask_of_symbol(nameable_.at(name), *source);
   }
-  asked_.insert(name);
-  if (!failed) asked_.merge(wanted);
 }
 
 }  // namespace tenure

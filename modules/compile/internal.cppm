@@ -117,6 +117,12 @@ class DebugFiles {
   std::vector<std::pair<std::string, std::string>> names_;
 };
 
+// log.cpp
+
+/// A `CompileError`'s message in under ten lines: its first line, the log's first error, and the
+/// lines that start with "note: ". TENURE_FULL_LOG leaves the message whole.
+std::string first_cause(std::string_view message);
+
 // compile.cpp
 
 backend::CompilerOutput run_cuda_compiler(const std::string& name, const std::string& source,
@@ -158,16 +164,21 @@ class Types final : public backend::SourceInfo {
   void complete(const std::string& name);
 
   CudaSources sources_;
-  /// The names that mean exactly one of the kernels.
-  std::set<std::string> nameable_;
+  /// The names that mean exactly one of the kernels, and its symbol.
+  std::map<std::string, std::string> nameable_;
 
   detail::Mutex<detail::Lock::kernel_types> mutex_;
   std::string known_;
   std::set<std::string> asked_;
   bool asked_for_all_ = false;
+  /// The sources whose pass for all the kernels failed.
+  CudaSources unanswered_;
 };
 
 // code.cpp
+
+/// Whether PTX or a relocatable cubin calls the device runtime, as a launch from a kernel does.
+bool launches_kernels(std::string_view code);
 
 class CodeOwner final : public Owner {
  public:

@@ -1,6 +1,7 @@
 /// Signatures that are learnt from the source.
 #include <fstream>
 
+#include "modules/support/names.hpp"
 #include "modules/support/scratch.hpp"
 // Last, because it imports.
 #include "tests/support/cuda.hpp"
@@ -33,6 +34,10 @@ class Inference : public CudaTest {
     const Library library = code.library();
     return spell(
         backend::Handles::get(library, "test").info()->source()->signature_of(code.symbol(name)));
+  }
+
+  static std::string named(const Code& code, const std::string& name) {
+    return of(code, support::symbols_named(name, code.kernel_names()).at(0));
   }
 
   [[nodiscard]] Code built(const std::string& source, CompileOptions options = {}) const {
@@ -110,6 +115,47 @@ TEST_F(Inference, FindsKernelsThatAMacroOrAnExplicitInstanceMakes) {
   EXPECT_EQ(of(code, "for_float"), "float32* ");
   EXPECT_EQ(of(code, "for_int"), "int32* ");
   EXPECT_EQ(of(code, "_Z4madeIsEvT_"), "int16[2] ");
+}
+
+TEST_F(Inference, NeedsNoSecondPassForUnnamedNamespacesOrCLinkage) {
+  const CacheOptions usual = cache_options();
+  set_cache_options({.enabled = true, .disk_bytes = 0});
+  const CacheStatistics before = cache_statistics();
+  const Code code = built(R"(
+      __device__ void hidden(double) {}
+      namespace { __global__ void hidden(char*) {} namespace in { __global__ void deep(short) {} } }
+      namespace space {
+      extern "C" __global__ void single(int) {}
+      extern "C" { __global__ void block(float) {} }
+      }
+      __global__ void norm(float*, int) {})");
+  EXPECT_EQ(named(code, "hidden"), std::is_signed_v<char> ? "int8* " : "uint8* ");
+  EXPECT_EQ(named(code, "deep"), "int16[2] ");
+  EXPECT_EQ(named(code, "single"), "int32[4] ");
+  EXPECT_EQ(named(code, "block"), "float32[4] ");
+  EXPECT_EQ(named(code, "norm"), "float32* int32[4] ");
+  EXPECT_EQ(cache_statistics().misses - before.misses, 1U);
+  set_cache_options(usual);
+}
+
+TEST_F(Inference, FindsKernelsThatShareANameWithAFunctionOrThatAMacroHides) {
+  const Code code = built(R"(
+      #define KERNEL __global__ void
+      __global__ void sincos(float*) {}
+      __global__ void add(const int*) {}
+      void add(const int* x, cudaStream_t stream) { add<<<1, 1, 0, stream>>>(x); }
+      namespace a::b { extern "C" KERNEL plain(bool) {} }
+      namespace {
+      struct Pair { int a, b; };
+      KERNEL hidden(Pair) {}
+      template <class T> KERNEL made(T*) {}
+      template KERNEL made<Pair>(Pair*);
+      })");
+  EXPECT_EQ(named(code, "sincos"), "float32* ");
+  EXPECT_EQ(named(code, "add"), "const int32* ");
+  EXPECT_EQ(named(code, "plain"), "bool[1] ");
+  EXPECT_EQ(named(code, "hidden"), "?[8]{} ");
+  EXPECT_EQ(named(code, "made"), "?* ");
 }
 
 TEST_F(Inference, ChangesNeitherWhatCompilesNorItsErrors) {
