@@ -32,8 +32,8 @@ using tenure::Format;
 
 constexpr const char* usage = R"(usage: tenure compile FILE... --arch sm_90 -o OUT [OPTION...]
 
-Compiles .cu, .ll, .bc and .ptx files. Several files are linked, and then may also be
-.cubin, .ltoir, .fatbin, .o or .a.
+Compiles .cu, .cuh, .ll, .bc and .ptx files. Several files are linked, and then may also be
+.cubin, .ltoir, .fatbin, .o or .a. A failure shows its first cause; TENURE_FULL_LOG=1 shows all.
 
   --emit cubin|ptx|ltoir   what to write; by default what OUT ends in, or else cubin
   -I FOLDER                look for headers there
@@ -178,10 +178,9 @@ class Parser {
     if (is({"-ptx", "--ptx", "-cubin", "--cubin"})) {
       job.emit = word_.ends_with("ptx") ? Format::ptx : Format::cubin;
     } else if (is({"-O0", "-O1", "-O2", "-O3", "-rdc=false", "--extended-lambda",
-                   "--expt-extended-lambda"})) {
+                   "--expt-extended-lambda", "--expt-relaxed-constexpr",
+                   "-expt-relaxed-constexpr"})) {
       // They concern host code, or say what is so already.
-    } else if (is({"--expt-relaxed-constexpr", "-expt-relaxed-constexpr"})) {
-      job.cuda_flags.emplace_back("-default-device");
     } else if (has_value({"-x", "--x"})) {
       if (value_ != "cu") throw BadUsage(text("-x takes only cu, not '{}'", value_));
       job.all_cuda = true;
@@ -280,7 +279,8 @@ CompileOptions with_cuda_flags(const Job& job, CompileOptions options) {
 
 Code link_files(const Job& job) {
   const auto is_cuda = [&](const std::string& file) {
-    return job.all_cuda ? !is_compiled(file) : extension_of(file) == "cu";
+    return job.all_cuda ? !is_compiled(file)
+                        : extension_of(file) == "cu" || extension_of(file) == "cuh";
   };
   if (!job.options.names.empty() && std::ranges::count_if(job.files, is_cuda) > 1) {
     throw BadUsage("--name is for one .cu file; compile that with -dc first, and link the result");

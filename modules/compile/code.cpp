@@ -62,6 +62,12 @@ bool write_file(const std::string& given, std::string_view bytes) {
 
 }  // namespace
 
+bool launches_kernels(std::string_view code) {
+  // C++ gives the first of these names, and NVVM IR may give either.
+  return code.find("__cudaCDP") != std::string_view::npos ||
+         code.find("cudaLaunchDevice") != std::string_view::npos;
+}
+
 Strings::Strings() noexcept = default;
 Strings::Strings(std::initializer_list<detail::AnyString> items) {
   for (const detail::AnyString& item : items) push_back(item.value);
@@ -112,7 +118,7 @@ Library CodeOwner::library(const Device& chosen) {
   const bool lacks_runtime =
       (format == Format::ptx ||
        (format == Format::cubin && output.bytes[offsetof(Elf64_Ehdr, e_type)] == ET_REL)) &&
-      output.bytes.find("__cudaCDP") != std::string::npos;
+      launches_kernels(output.bytes);
   const Library loaded =
       lacks_runtime ? on.load(link({handle(Ref<CodeOwner>::share(*this))}, {.target = on}).bytes())
                     : on.load(bytes_of(output.bytes));

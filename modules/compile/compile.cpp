@@ -154,6 +154,32 @@ constinit backend::ServiceLookup cuda_compiler("compiler.cuda");
 constinit backend::ServiceLookup nvvm_compiler("compiler.nvvm");
 constinit backend::ServiceLookup linker("compiler.link");
 
+/// Whether the target is a plain architecture that has a variant, as sm_90 has sm_90a.
+bool has_variant(const Target& target) {
+  const std::string& name = target.architecture;
+  return support::is_architecture(name) && name.back() <= '9' && std::stoi(name.substr(3)) >= 90;
+}
+
+/// Whether a failure's log asks for the variant, or for instructions that it may have.
+bool needs_variant(std::string_view log, const Target& target) {
+  return has_variant(target) &&
+         (log.find("not supported on .target") != std::string_view::npos ||
+          log.find(text("_{}a", target.architecture.substr(3))) != std::string_view::npos);
+}
+
+/// A cached result with these bytes stands for a failure that `needs_variant`, and has its log.
+constexpr std::string_view refused = "needs a variant";
+
+/// A device's compile is tried again after such a failure, so that failure is cached too.
+CompilerOutput compile_or_remember(backend::Compiler& compiler,
+                                   std::span<const CompilerInput> inputs,
+                                   const CompileOptions& options, Watch& watch) try {
+  return compile_with_types(compiler, inputs, options, watch);
+} catch (const CompileError& error) {
+  if (!options.target.device || !needs_variant(error.what(), options.target)) throw;
+  return {.bytes = std::string(refused), .log = error.what()};
+}
+
 CompilerOutput run(backend::ServiceLookup& service, const std::string& operation,
                    std::span<const CompilerInput> inputs, const CompileOptions& options,
                    const DebugFiles& files = {}, Job job = nullptr) {
@@ -164,6 +190,7 @@ CompilerOutput run(backend::ServiceLookup& service, const std::string& operation
   const detail::Traced range(operation);
   try {
     CompilerOutput output = run_cached(*compiler.service, inputs, options, job);
+    if (output.bytes == refused) throw CompileError(output.log);
     output.log = files.restore_names(std::move(output.log));
     return output;
   } catch (const CompileError& error) {
@@ -192,7 +219,9 @@ CompileOptions up_to_ptx(CompileOptions options) {
 /// The second step: applies `early_start`, and makes machine code if the job asks for that.
 CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::string& operation,
                         const CompileOptions& options) {
-  if (options.early_start) ptx.bytes = backend::with_early_start(ptx.bytes);
+  // As in C++, a kernel that launches kernels is given no early start.
+  if (options.early_start && !launches_kernels(ptx.bytes))
+    ptx.bytes = backend::with_early_start(ptx.bytes);
   if (options.format == Format::ptx) return ptx;
   CompileOptions assembly{.target = options.target,
                           .debug = options.debug,
@@ -241,7 +270,7 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
   const std::array inputs{CompilerInput{name, source}};
   CompilerOutput output =
       run(cuda_compiler, operation, inputs, options.early_start ? up_to_ptx(options) : options,
-          files, compile_with_types);
+          files, compile_or_remember);
   if (output.bytes.empty()) {
     throw UsageError(
         text("{}: NVRTC made no code of this format; choose it by the options format "
@@ -255,14 +284,55 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
   return make_code(name, std::move(output), options, files.owner, {kept});
 }
 
+Code link_once(const std::vector<Code>& inputs, const CompileOptions& options) {
+  if (inputs.empty()) throw UsageError("link: there are no inputs; give at least one");
+  std::string names;
+  std::vector<CompilerInput> parts;
+  std::vector<Handle> debug_files;
+  CudaSources sources;
+  std::string types;
+  std::map<std::string, std::string> symbols;
+  // Objects and fatbins can hold LTO-IR, which only this flag brings out.
+  Stages stages{.optimizes = std::ranges::count(options.flags, "-lto") != 0, .links = true};
+  bool has_ptx = false;
+  for (const Code& input : inputs) {
+    const CodeOwner& code = CodeOwner::of(input, "link");
+    names += (names.empty() ? "" : ", ") + code.name;
+    parts.push_back({code.name, code.output.bytes});
+    if (code.sources) debug_files.push_back(code.sources);
+    sources.insert(sources.end(), code.cuda_sources.begin(), code.cuda_sources.end());
+    types += code.output.types;
+    symbols.insert(code.output.symbols.begin(), code.output.symbols.end());
+    stages.optimizes |= code.format == Format::ltoir;
+    has_ptx |= code.format == Format::ptx;
+    if (options.format == Format::ptx &&
+        (code.format == Format::ptx || code.format == Format::cubin)) {
+      throw UsageError(
+          text("link: option format can be ptx only for LTO-IR, which {} is not", code.name));
+    }
+  }
+  const std::string operation = "link " + names;
+  stages.assembles = options.format == Format::cubin && (stages.optimizes || has_ptx);
+  check_options(options, stages, operation);
+  if (options.format == Format::ltoir) {
+    throw UsageError(text("{}: option format must be cubin or ptx", operation));
+  }
+  CompilerOutput output = run(linker, operation, parts, options);
+  output.symbols = std::move(symbols);
+  output.types = std::move(types);
+  return make_code(names, std::move(output), options,
+                   debug_files.empty() ? Group() : Group(std::move(debug_files)),
+                   std::move(sources));
+}
+
 /// A kernel that launches a kernel must be linked, and the linker adds the runtime. Such code is
 /// given no early start.
 Code compile_with_device_runtime(std::string source, const std::string& name,
                                  const std::string& operation, CompileOptions options) {
   options.relocatable = true;
   options.early_start = false;
-  return link({compile_cuda(std::move(source), name, operation, options)},
-              {.target = options.target, .debug = options.debug, .cache = options.cache});
+  return link_once({compile_cuda(std::move(source), name, operation, options)},
+                   {.target = options.target, .debug = options.debug, .cache = options.cache});
 }
 
 Code compile_nvvm(const std::string& source, const std::string& name, const std::string& operation,
@@ -302,24 +372,7 @@ Code compile_ptx(std::string source, const std::string& name, const std::string&
                    options);
 }
 
-}  // namespace
-
-CompilerOutput run_cuda_compiler(const std::string& name, const std::string& source,
-                                 const CompileOptions& options) {
-  return run(cuda_compiler, "infer the signatures of " + name,
-             std::array{CompilerInput{name, source}}, options);
-}
-
-std::string backend::Compiler::problem() {
-  try {
-    (void)info();
-    return {};
-  } catch (const Error& error) {
-    return error.what();
-  }
-}
-
-Code compile(const Source& source, const CompileOptions& options) {
+Code compile_once(const Source& source, const CompileOptions& options) {
   refuse_nul(source.name, "compile: the source's name");
   const std::string name = source.name.empty() ? "source" : source.name;
   const std::string operation = "compile " + name;
@@ -342,45 +395,67 @@ Code compile(const Source& source, const CompileOptions& options) {
   throw UsageError(text("{}: its language is not one of cuda, nvvm and ptx", operation));
 }
 
-Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
-  if (inputs.empty()) throw UsageError("link: there are no inputs; give at least one");
-  std::string names;
-  std::vector<CompilerInput> parts;
-  std::vector<Handle> debug_files;
-  CudaSources sources;
-  std::string types;
-  std::map<std::string, std::string> symbols;
-  // Objects and fatbins can hold LTO-IR, which only this flag brings out.
-  Stages stages{.optimizes = std::ranges::count(options.flags, "-lto") != 0, .links = true};
-  bool has_ptx = false;
-  for (const Code& input : inputs) {
-    const CodeOwner& code = CodeOwner::of(input, "link");
-    names += (names.empty() ? "" : ", ") + code.name;
-    parts.push_back({code.name, code.output.bytes});
-    if (code.sources) debug_files.push_back(code.sources);
-    sources.insert(sources.end(), code.cuda_sources.begin(), code.cuda_sources.end());
-    types += code.output.types;
-    symbols.insert(code.output.symbols.begin(), code.output.symbols.end());
-    stages.optimizes |= code.format == Format::ltoir;
-    has_ptx |= code.format == Format::ptx;
-    if (options.format == Format::ptx &&
-        (code.format == Format::ptx || code.format == Format::cubin)) {
-      throw UsageError(
-          text("link: option format can be ptx only for LTO-IR, which {} is not", code.name));
+/// Nothing checks the instructions of PTX until it is loaded.
+bool has_instructions_of_variant(const Code& code) {
+  if (code.format() != Format::ptx) return false;
+  const std::string& ptx = CodeOwner::of(code, "compile").output.bytes;
+  for (const char* name : {"wgmma.", "setmaxnreg.", "tensormap.replace", "tcgen05."}) {
+    for (std::size_t at = 0; (at = ptx.find(name, at + 1)) != std::string::npos;) {
+      // Not part of a file's name.
+      if (std::string_view(" \t\n{;").find(ptx[at - 1]) != std::string_view::npos) return true;
     }
   }
-  const std::string operation = "link " + names;
-  stages.assembles = options.format == Format::cubin && (stages.optimizes || has_ptx);
-  check_options(options, stages, operation);
-  if (options.format == Format::ltoir) {
-    throw UsageError(text("{}: option format must be cubin or ptx", operation));
+  return false;
+}
+
+/// A device stands for its plain architecture, whose code loads on more GPUs, unless the source
+/// needs the variant.
+template <class Attempt>
+Code build(const CompileOptions& options, const Attempt& attempt) try {
+  const Target& target = options.target;
+  const auto is_free = [&] {
+    return target.device && target.architecture == Target(target.device).architecture;
+  };
+  try {
+    Code code = attempt(options);
+    if (!has_instructions_of_variant(code) || !is_free() || !has_variant(target)) return code;
+  } catch (const CompileError& error) {
+    if (!needs_variant(error.what(), target)) throw;
+    if (!is_free()) {
+      throw CompileError(text("{}\nnote: Try the target {}a, which has more instructions.",
+                              error.what(), target.architecture));
+    }
   }
-  CompilerOutput output = run(linker, operation, parts, options);
-  output.symbols = std::move(symbols);
-  output.types = std::move(types);
-  return make_code(names, std::move(output), options,
-                   debug_files.empty() ? Group() : Group(std::move(debug_files)),
-                   std::move(sources));
+  CompileOptions variant = options;
+  variant.target.architecture += 'a';
+  return attempt(variant);
+} catch (const CompileError& error) {
+  throw CompileError(first_cause(error.what()));
+}
+
+}  // namespace
+
+CompilerOutput run_cuda_compiler(const std::string& name, const std::string& source,
+                                 const CompileOptions& options) {
+  return run(cuda_compiler, "infer the signatures of " + name,
+             std::array{CompilerInput{name, source}}, options);
+}
+
+std::string backend::Compiler::problem() {
+  try {
+    (void)info();
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+Code compile(const Source& source, const CompileOptions& options) {
+  return build(options, [&](const CompileOptions& chosen) { return compile_once(source, chosen); });
+}
+
+Code link(const std::vector<Code>& inputs, const CompileOptions& options) {
+  return build(options, [&](const CompileOptions& chosen) { return link_once(inputs, chosen); });
 }
 
 std::vector<CompilerInfo> compilers() {

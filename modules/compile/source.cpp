@@ -125,14 +125,17 @@ Source Source::file(const std::string& path) {
   std::string bytes = read_file(path);
   std::string extension = std::filesystem::path(path).extension();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (extension != ".cu" && extension != ".ll" && extension != ".bc" && extension != ".ptx") {
+  const bool is_cuda = extension == ".cu" || extension == ".cuh";
+  if (!is_cuda && extension != ".ll" && extension != ".bc" && extension != ".ptx") {
     throw UsageError(support::text(
-        "read {}: its language is unknown; the name must end in .cu, .ll, .bc or .ptx", path));
+        "read {}: its language is unknown; the name must end in .cu, .cuh, .ll, .bc or .ptx. For "
+        "CUDA C++ under another name, pass its text, or give `tenure compile` the option -x cu",
+        path));
   }
   if (bytes.empty()) {
     throw UsageError(support::text("read {}: it is empty; save or generate it again", path));
   }
-  const Language language = extension == ".cu"    ? Language::cuda
+  const Language language = is_cuda               ? Language::cuda
                             : extension == ".ptx" ? Language::ptx
                                                   : Language::nvvm;
   return {language, std::move(bytes), path};

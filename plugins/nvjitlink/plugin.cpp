@@ -5,6 +5,7 @@
 #include <nvJitLink.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -168,6 +169,13 @@ class Job {
 
 constexpr const char* device_runtime = "libcudadevrt.a";
 
+/// C++ calls the runtime by the first of these names, and NVVM IR may use the others.
+bool lacks_device_runtime(std::string_view log) {
+  return std::ranges::any_of(
+      std::array{"'__cudaCDP", "'cudaLaunchDevice", "'cudaGetParameterBuffer"},
+      [&](const char* name) { return log.find(name) != std::string_view::npos; });
+}
+
 class Linker final : public backend::Compiler {
  public:
   explicit Linker(backend::Registrar& registrar) : backend::Compiler(registrar) {}
@@ -202,7 +210,7 @@ class Linker final : public backend::Compiler {
     try {
       return link({});
     } catch (const CompileError& error) {
-      if (std::string_view(error.what()).find("'__cudaCDP") == std::string_view::npos) throw;
+      if (!lacks_device_runtime(error.what())) throw;
     }
     const std::filesystem::path folder = api_.get().library.find_folder(
         {"lib64", "lib", toolkit::for_target("lib")}, device_runtime);

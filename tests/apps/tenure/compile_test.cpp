@@ -49,6 +49,17 @@ TEST_F(Command, TakesItsOwnOutputAndLinksSeveralFiles) {
   EXPECT_EQ(Code::from_file("debug.cubin").kernel_names(), Names{"apply"});
 }
 
+TEST_F(Command, ACuhFileIsCudaAlsoAmongSeveral) {
+  write("b.cuh", "#pragma once\nvoid launch(int*);\n" + store_value_cu);
+  EXPECT_TRUE(exits(0, R"("$T" compile a.cu b.cuh -DVALUE=7321 --arch sm_90 -ptx -o -)", {"7321"}));
+}
+
+TEST_F(Command, RelaxedConstexprLetsNoKernelReadAHostVariable) {
+  write("k.cu", "int VALUE;\n" + store_value_cu);
+  EXPECT_TRUE(exits(1, R"("$T" compile k.cu --expt-relaxed-constexpr --arch sm_90 -o out)",
+                    {"k.cu(2)", "host variable"}));
+}
+
 TEST_F(Command, ShowsDiagnosticsAndAFailureLeavesTheOutputUntouched) {
   write("warns.cu", "__global__ void k() { int idle; }");
   EXPECT_TRUE(exits(0, "\"$T\" compile warns.cu --arch sm_90 -o out", {"warns.cu(1): warning"}));
@@ -58,7 +69,7 @@ TEST_F(Command, ShowsDiagnosticsAndAFailureLeavesTheOutputUntouched) {
   EXPECT_TRUE(exits(1, "\"$T\" compile bad.cu --arch sm_90 -o out", {"bad.cu(2): error"}));
   EXPECT_TRUE(exits(1, "\"$T\" compile a.cu bad.cu --arch sm_90 -o out", {"bad.cu(2): error"}));
   EXPECT_TRUE(exits(1, "\"$T\" compile absent.cu --arch sm_90 -o out", {"absent.cu", "No such"}));
-  EXPECT_TRUE(exits(1, "\"$T\" compile notes.txt --arch sm_90 -o out", {"notes.txt", ".cu"}));
+  EXPECT_TRUE(exits(1, "\"$T\" compile notes.txt --arch sm_90 -o out", {"notes.txt", "-x cu"}));
   EXPECT_TRUE(
       exits(1, "trap '' XFSZ; ulimit -f 1; \"$T\" compile a.cu --arch sm_90 -o out", {"out"}));
   EXPECT_TRUE(exits(2, "\"$T\" compile a.cu -o out", {"--arch"}));

@@ -30,6 +30,44 @@ TEST_F(Loaded, CodeRunsFromEachFormatAndAfterSaving) {
   }
 }
 
+TEST_F(Loaded, ADeviceMeansItsVariantOnlyForCodeThatNeedsIt) {
+  if (device.properties().architecture != 90) GTEST_SKIP() << "needs compute capability 9.0";
+  const Source source = Source::cuda(wgmma_cu);
+  const CompileOptions ptx{.target = device, .format = Format::ptx};
+  EXPECT_TRUE(has(compile(source, ptx), ".target sm_90a"));
+  EXPECT_TRUE(has(compile(Source::cuda(assign_cu), ptx), ".target sm_90\n"));
+  const Code code = compile(source, {.target = device});
+  const CacheStatistics before = cache_statistics();
+  EXPECT_EQ(text_of(compile(source, {.target = device})), text_of(code));
+  EXPECT_EQ(cache_statistics().misses, before.misses);
+  EXPECT_TRUE(refuses<CompileError>([&] { return compile(source, to_cubin); }, {"sm_90a"}));
+
+  std::vector<Code> all{code};
+  const LeakyLinker unchecked;
+  for (const Format format : {Format::cubin, Format::ptx, Format::ltoir}) {
+    all.push_back(link({compile(source, {.target = device, .format = format, .relocatable = true})},
+                       {.target = device}));
+  }
+  for (const Code& each : all) {
+    EXPECT_EQ(each.kernel_names(), Names{"fence"});
+    EXPECT_TRUE(each.library());
+    if (simulator() != nullptr) continue;
+    const Buffer to = ints({0});
+    stream.launch(each.kernel("fence"), {.block = 128}, to);
+    EXPECT_EQ(read(to), Ints{7321});
+  }
+}
+
+TEST_F(OnGpu, NvvmIrLaunchesAKernel) {
+  const LeakyLinker unchecked;
+  for (const Format format : {Format::cubin, Format::ptx}) {
+    const Buffer to = ints({0});
+    const Code code = compile(Source::nvvm(launches_ll), {.target = device, .format = format});
+    stream.launch(code.kernel("parent"), {}, to);
+    EXPECT_EQ(read(to), Ints{7321});
+  }
+}
+
 TEST_F(Loaded, CountsParametersWithoutACallThatFails) {
   if (simulator() == nullptr) GTEST_SKIP() << "needs the simulated driver";
   for (const Format format : {Format::cubin, Format::ptx}) {

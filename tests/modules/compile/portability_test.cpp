@@ -17,6 +17,52 @@ TEST_F(ForNvcc, StandardHeadersWorkInBothSpellings) {
             Names{"standard"});
 }
 
+TEST_F(ForNvcc, TheStandardLibraryTakesWhatItDoesThere) {
+  const Source source = Source::cuda(R"(
+      #include <algorithm>
+      #include <cinttypes>
+      #include <cmath>
+      #include <complex>
+      #include <cstdio>
+      #include <utility>
+      extern "C" __global__ void k(float* x, uint i, std::int64_t n, std::complex<float> z) {
+        const auto mixed = std::pow(x[0], 0.5) + std::pow(2, i) + std::atan2(x[0], 1);
+        static_assert(sizeof(std::pow(x[0], 0.5)) == 8 && sizeof(std::pow(x[0], x[0])) == 4);
+        static_assert(std::min({3, 1, 2}) == 1 && std::max({1, 3, 2}) == 3);
+        static_assert(sizeof(std::abs(z)) == sizeof(float) && FP_NAN != FP_ZERO);
+        x[1] = mixed + std::isnan(i) + std::abs(z) + std::sqrt(z).real() + std::log2f(x[0]);
+        printf("%" PRId64 " %" PRIx32, n, i);
+        using namespace std;
+        x[2] = move(x[3]) + forward<float>(x[3]) + min({x[4], x[5]});
+      })");
+  const Code code = compile(source, to_ptx);
+  EXPECT_EQ(code.kernel_names(), Names{"k"});
+  EXPECT_EQ(code.log(), "");
+}
+
+TEST_F(ForNvcc, WhatNvccIncludesByItselfNeedsNoInclude) {
+  const Code code = compile(Source::cuda(R"(
+      __global__ void k(ushort* to, ulong* any) {
+        *any = std::sqrt(*any) + pow(2, *to) + M_PI + RAND_MAX;
+        *to = 7320 + (fpclassify(1e-40f) == FP_SUBNORMAL && fpclassify(1e-40) == FP_NORMAL &&
+                      fpclassify(0) == FP_ZERO && fpclassify(NAN) == FP_NAN && !isnormal(INFINITY));
+      })"),
+                            to_ptx);
+  EXPECT_TRUE(has(code, "7321"));
+}
+
+TEST_F(ForNvcc, ANamedTargetThatLacksAnInstructionNamesItsVariant) {
+  EXPECT_TRUE(refuses<CompileError>([] { return compile(Source::cuda(wgmma_cu), to_cubin); },
+                                    {"wgmma", "sm_90a"}));
+}
+
+TEST_F(ForNvcc, NvvmIrThatLaunchesAKernelIsLinkedWithTheRuntime) {
+  const LeakyLinker unchecked;
+  const Source source = Source::nvvm(launches_ll);
+  for (const Code& code : {compile(source, to_cubin), link({compile(source, to_ltoir)}, to_cubin)})
+    EXPECT_EQ(std::ranges::count(code.kernel_names(), "parent"), 1);
+}
+
 TEST_F(ForNvcc, AUsersHeaderOfAStandardNameWinsEvenIfItComesLater) {
   const Source source = Source::cuda(
       "#include <stdio.h>\n#include <cstdint>\n#ifndef VALUE\n#define VALUE 7001\n#endif\n" +

@@ -86,6 +86,33 @@ define void @root(float* %p) {
 !0 = !{void (float*)* @root, !"kernel", i32 1}
 )");
 
+/// The kernel parent launches one that stores 7321.
+inline const std::string launches_ll = nvvm_module(R"(
+%dim3 = type { i32, i32, i32 }
+declare i8* @cudaGetParameterBufferV2(i8*, %dim3, %dim3, i32)
+declare i32 @cudaLaunchDeviceV2(i8*, i8*)
+define void @child(i32* %to) {
+  store i32 7321, i32* %to
+  ret void
+}
+define void @parent(i32* %to) {
+  %buffer = call i8* @cudaGetParameterBufferV2(i8* bitcast (void (i32*)* @child to i8*),
+      %dim3 {i32 1, i32 1, i32 1}, %dim3 {i32 1, i32 1, i32 1}, i32 0)
+  %slot = bitcast i8* %buffer to i32**
+  store i32* %to, i32** %slot
+  %status = call i32 @cudaLaunchDeviceV2(i8* %buffer, i8* null)
+  ret void
+}
+!nvvm.annotations = !{!0, !1}
+!0 = !{void (i32*)* @child, !"kernel", i32 1}
+!1 = !{void (i32*)* @parent, !"kernel", i32 1}
+)");
+
+/// Only sm_90a has its instruction.
+inline const std::string wgmma_cu = R"(
+extern "C" __global__ void fence(int* to) { asm volatile("wgmma.fence.sync.aligned;"); *to = 7321; }
+)";
+
 inline const CompileOptions to_cubin{.target = "sm_90"};
 inline const CompileOptions to_ptx{.target = "sm_90", .format = Format::ptx};
 inline const CompileOptions to_ltoir{.target = "sm_90", .format = Format::ltoir};
