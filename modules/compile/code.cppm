@@ -27,7 +27,7 @@ struct Source {
   static Source nvvm(std::string_view text, std::string_view name = "source.ll");
   static Source nvvm(std::span<const std::byte> bitcode, std::string_view name = "source.bc");
   static Source ptx(std::string_view text, std::string_view name = "source.ptx");
-  /// Reads a .cu, .ll, .bc or .ptx file.
+  /// Reads a .cu, .cuh, .ll, .bc or .ptx file.
   static Source file(const std::string& path);
 
   Language language = Language::cuda;
@@ -132,7 +132,7 @@ export struct CompileOptions {
 
 class CodeOwner;
 
-/// The source is wrong, or does not link. The message holds the compiler's log.
+/// The source is wrong, or does not link. The message gives the first cause.
 export class CompileError : public Error {
  public:
   using Error::Error;

@@ -159,6 +159,11 @@ class Job {
     if (log.empty())
       log = text("nvJitLink failed on {} with error {}", name, static_cast<int>(result));
     if (result == NVJITLINK_ERROR_LTO_NOT_ENABLED) log += "\nAdd -lto to the option flags.";
+    // Its words for PTX and for LTO-IR.
+    if (log.find("Unsupported .version") != std::string::npos ||
+        log.find("may need newer version of nvJitLink") != std::string::npos) {
+      log += '\n' + toolkit::advice_for_newer_code(api_.library, api_.major, api_.minor);
+    }
     throw CompileError(log);
   }
 

@@ -85,7 +85,7 @@ void bind_core(nb::module_& module) {
       "The driver refused a call, or earlier work failed. `code` is its CUresult.");
   add_error<CompileError>(
       module, "CompileError", base,
-      "The source is wrong, or does not link. The message holds the compiler's log.");
+      "The source is wrong, or does not link. The message gives the first cause.");
   add_error<PluginError>(module, "PluginError", base, "A plugin could not be loaded.");
   nb::register_exception_translator(translate);
 }

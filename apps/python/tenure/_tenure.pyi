@@ -79,7 +79,7 @@ class DeviceError(Error):
 
 class CompileError(Error):
     """
-    The source is wrong, or does not link. The message holds the compiler's log.
+    The source is wrong, or does not link. The message gives the first cause.
     """
 
 class PluginError(Error):

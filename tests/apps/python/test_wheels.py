@@ -127,3 +127,21 @@ def test_a_driver_for_cuda_12_is_told_of_the_wheels_for_12(tmp_path):
     problems = run_script(script, CUDA_HOME=str(tmp_path), SIMULATED_CUDA_VERSION="12040")
     for wheel in ("cuda-nvrtc", "cuda-nvcc", "nvjitlink"):
         assert f"pip install nvidia-{wheel}-cu12" in problems
+
+
+@pytest.mark.parametrize("form", ["ptx", "ltoir"])
+def test_code_that_is_newer_than_the_linker_names_the_wheels_to_install(form, tmp_path):
+    code = bytearray(bytes(tenure.compile("__global__ void empty() {}", "sm_90", format=form)))
+    if form == "ptx":
+        code = code.replace(b".version ", b".version 9")
+    else:
+        code[7] += 9  # The minor version of the IR.
+    (file := tmp_path / f"newer.{form}").write_bytes(code)
+    version = next(each.version for each in tenure.compilers() if each.name == "nvjitlink")
+    wheel = "nvidia-nvvm" if version >= 13000 else "nvidia-cuda-nvcc-cu12"
+    with pytest.raises(tenure.CompileError) as refusal:
+        tenure.link([file], "sm_90")
+    assert f"pip install '{wheel}=={version // 1000}.{version % 1000 // 10}.*'" in str(
+        refusal.value
+    )
+    assert "--upgrade nvidia-nvjitlink" in str(refusal.value)
