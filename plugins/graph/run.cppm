@@ -27,7 +27,6 @@ class StepList {
   void clear() noexcept;
 
   [[nodiscard]] inline std::size_t size() const noexcept { return size_; }
-  [[nodiscard]] inline std::size_t bytes() const noexcept { return used_; }
   [[nodiscard]] inline Step& at(std::size_t offset) noexcept {
     return *reinterpret_cast<Step*>(&bytes_[offset]);
   }

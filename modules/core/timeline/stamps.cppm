@@ -18,6 +18,8 @@ export namespace tenure::detail {
 
 /// Numbers the enqueues on one timeline, from 1. Zero means "none", and has always passed.
 using Tick = std::uint64_t;
+/// Later than every tick.
+inline constexpr Tick any_tick = ~Tick{0};
 
 /// The core's one store that is weaker than the default. Whoever reads the value also sees all
 /// that was written before it, which is all that stamps need. An enqueue makes one for each use.

@@ -51,6 +51,9 @@ std::uintptr_t name_of(const Command& command) noexcept {
   return command.as<Fill>() != nullptr ? 2 : 0;
 }
 
+/// The name of a command that queues nothing.
+constexpr std::uintptr_t only_retains = 3;
+
 void add_to(BatchStatistics& sum, const BatchStatistics& more) noexcept {
   sum.replayed += more.replayed;
   sum.patched += more.patched;
@@ -141,22 +144,21 @@ CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
   return outcome;
 }
 
-bool Batcher::may_take(const Command& command) const noexcept {
+std::uintptr_t Batcher::name_in_run(const Command& command) const noexcept {
   // What only retains needs no place on the queue, so it joins the run from any thread.
-  return command.as<Nothing>() != nullptr ||
-         (name_of(command) != 0 && thread_ == std::this_thread::get_id());
+  if (command.as<Nothing>() != nullptr) return only_retains;
+  return thread_ == std::this_thread::get_id() ? name_of(command) : 0;
 }
 
-bool Batcher::ends_run(const Command& command) noexcept {
-  return plan_ && command.as<Nothing>() == nullptr && plan_->cutter.cuts_before(name_of(command));
+bool Batcher::ends_run(std::uintptr_t name) noexcept {
+  return plan_ && name != only_retains && plan_->cutter.cuts_before(name);
 }
 
-bool Batcher::add(Work& work, const Command& command) {
+bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   assert(holds(detail::Lock::timeline));
-  if (command.as<Nothing>() != nullptr) return true;
+  if (name == only_retains) return true;
   // Asked under the lock, since another thread may close the batch or expose the stream.
-  if (const std::uintptr_t name = name_of(command);
-      name != 0 && keeps_commands() && record(command, name)) {
+  if (name != 0 && keeps_commands() && record(command, name)) {
     work.add_to(*this);
     if (detail::checking && !watching_) start_watching();
     return true;
@@ -186,7 +188,7 @@ bool Batcher::record(const Command& command, std::uintptr_t name) {
   // A captured call that goes directly is replayed as a graph, and so is a barrier too.
   barrier.placed();
   plan_->cutter.add(name);
-  if (parallel && reusable_through_ == any_tick)
+  if (parallel && reusable_through_ == detail::any_tick)
     reusable_through_ = detail::progress_of(stream_)->submitted();
   return true;
 }
@@ -194,7 +196,7 @@ bool Batcher::record(const Command& command, std::uintptr_t name) {
 void Batcher::flush() noexcept {
   plan_->cutter.end_run();
   plan_->dependencies.clear();
-  detail::publish(reusable_through_, any_tick);
+  detail::publish(reusable_through_, detail::any_tick);
   if (watching_) {
     const Stream::CaptureLock lock = stream_.lock_capture();
     stop_watching();

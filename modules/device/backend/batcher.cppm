@@ -5,7 +5,6 @@ module;
 #include <cstdint>
 #include <exception>
 #include <functional>
-#include <limits>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -150,17 +149,16 @@ class Batcher final : private detail::PendingBatch {
   friend class Stream;
   /// Where the runs end, and which of a run's commands depend on each other.
   struct Plan;
-  static constexpr detail::Tick any_tick = std::numeric_limits<detail::Tick>::max();
 
   explicit Batcher(Stream& stream) noexcept;
 
-  /// Whether the command may join the run, so that the run need not be flushed first. Needs no
-  /// lock.
-  [[nodiscard]] bool may_take(const Command& command) const noexcept;
-  /// Whether the run should end before this command, which `may_take`.
-  [[nodiscard]] bool ends_run(const Command& command) noexcept;
+  /// Stands for the command's kernel, function or type, if the command may join the run. Zero if
+  /// the run must be flushed first. Needs no lock.
+  [[nodiscard]] std::uintptr_t name_in_run(const Command& command) const noexcept;
+  /// Whether the run should end before a command of this name.
+  [[nodiscard]] bool ends_run(std::uintptr_t name) noexcept;
   /// Adds the command to the run. If that is not possible, flushes the run and returns false.
-  [[nodiscard]] bool add(Work& work, const Command& command);
+  [[nodiscard]] bool add(Work& work, const Command& command, std::uintptr_t name);
   [[nodiscard]] bool record(const Command& command, std::uintptr_t name);
   void flush() noexcept override;
   void note_failure() noexcept;
@@ -180,7 +178,7 @@ class Batcher final : private detail::PendingBatch {
   std::atomic<BatchRecorder*> recorder_{nullptr};
   /// Made with the first command that is kept back. Guarded by the timeline's lock.
   std::unique_ptr<Plan> plan_;
-  std::atomic<detail::Tick> reusable_through_{any_tick};
+  std::atomic<detail::Tick> reusable_through_{detail::any_tick};
   /// Changed under the stream's capture lock.
   std::atomic<bool> watching_{false};
   /// The latest that has not been reported yet.

@@ -58,11 +58,11 @@ void Stream::submit_unordered(const Command& command) {
 /// capture, or if conflicting work must be waited for.
 bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   const bool in_batch = batcher_.is_open();
-  const bool batched = in_batch && batcher_.may_take(command);
+  const std::uintptr_t name = in_batch ? batcher_.name_in_run(command) : 0;
   // Locks the timeline, and makes the stream wait for the producers of what the command uses.
-  Work work(*this, command.accesses, batched ? detail::Flush::later : detail::Flush::first);
+  Work work(*this, command.accesses, name != 0 ? detail::Flush::later : detail::Flush::first);
   if (work.capturing()) return add_to_capture(command, order);
-  if (batched && batcher_.ends_run(command)) {
+  if (name != 0 && batcher_.ends_run(name)) {
     work.flush();  // The next try can then record the fences and frees that waited for the run.
     return false;
   }
@@ -72,7 +72,7 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
       const std::scoped_lock unchanged(*replay->unchanged);
       issue(command, {});
       work.stamp();
-    } else if (!in_batch || !batcher_.add(work, command)) {
+    } else if (!in_batch || !batcher_.add(work, command, name)) {
       issue_in(0, command);
     }
   } catch (...) {

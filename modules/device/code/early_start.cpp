@@ -47,20 +47,14 @@ void read_instruction(string_view token, Function& function) {
 /// Reads from just after `.entry` or `.func` to the end of the definition or declaration.
 Function read_function(string_view& rest) {
   Function function;
-  int parentheses = 0;
-  int braces = 0;
-  string_view previous;
-  for (string_view token; !(token = next_token(rest)).empty(); previous = token) {
-    parentheses += token == "(" ? 1 : token == ")" ? -1 : 0;
-    braces += token == "{" ? 1 : token == "}" ? -1 : 0;
-    if (braces == 0 && (token == "}" || (token == ";" && previous != ".pragma"))) break;
-    if (braces == 0 && parentheses == 0 && function.name.empty() && token != ")" &&
+  ptx::for_each_in_definition(rest, [&](string_view token, ptx::Depth depth) {
+    if (depth.braces == 0 && depth.parentheses == 0 && function.name.empty() && token != ")" &&
         !token.starts_with('.')) {
       function.name = token;
     }
     if (token == "{" && function.brace.empty()) function.brace = token;
-    if (braces != 0) read_instruction(token, function);
-  }
+    if (depth.braces != 0) read_instruction(token, function);
+  });
   return function;
 }
 

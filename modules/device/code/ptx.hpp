@@ -42,6 +42,26 @@ inline std::string_view next_token(std::string_view& rest) {
   return {};
 }
 
+/// How deeply a token is nested. An opening bracket counts itself, and a closing one does not.
+struct Depth {
+  int parentheses = 0;
+  int braces = 0;
+};
+
+/// Calls `visit(token, depth)` from just after a directive such as `.entry` to the end of the
+/// definition or declaration.
+template <class Visit>
+void for_each_in_definition(std::string_view& rest, const Visit& visit) {
+  Depth depth;
+  std::string_view previous;
+  for (std::string_view token; !(token = next_token(rest)).empty(); previous = token) {
+    depth.parentheses += token == "(" ? 1 : token == ")" ? -1 : 0;
+    depth.braces += token == "{" ? 1 : token == "}" ? -1 : 0;
+    if (depth.braces == 0 && (token == "}" || (token == ";" && previous != ".pragma"))) return;
+    visit(token, depth);
+  }
+}
+
 /// The number that follows `mark` in a token. Zero if there is none, or it is absurd.
 inline int number_after(std::string_view token, char mark) {
   token.remove_prefix(token.find(mark) + 1);

@@ -2,7 +2,6 @@
 module;
 #include <cstddef>
 #include <exception>
-#include <limits>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -20,8 +19,6 @@ import :allocation;
 
 namespace tenure::detail {
 namespace {
-
-constexpr Tick any_tick = std::numeric_limits<Tick>::max();
 
 /// The caches of the streams that have allocated.
 struct Directory {
