@@ -21,22 +21,23 @@ HandlerSlot& slot() {
   return *instance;
 }
 
-void deliver(const std::exception& error) noexcept {
+}  // namespace
+
+bool detail::report(const std::exception& error) noexcept {
   try {
     std::unique_lock lock(slot().mutex);
     const auto handler = slot().handler;
     lock.unlock();
     if (handler && *handler) {
       (*handler)(error);
-      return;
+      return true;
     }
   } catch (...) {
     std::fputs("tenure: the error handler threw\n", stderr);
   }
   std::fprintf(stderr, "tenure: %s\n", error.what());
+  return false;
 }
-
-}  // namespace
 
 Error::Error(const std::string& message) : std::runtime_error(message) {}
 Error::~Error() = default;
@@ -59,9 +60,9 @@ void report_current_exception() noexcept {
   try {
     throw;
   } catch (const std::exception& error) {
-    deliver(error);
+    detail::report(error);
   } catch (...) {
-    deliver(Error("a release or host call threw something that is not a std::exception"));
+    detail::report(Error("a release or host call threw something that is not a std::exception"));
   }
 }
 

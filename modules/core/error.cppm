@@ -57,4 +57,9 @@ ErrorHandler set_error_handler(ErrorHandler handler);
 /// Passes the exception being handled to the error handler. Call it from a `catch` block.
 void report_current_exception() noexcept;
 
+namespace detail {
+/// Passes `error` to the error handler. Returns false if the error was printed instead.
+bool report(const std::exception& error) noexcept;
+}  // namespace detail
+
 }  // namespace tenure

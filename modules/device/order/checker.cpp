@@ -3,6 +3,8 @@ module;
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <span>
 #include <string>
@@ -229,9 +231,21 @@ struct State {
   Mutex<Lock::order> mutex;
   Checker checker;
   std::unordered_set<std::string> reported;
+  /// How many reports were printed, because no error handler took them.
+  std::atomic<std::size_t> printed{0};
 };
 
 State& state() { return support::per_process<State>(); }
+
+/// glibc lets an exit handler call `exit`, which runs the remaining handlers with the new status.
+void fail_exit(int status, void* /*context*/) {
+  constexpr int failure = 66;  // As ThreadSanitizer's.
+  const std::size_t printed = state().printed;
+  if (status != 0 || printed == 0) return;
+  std::fprintf(stderr, "tenure: the race check made %zu report%s, so the exit status is %d\n",
+               printed, printed == 1 ? "" : "s", failure);
+  std::exit(failure);  // NOLINT(concurrency-mt-unsafe): the process is exiting already.
+}
 
 void check_host_access(Owner& owner, MemoryRange memory, bool writes) {
   if (memory.bytes == 0 || is_called_back()) return;
@@ -260,9 +274,9 @@ void deliver(const Reports& reports) {
     if (const std::scoped_lock lock(state().mutex); !state().reported.insert(report.places).second)
       continue;
     try {
-      throw Error("check: " + report.message);
-    } catch (const Error&) {
-      report_current_exception();
+      throw Error("check: " + report.message);  // So that a handler can rethrow it.
+    } catch (const Error& error) {
+      if (!detail::report(error) && state().printed++ == 0) on_exit(fail_exit, nullptr);
     }
   }
 }

@@ -12,6 +12,7 @@ export namespace tenure {
 /// was on. The check follows the commands that are given while it is on, on every stream. Two
 /// commands that use the same bytes, one of them writing, with nothing to order them, are reported
 /// to the error handler as the second is given. So is host access to memory that queued work uses.
+/// If there is no handler, the report is printed, and an exit status of 0 becomes 66.
 bool check_races(bool on);
 
 namespace detail {
