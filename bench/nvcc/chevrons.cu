@@ -15,4 +15,19 @@ void launch_with_cu(const tenure::cu::Stream& stream, const tenure::cu::Buffer& 
   stream.launch(empty, {1, 32}, a, b, c, n);
 }
 
+void launch_with_cu(const tenure::cu::Stream& stream, void* a, void* b, void* c, int n) {
+  stream.launch(empty, {1, 32}, a, b, c, n);
+}
+
+struct Arguments {
+  void* pointers[3];
+  int n;
+};
+
+__global__ void empty_with_struct(Arguments) {}
+
+void launch_struct_with_cu(const tenure::cu::Stream& stream, void* a, void* b, void* c, int n) {
+  stream.launch(empty_with_struct, {1, 32}, Arguments{{a, b, c}, n});
+}
+
 }  // namespace bench

@@ -13,5 +13,8 @@ void launch_with_chevrons(cudaStream_t stream, void* a, void* b, void* c, int n)
 /// And with the wrapper.
 void launch_with_cu(const tenure::cu::Stream& stream, const tenure::cu::Buffer& a,
                     const tenure::cu::Buffer& b, const tenure::cu::Buffer& c, int n);
+void launch_with_cu(const tenure::cu::Stream& stream, void* a, void* b, void* c, int n);
+/// Launches a kernel that takes the four in one struct.
+void launch_struct_with_cu(const tenure::cu::Stream& stream, void* a, void* b, void* c, int n);
 
 }  // namespace bench

@@ -20,6 +20,7 @@ module;
 module tenure.c;
 
 import :object;
+import :pointer_table;
 
 namespace tenure {
 namespace c {
@@ -61,6 +62,23 @@ void with_subject(const tenure_object* subject, const Action& action) {
   refuse_kind(subject, "subject", "a stream or an event");
 }
 
+int code_of(const std::exception& error) noexcept {
+  const auto* device = dynamic_cast<const DeviceError*>(&error);
+  return device != nullptr ? device->code() : 0;
+}
+
+tenure_status status_of(const std::exception& error) noexcept {
+  if (dynamic_cast<const DeviceError*>(&error) != nullptr) return TENURE_DEVICE_ERROR;
+  if (dynamic_cast<const UsageError*>(&error) != nullptr) return TENURE_USAGE_ERROR;
+  if (dynamic_cast<const Unavailable*>(&error) != nullptr) return TENURE_UNAVAILABLE;
+  if (dynamic_cast<const CompileError*>(&error) != nullptr) return TENURE_COMPILE_ERROR;
+  const bool is_memory = dynamic_cast<const OutOfMemory*>(&error) != nullptr ||
+                         dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  return is_memory ? TENURE_OUT_OF_MEMORY : TENURE_ERROR;
+}
+
+constinit thread_local std::size_t shares = 0;
+
 }  // namespace
 
 tenure_status fail() noexcept {
@@ -70,16 +88,8 @@ tenure_status fail() noexcept {
     throw;
   } catch (const std::exception& error) {
     latest.message = error.what();
-    if (const auto* device = dynamic_cast<const DeviceError*>(&error)) {
-      latest.code = device->code();
-      return TENURE_DEVICE_ERROR;
-    }
-    if (dynamic_cast<const UsageError*>(&error) != nullptr) return TENURE_USAGE_ERROR;
-    if (dynamic_cast<const Unavailable*>(&error) != nullptr) return TENURE_UNAVAILABLE;
-    if (dynamic_cast<const CompileError*>(&error) != nullptr) return TENURE_COMPILE_ERROR;
-    const bool is_memory = dynamic_cast<const OutOfMemory*>(&error) != nullptr ||
-                           dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    return is_memory ? TENURE_OUT_OF_MEMORY : TENURE_ERROR;
+    latest.code = code_of(error);
+    return status_of(error);
   } catch (...) {
     return TENURE_ERROR;
   }
@@ -172,10 +182,26 @@ extern "C" {
 const char* tenure_error_message() { return c::latest_failure().message; }
 int tenure_error_code() { return c::latest_failure().code; }
 
+tenure_status tenure_set_error_handler(tenure_error_handler handler, void* context,
+                                       void (*release)(void*)) {
+  return guarded([&] {
+    const std::shared_ptr<void> held(context, [release](void* owned) {
+      if (release != nullptr) release(owned);
+    });
+    if (handler == nullptr) return (void)set_error_handler({});
+    set_error_handler([handler, held](const std::exception& error) {
+      handler(held.get(), status_of(error), error.what(), code_of(error));
+    });
+  });
+}
+
 tenure_handle tenure_share(tenure_handle handle) {
+  ++c::shares;
   if (handle != nullptr) ++handle->count;
   return handle;
 }
+
+size_t tenure_count_shares() { return c::shares; }
 
 void tenure_drop(tenure_handle handle) {
   if (handle != nullptr && --handle->count == 0) delete handle;
@@ -303,5 +329,9 @@ tenure_status tenure_synchronize_all() {
   return guarded([] { synchronize(); });
 }
 
-bool tenure_check_races(bool on) { return check_races(on); }
+bool tenure_check_races(bool on) {
+  const bool was_on = check_races(on);
+  if (!on) PointerTable::instance().end_quarantine();
+  return was_on;
+}
 }

@@ -32,13 +32,6 @@ Place place_of(tenure_place place) {
   return {.space = static_cast<Space>(place.space), .ordinal = place.ordinal};
 }
 
-void check_range(const void* data, std::size_t bytes) {
-  if (bytes > PTRDIFF_MAX || bytes > UINTPTR_MAX - reinterpret_cast<std::uintptr_t>(data)) {
-    throw UsageError(
-        text("make a buffer: {} bytes at {} do not fit in the address space", bytes, data));
-  }
-}
-
 template <class Memory>
 tenure_memory description_of(const Memory& memory, DType dtype) {
   const Place place = memory.place();
@@ -53,6 +46,13 @@ tenure_memory description_of(const Memory& memory, DType dtype) {
 }
 
 }  // namespace
+
+void check_range(const void* data, std::size_t bytes) {
+  if (bytes > PTRDIFF_MAX || bytes > UINTPTR_MAX - reinterpret_cast<std::uintptr_t>(data)) {
+    throw UsageError(
+        text("make a buffer: {} bytes at {} do not fit in the address space", bytes, data));
+  }
+}
 
 backend::Region region(const tenure_object* handle, const char* parameter) {
   if (const auto* buffer = get_if<Buffer>(handle)) return *buffer;
@@ -116,6 +116,12 @@ tenure_status tenure_view(tenure_handle buffer, tenure_dtype dtype, size_t rank,
 tenure_status tenure_slice(tenure_handle tensor, int axis, int64_t begin, int64_t end, int64_t step,
                            tenure_handle* view) {
   return produce(view, [&] { return get<Tensor>(tensor, "tensor").slice(axis, begin, end, step); });
+}
+
+tenure_status tenure_reshape(tenure_handle tensor, size_t rank, const int64_t* shape,
+                             tenure_handle* view) {
+  return produce(
+      view, [&] { return get<Tensor>(tensor, "tensor").reshape(dims_of(shape, rank, "shape")); });
 }
 
 tenure_status tenure_describe(tenure_handle memory, tenure_memory* description) {

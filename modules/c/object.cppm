@@ -131,5 +131,7 @@ inline DType from_c(tenure_dtype dtype) noexcept {
 }
 
 detail::Mode mode_of(std::int64_t mode);
+/// Throws `UsageError` unless the range fits in the address space.
+void check_range(const void* data, std::size_t bytes);
 
 }  // namespace tenure::c

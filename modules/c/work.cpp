@@ -6,7 +6,6 @@ module;
 #include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
-#include <forward_list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,89 +13,13 @@ module;
 #include "modules/support/text.hpp"
 module tenure.c;
 
+import :bound_arguments;
 import :object;
 
 using namespace tenure;
 using namespace tenure::c;
 
 namespace {
-
-/// What a strided argument points at.
-struct Described {
-  explicit Described(const Tensor& tensor) : of{tensor}, bound(of) {}
-
-  detail::StridedOf of;
-  detail::Bound<detail::StridedOf> bound;
-};
-
-backend::Argument number(const tenure_argument& argument, DType::Code code) {
-  const std::size_t least = code == DType::Code::floating ? 2 : 1;
-  if (!std::has_single_bit(argument.bytes) || argument.bytes < least || argument.bytes > 8) {
-    throw UsageError(text("call Tenure from C: no such number has {} bytes", argument.bytes));
-  }
-  return {.value = given(argument.value, "an argument's value"),
-          .size = argument.bytes,
-          .dtype = {.code = code, .bits = static_cast<std::uint8_t>(8 * argument.bytes)},
-          .form = Parameter::Form::value};
-}
-
-backend::Argument bind(const tenure_argument& argument, std::forward_list<Described>& described) {
-  switch (argument.form & ~TENURE_FORM_AS_IS) {
-    case TENURE_FORM_VALUE:
-      return {.value = given(argument.value, "an argument's value"),
-              .size = argument.bytes,
-              .form = Parameter::Form::value};
-    case TENURE_FORM_MEMORY: {
-      const auto [buffer, tensor] = region(argument.memory, "an argument's memory");
-      return buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
-                               : detail::Bound<Tensor>{*tensor}.argument();
-    }
-    case TENURE_FORM_STRIDED:
-      return described.emplace_front(get<Tensor>(argument.memory, "an argument's memory"))
-          .bound.argument();
-    case TENURE_FORM_ADDRESS_OF:
-      return detail::strided_argument(get<Tensor>(argument.memory, "an argument's memory"));
-    case TENURE_FORM_UNMANAGED:
-      return {.address = const_cast<void*>(argument.value)};
-    case TENURE_FORM_SIGNED:
-      return number(argument, DType::Code::signed_integer);
-    case TENURE_FORM_UNSIGNED:
-      return number(argument, DType::Code::unsigned_integer);
-    case TENURE_FORM_FLOATING:
-      return number(argument, DType::Code::floating);
-    case TENURE_FORM_OWNED:
-      throw UsageError(
-          "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
-    default:
-      throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
-  }
-}
-
-/// A list of C arguments as Tenure's own, with what those point at.
-class BoundArguments {
- public:
-  BoundArguments(const tenure_argument* arguments, std::size_t count, bool takes_handles) {
-    for (std::size_t index = 0; index < count; ++index) {
-      const tenure_argument& argument = given(arguments, "arguments")[index];
-      if (argument.form == TENURE_FORM_OWNED && takes_handles) [[unlikely]] {
-        const auto& owned = get<OwnedValue>(argument.memory, "an argument's owner");
-        bound_.push_back(backend::handle_argument(owned, address_of_value(owned)->get()));
-        continue;
-      }
-      backend::Argument& added = bound_.emplace_back(bind(argument, described_));
-      added.mode = mode_of(argument.mode);
-      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
-    }
-  }
-
-  [[nodiscard]] std::span<const backend::Argument> all() const {
-    return {bound_.data(), bound_.size()};
-  }
-
- private:
-  boost::container::small_vector<backend::Argument, 16> bound_;
-  std::forward_list<Described> described_;
-};
 
 Parameter parameter_for(const backend::Argument& argument, const tenure_parameter& stated) {
   if (stated.alignment != 0 && !std::has_single_bit(stated.alignment))
@@ -157,9 +80,10 @@ tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
                             const tenure_launch_options* options, const tenure_argument* arguments,
                             size_t count) {
   return guarded([&] {
-    const BoundArguments bound(arguments, count, false);
-    backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"),
-                    get<Kernel>(kernel, "kernel"), options_of(options), bound.all());
+    const auto& code = get<Kernel>(kernel, "kernel");
+    const BoundArguments bound(arguments, count, &backend::Handles::get(code, "launch"));
+    backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"), code,
+                    options_of(options), bound.all());
   });
 }
 
@@ -168,7 +92,7 @@ tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
                             size_t count) {
   return guarded([&] {
     const tenure_invoke_options chosen = read(options);
-    const BoundArguments bound(arguments, count, true);
+    const BoundArguments bound(arguments, count, nullptr);
     boost::container::small_vector<Parameter, 16> parameters;
     for (std::size_t index = 0; chosen.parameters != nullptr && index < count; ++index) {
       parameters.push_back(parameter_for(bound.all()[index], chosen.parameters[index]));

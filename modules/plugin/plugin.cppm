@@ -57,7 +57,7 @@ export namespace backend {
 
 /// Changes whenever a class that plugins derive from or call does. A plugin built against another
 /// version is refused before any of its C++ runs.
-inline constexpr std::uint32_t abi_version = 5;
+inline constexpr std::uint32_t abi_version = 6;
 
 class Registrar;
 

@@ -105,6 +105,7 @@ class Device final : public backend::Gpu {
   [[nodiscard]] Allocator& pinned_memory() const override { return *pinned_; }
   [[nodiscard]] std::size_t free_bytes() const override { return context.free_bytes(); }
   [[nodiscard]] int attribute(int which) const override;
+  [[nodiscard]] Place place_of(const void* data) const override;
   [[nodiscard]] void* scratch() const noexcept override { return pointer(context.scratch()); }
   [[nodiscard]] bool can_access_peer(Place peer) const override;
   void enable_peer_access(backend::Gpu& peer) override;

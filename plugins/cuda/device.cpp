@@ -183,6 +183,21 @@ void Device::clean_up_later(const std::function<void(const ContextScope&)>& call
   });
 }
 
+Place Device::place_of(const void* data) const {
+  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;
+  unsigned managed = 0;
+  int ordinal = 0;
+  std::array<void*, asked.size()> answers{&type, &managed, &ordinal};
+  check(ContextScope(context.get())
+            ->cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), address(data)),
+        "look up an address");
+  if (managed != 0) return {.space = Space::managed, .ordinal = ordinal};
+  if (type == CU_MEMORYTYPE_DEVICE) return {.space = Space::cuda, .ordinal = ordinal};
+  return {.space = type == CU_MEMORYTYPE_HOST ? Space::pinned : Space::host};
+}
+
 int Device::attribute(int which) const {
   int value = 0;
   // A newer driver knows numbers that the header does not.

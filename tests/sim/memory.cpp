@@ -1,5 +1,4 @@
-/// Memory. All but mapped ranges is the host's heap, so AddressSanitizer sees what the checks here
-/// miss.
+/// Memory. In all but mapped ranges, AddressSanitizer sees what the checks here miss.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +9,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "tests/sim/pool_addresses.hpp"
 #include "tests/sim/pools.hpp"
 #include "tests/sim/state.hpp"
 
@@ -68,6 +68,7 @@ struct Mapping {
 
 struct Memory {
   std::map<const Pool*, PoolSettings> pools;
+  PoolAddresses pool_addresses;
   std::vector<UnseenFrees> unseen_frees;
   /// From, to.
   std::set<std::pair<int, int>> peers;
@@ -125,7 +126,8 @@ void discard(CUdeviceptr address) {
   auto entry = state().allocations.extract(bytes_at(address));
   if (!entry.mapped()->usable) violation("a free that runs ahead of its allocation");
   entry.mapped()->usable = false;
-  std::free(bytes_at(address));
+  if (!entry.mapped()->pool) return std::free(bytes_at(address));
+  memory().pool_addresses.give_back(bytes_at(address), entry.mapped()->size);
 }
 
 void enqueue_fill(CUstream stream, const CUDA_MEMSET_NODE_PARAMS& params) {
@@ -178,8 +180,9 @@ CUdeviceptr allocate(Allocation allocation) {
     state().memory_used += allocation.size;
   }
   allocation.id = ++memory().last_id;
-  void* data = nullptr;
-  if (posix_memalign(&data, 256, allocation.size) != 0) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
+  void* data = allocation.pool ? memory().pool_addresses.take(allocation.size) : nullptr;
+  if (!allocation.pool) (void)posix_memalign(&data, 256, allocation.size);
+  if (data == nullptr) throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
   state().allocations[static_cast<std::byte*>(data)] =
       std::make_shared<Allocation>(std::move(allocation));
   return reinterpret_cast<CUdeviceptr>(data);

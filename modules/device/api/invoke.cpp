@@ -68,7 +68,8 @@ class CallBindings {
     if (argument.owner != nullptr && argument.address != nullptr)
       check_reach(device, index, argument.memory.place);
     for (const Retained& inner : argument.retained) {
-      inner.place ? check_reach(device, index, *inner.place) : add_handle(*inner.handle.owner());
+      if (!inner.place) add_handle(*inner.handle.owner());
+      if (inner.place && inner.must_be_reachable) check_reach(device, index, *inner.place);
     }
     for_each_access(parameter, index, argument,
                     [&](const Access& each) { accesses.push_back(each); });
@@ -134,8 +135,8 @@ void invoke(Sink& sink, const Callable& function, std::span<const Argument> argu
       forget_versions(command.accesses);
     if (outcome == CallOutcome::no_work) return;
   }
-  stream != nullptr&& function.is_interpreted ? submit_unlocked(*stream, command)
-                                              : sink.submit(command);
+  if (stream != nullptr && function.is_interpreted) return submit_unlocked(*stream, command);
+  sink.submit(command);
 }
 
 }  // namespace tenure::backend

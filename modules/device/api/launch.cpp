@@ -215,7 +215,7 @@ void check_argument(const Kernel& kernel, std::size_t index, Argument& argument,
   if (argument.owner != nullptr && argument.address != nullptr)
     check_reach(kernel, index, argument.memory.place);
   for (const Retained& inner : argument.retained) {
-    if (inner.place) check_reach(kernel, index, *inner.place);
+    if (inner.place && inner.must_be_reachable) check_reach(kernel, index, *inner.place);
   }
 }
 

@@ -147,6 +147,8 @@ class Gpu : public Device {
   using TensorMapBytes = std::array<std::byte, 128>;
 
   [[nodiscard]] virtual int attribute(int which) const = 0;
+  /// Where the driver says that an address is: in host memory, if the driver does not know it.
+  [[nodiscard]] virtual Place place_of(const void* address) const = 0;
   /// Some device memory whose contents do not matter.
   [[nodiscard]] virtual void* scratch() const noexcept = 0;
   virtual Ref<Library> load(std::span<const std::byte> image) = 0;

@@ -75,12 +75,14 @@ void backend::Kernel::learn(std::shared_ptr<CodeInfo> library) {
     description_.never_waits |= code.architecture == running && !code.waits;
     description_.starts_early |= code.architecture == running && code.starts_early;
     description_.surveyed = true;
+    description_.reads_constants |= code.reads_constants;
     variables.insert(code.variables.begin(), code.variables.end());
   }
   description_.starts_early &= !description_.never_waits;
   for (const std::string& symbol : variables) {
     const MemoryRange memory = library->tracks(symbol) ? find_variable(symbol) : MemoryRange();
     if (memory.bytes != 0) description_.variables.push_back(memory);
+    description_.reads_constants |= memory.bytes == 0;
   }
   if (SourceInfo* source = library->source()) {
     if (auto inferred = source->signature_of(description_.name)) assume(std::move(*inferred));

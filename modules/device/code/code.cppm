@@ -66,6 +66,10 @@ struct KernelSurvey {
   bool starts_early = false;
   /// The symbols of the `__device__` and `__managed__` variables that the code uses, sorted.
   std::vector<std::string> variables{};
+  /// The symbols of the `__constant__` variables that the code may read. For a cubin those are all.
+  std::vector<std::string> constants{};
+  /// The code plainly reads a `__constant__` variable. A read through a pointer leaves no sign.
+  bool reads_constants = false;
 };
 
 /// Surveys the kernels of a cubin, of PTX, or of each member of a run of fatbins, and sorts them by
@@ -173,6 +177,8 @@ class Kernel : public Owner {
     std::vector<MemoryRange> variables{};
     /// The code could be read, so `variables` is complete.
     bool surveyed = false;
+    /// The code is known to use a `__constant__` or `const` variable.
+    bool reads_constants = false;
     /// The code that runs is known to have no `griddepcontrol.wait`.
     bool never_waits = false;
     /// The code that runs has been through `with_early_start`.
@@ -248,7 +254,8 @@ class Library : public Owner {
   Access access{argument.owner,
                 argument.layout != nullptr
                     ? detail::extent_at(argument.address, *argument.layout, mode)
-                    : detail::extent_at(argument.address, argument.span_bytes, mode),
+                    : detail::extent_at(static_cast<std::byte*>(argument.address) - argument.offset,
+                                        argument.span_bytes, mode),
                 argument.layout};
   access.extent.argument = static_cast<std::int16_t>(index);
   access.extent.inferred = inferred;
@@ -262,7 +269,8 @@ void for_each_access(const Parameter* parameter, std::size_t index, const Argume
   if (argument.owner != nullptr) visit(access_of(argument, index, parameter));
   for (const Retained& inner : argument.retained) {
     detail::Extent extent = inner.extent;
-    if (argument.mode != detail::Mode::unknown) extent.mode = argument.mode;
+    if (argument.mode != detail::Mode::unknown && extent.mode != detail::Mode::none)
+      extent.mode = argument.mode;
     extent.argument = static_cast<std::int16_t>(index);
     visit(Access{inner.handle.owner(), extent, inner.layout.get()});
   }

@@ -12,6 +12,7 @@ namespace {
 
 /// `parameter` may be null.
 bool may_hide_pointer(const Argument& argument, const Parameter* parameter) noexcept {
+  if (argument.has_unknown_pointers) return *argument.has_unknown_pointers;
   std::uint64_t bits = 0;
   if (argument.owner != nullptr || !argument.retained.empty() || argument.size < sizeof bits)
     return false;

@@ -229,10 +229,11 @@ using std::string_view;
 
 /// A function, variable or section of one cubin or PTX.
 struct Symbol {
-  enum class Sort : std::uint8_t { function, kernel, variable, constant };
+  enum class Sort : std::uint8_t { function, kernel, variable, constant, other_data };
 
   Sort sort = Sort::function;
   bool waits = false;
+  bool reads_constants = false;
   std::set<string_view> refers_to;
 };
 
@@ -272,8 +273,10 @@ void add_kernels(const Symbols& symbols, const KernelSurvey& image, string_view 
     kernel.starts_early =
         kernel.waits && symbols.contains(text("{}{}", ptx::early_start_marker, name));
     walk(symbols, name, false, [&](string_view variable, const Symbol& each) {
-      if (each.sort == Symbol::Sort::variable && !is_compilers_own(variable))
-        kernel.variables.emplace_back(variable);
+      kernel.reads_constants |= each.reads_constants;
+      if (is_compilers_own(variable)) return;
+      if (each.sort == Symbol::Sort::variable) kernel.variables.emplace_back(variable);
+      if (each.sort == Symbol::Sort::constant) kernel.constants.emplace_back(variable);
     });
     std::ranges::sort(kernel.variables);
   }
@@ -284,25 +287,20 @@ void add_kernels(const Symbols& symbols, const KernelSurvey& image, string_view 
 /// Reads from just after a function's or variable's directive to the end of its definition.
 void read_definition(string_view& rest, Symbol::Sort sort, Symbols& symbols) {
   Symbol* symbol = nullptr;
-  int parentheses = 0;
-  int braces = 0;
-  string_view previous;
-  for (string_view token; !(token = next_token(rest)).empty(); previous = token) {
-    parentheses += token == "(" ? 1 : token == ")" ? -1 : 0;
-    braces += token == "{" ? 1 : token == "}" ? -1 : 0;
-    if (braces == 0 && (token == "}" || (token == ";" && previous != ".pragma"))) return;
+  ptx::for_each_in_definition(rest, [&](string_view token, ptx::Depth depth) {
     const auto first = static_cast<unsigned char>(token.front());
     const bool is_name = std::isalpha(first) != 0 || first == '_' || first == '$';
-    if (!is_name) continue;
-    if (symbol == nullptr && parentheses == 0) {
+    if (!is_name) return;
+    if (symbol == nullptr && depth.parentheses == 0) {
       symbol = &symbols[token];
       symbol->sort = sort;
     } else if (symbol != nullptr && token == "griddepcontrol.wait") {
       symbol->waits = true;
     } else if (symbol != nullptr && symbols.contains(token)) {  // PTX declares before it uses.
       symbol->refers_to.insert(token);
+      symbol->reads_constants |= symbols[token].sort == Symbol::Sort::constant;
     }
-  }
+  });
 }
 
 void survey_ptx(string_view rest, string_view only, std::vector<KernelSurvey>& surveys) {
@@ -383,8 +381,10 @@ class Cubin {
         symbol.refers_to.insert(section);
         continue;
       }
-      symbol.sort =
-          section.starts_with(".nv.global") ? Symbol::Sort::variable : Symbol::Sort::constant;
+      symbol.sort = section.starts_with(".nv.global") ? Symbol::Sort::variable
+                    : section == constant_bank        ? Symbol::Sort::constant
+                                                      : Symbol::Sort::other_data;
+      if (section == constant_bank) symbols_[constant_bank].refers_to.insert(name);
       data_[entry.st_shndx][entry.st_value] = name;
     }
   }
@@ -394,7 +394,7 @@ class Cubin {
     const string_view section_name = elf_.name_of(section);
     const Reader entries = elf_.contents(table);
     Symbol& whole = symbols_[section_name];
-    if (!section_name.starts_with(".text.")) whole.sort = Symbol::Sort::constant;
+    if (!section_name.starts_with(".text.")) whole.sort = Symbol::Sort::other_data;
     const std::map<std::uint64_t, string_view>& data = data_[section];
     for (std::size_t at = 0; at < entries.size(); at += entry_bytes) {
       const auto entry = entries.at<Elf64_Rel>(at);
@@ -414,12 +414,14 @@ class Cubin {
     code.refers_to.insert(constant_bank);
     if (!Instruction::is_known(elf_.architecture())) {
       code.refers_to.insert(address_bank);
+      code.reads_constants = true;
       return;
     }
     const Reader text = elf_.contents(section);
     for (std::size_t at = 0; at < text.size(); at += Instruction::bytes) {
       const auto instruction = text.at<Instruction>(at);
       code.waits |= instruction.waits();
+      code.reads_constants |= instruction.reads_bank(3);
       if (!instruction.reads_bank(4) || instruction.is_indexed()) continue;
       if (const auto slot = slots_.find(instruction.offset() / sizeof(void*)); slot != slots_.end())
         code.refers_to.insert(slot->second);

@@ -70,6 +70,8 @@ struct Retained {
   detail::Extent extent{};
   /// Null unless the extent is sparse and its layout is known.
   std::shared_ptr<const Layout> layout{};
+  /// False for a pointer that was found in a struct, which may be meant for another device.
+  bool must_be_reachable = true;
 };
 
 /// One argument of a kernel or an invoked function, valid for the length of the call that it was
@@ -88,10 +90,15 @@ struct Argument {
   detail::Sort sort = detail::Sort::unknown;
   /// See `tenure::as_is`.
   bool as_is = false;
+  /// For a value that has been searched for pointers: whether it may have some that `retained`
+  /// lacks.
+  std::optional<bool> has_unknown_pointers{};
   std::span<const Retained> retained{};
   /// How far a buffer or tensor reaches and, unless it is contiguous, its layout.
   std::size_t span_bytes = 0;
   const Layout* layout = nullptr;
+  /// How far a raw pointer is from the start of its allocation, which `span_bytes` then measures.
+  std::size_t offset = 0;
 
   [[nodiscard]] inline const void* bytes() const noexcept {
     return value != nullptr ? value : &address;

@@ -1,6 +1,7 @@
 /// Getting memory from an allocator, making room when there is not enough, and giving it back.
 module;
 #include <algorithm>
+#include <atomic>
 #include <cassert>
 #include <cstddef>
 #include <exception>
@@ -325,6 +326,8 @@ Allocator& MemoryResource::allocator(const char* operation) const {
   return static_cast<Allocator&>(checked(operation));
 }
 
+constinit std::atomic<void (*)(MemoryRange)> detail::allocation_listener{nullptr};
+
 Buffer detail::allocate(Allocator& source, backend::Stream* stream, std::size_t bytes) {
   check_request(source, bytes);
   const bool in_order = source.buffer_kind().options().release == Release::in_order;
@@ -352,6 +355,7 @@ Buffer detail::allocate(Allocator& source, backend::Stream* stream, std::size_t 
     ordered->note_product(*allocation);
   }
   void* data = allocation->native();
+  if (const auto tell = allocation_listener.load()) tell({data, bytes});
   return {std::move(allocation), data, bytes, {.place = source.place()}};
 }
 

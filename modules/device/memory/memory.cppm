@@ -1,5 +1,6 @@
 /// Sources of buffers, and the memory that they keep in reserve.
 module;
+#include <atomic>
 #include <concepts>
 #include <cstddef>
 #include <utility>
@@ -50,6 +51,9 @@ export namespace tenure::detail {
 
 /// Allocates in the order of `stream`, if that is not null and the allocator can.
 [[nodiscard]] Buffer allocate(Allocator& source, backend::Stream* stream, std::size_t bytes);
+
+/// Null, or a function that is told of the memory that `allocate` is about to return.
+extern std::atomic<void (*)(MemoryRange memory)> allocation_listener;
 
 // A stream caches what it drops for its next allocations. The stream's own order makes that safe,
 // as it does a free in stream order, and the driver need not hear of it. A pool whose traits say

@@ -218,18 +218,21 @@ void Footprint::add_variables(const backend::Kernel& kernel, bool may_write,
   const backend::Kernel::Description& code = kernel.description();
   Owner* library = code.library->library();
   Owner& allocation = library != nullptr ? *library : const_cast<backend::Kernel&>(kernel);
-  const auto add_variable = [&](MemoryRange variable, bool written) {
+  const auto add_variable = [&](MemoryRange variable, bool written, bool checked) {
     if (variable.bytes == 0) return;
     // The write is only assumed, so the race check is told of a read.
-    add_range(allocation, extent_at(variable.address, variable.bytes, Mode::reads), nullptr);
+    Extent extent = extent_at(variable.address, variable.bytes, Mode::reads);
+    extent.unchecked = !checked;
+    add_range(allocation, extent, nullptr);
     spans_.back().writes = written && std::ranges::none_of(only_read, [&](MemoryRange said) {
                              return covers(said, variable);
                            });
   };
-  for (const MemoryRange variable : code.variables) add_variable(variable, may_write);
+  for (const MemoryRange variable : code.variables) add_variable(variable, may_write, true);
   for (const auto& [variable, tracked] : code.library->globals()) {
     // Any kernel may read a constant, and one whose code is unknown may write anything.
-    if (!tracked || !code.surveyed) add_variable(variable, may_write && !code.surveyed);
+    if (tracked && code.surveyed) continue;
+    add_variable(variable, may_write && !code.surveyed, code.reads_constants || !code.surveyed);
   }
 }
 

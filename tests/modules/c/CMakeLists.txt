@@ -1,8 +1,8 @@
 tenure_test(c CUDA SOURCES *_test.cpp)
 
 # Each wrong launch must fail to compile, with its own message.
-set(wrong "COUNT|another number of arguments" "POINTER|write unmanaged" "NUMBER|a pointer parameter takes"
-          "MEMORY|no pointer" "FRACTION|integer parameter" "STRUCT|does not convert" "CONST|unmanaged pointer"
+set(wrong "COUNT|another number of arguments" "POINTER|converts to its type" "NUMBER|but no number"
+          "MEMORY|no pointer" "STRUCT|does not convert" "HANDLE|holds a Tensor" "COPY|different types"
           "CAPTURE|captures nothing" "RESULT|no result")
 foreach(case IN LISTS wrong)
   string(REGEX MATCH "^([A-Z]+)\\|(.*)" ignored ${case})

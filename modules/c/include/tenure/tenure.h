@@ -41,6 +41,15 @@ typedef enum tenure_status {
 const char* tenure_error_message(void);
 int tenure_error_code(void);
 
+/* Gets the errors that no call can return: the race check's reports, and the failures of releases
+   and host calls. It may run on any thread. */
+typedef void (*tenure_error_handler)(void* context, tenure_status status, const char* message,
+                                     int code);
+/* With a null handler such errors are printed, and after a report an exit status of 0 becomes 66.
+   `release` may be null. It gets `context` once the handler has been replaced and has returned. */
+tenure_status tenure_set_error_handler(tenure_error_handler handler, void* context,
+                                       void (*release)(void* context));
+
 /* Handles. Any thread may share and drop them, and dropping never waits for a device. */
 
 typedef struct tenure_object* tenure_handle;
@@ -48,6 +57,8 @@ typedef struct tenure_object* tenure_handle;
 /* Counts it once more, and returns it. Both accept null. */
 tenure_handle tenure_share(tenure_handle handle);
 void tenure_drop(tenure_handle handle);
+/* For <tenure/cu.hpp> only: how often this thread has called tenure_share. */
+size_t tenure_count_shares(void);
 
 /* Puts a resource of yours in the lifetime graph. `release` runs once, also if this fails.
    If it waits for a device, as `cublasDestroy` does, name that in `when_idle`, which is otherwise
@@ -97,7 +108,19 @@ tenure_status tenure_place_of(tenure_handle handle, tenure_place* place);
 
 tenure_status tenure_stream_create(tenure_handle device, const tenure_stream_options* options,
                                    tenure_handle* stream);
+/* A null `native` is the default stream, which is the per-thread one in code that is compiled so.
+ */
 tenure_status tenure_stream_borrow(tenure_handle device, void* native, tenure_handle* stream);
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+#define TENURE_DEFAULT_STREAM ((void*)2) /* cudaStreamPerThread */
+static inline tenure_status tenure_stream_borrow_per_thread(tenure_handle device, void* native,
+                                                            tenure_handle* stream) {
+  return tenure_stream_borrow(device, native ? native : TENURE_DEFAULT_STREAM, stream);
+}
+#define tenure_stream_borrow(...) tenure_stream_borrow_per_thread(__VA_ARGS__)
+#else
+#define TENURE_DEFAULT_STREAM NULL
+#endif
 tenure_status tenure_record(tenure_handle stream, const tenure_event_options* options,
                             tenure_handle* event);
 tenure_status tenure_event_since(tenure_handle event, tenure_handle start, double* seconds);
@@ -152,6 +175,9 @@ tenure_status tenure_view(tenure_handle buffer, tenure_dtype dtype, size_t rank,
                           const int64_t* shape, const int64_t* strides, tenure_handle* tensor);
 tenure_status tenure_slice(tenure_handle tensor, int axis, int64_t begin, int64_t end, int64_t step,
                            tenure_handle* view);
+/* The same elements with another shape, in which one extent may be -1. It never copies. */
+tenure_status tenure_reshape(tenure_handle tensor, size_t rank, const int64_t* shape,
+                             tenure_handle* view);
 /* Set `description->struct_size` first. */
 tenure_status tenure_describe(tenure_handle memory, tenure_memory* description);
 /* A handle for a `retain` or a group, which says how the command uses `memory`. */
@@ -162,6 +188,26 @@ tenure_status tenure_from_dlpack(struct DLManagedTensorVersioned* managed, tenur
                                  tenure_handle* tensor);
 tenure_status tenure_to_dlpack(tenure_handle tensor, tenure_handle consumer,
                                struct DLManagedTensorVersioned** managed);
+
+/* Raw pointers. A command that is given one retains its allocation, as it would a buffer. */
+
+/* In place of cudaMalloc. Any stream may use the memory. */
+tenure_status tenure_malloc(tenure_handle stream, size_t bytes, void** pointer);
+/* Takes the start of memory from tenure_malloc or that is registered, or null. It never waits: the
+   memory lives until its last use has finished. */
+tenure_status tenure_free(const void* pointer);
+/* Lets commands take pointers into memory from cudaMalloc or elsewhere, until tenure_free. After
+   that and the last use, `release` gets `context`, once the device is idle. With a null `release`,
+   or if this call fails, the memory stays yours. */
+tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
+                              void (*release)(void* context), void* context);
+/* Lets commands take pointers into a buffer or a tensor, and keeps it alive until tenure_free. */
+tenure_status tenure_register_buffer(tenure_handle memory);
+/* The whole allocation that `pointer` is in. For null, an empty buffer. */
+tenure_status tenure_buffer_of(const void* pointer, tenure_handle* buffer);
+/* One side may be any other host memory, with which the call has finished on return. */
+tenure_status tenure_memcpy(tenure_handle stream, void* to, const void* from, size_t bytes);
+tenure_status tenure_memset(tenure_handle stream, void* to, int byte, size_t bytes);
 
 /* Code. */
 
@@ -193,17 +239,21 @@ tenure_status tenure_kernel(tenure_handle code, const char* name, const char* si
 tenure_status tenure_kernel_borrow(tenure_handle device, void* function, const char* signature,
                                    tenure_handle* kernel);
 
-/* For <tenure/cu.hpp> only: the kernels that nvcc has linked into the program, by host symbol and
-   device. A kernel is forgotten when its shared object may have been closed. The first call gives
-   null for one that is not known. The second trusts `signature`, which the compiler makes. */
+/* For <tenure/cu.hpp> only: the kernels and variables that nvcc has linked into the program, by
+   host symbol and device. One is forgotten when its shared object may have been closed. The first
+   call gives null for one that is not known. The others trust what the compiler and the runtime
+   say. */
 tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle* kernel);
 tenure_status tenure_linked_add(const void* symbol, int ordinal, void* function,
                                 const char* signature, tenure_handle* kernel);
+tenure_status tenure_linked_add_variable(const void* symbol, int ordinal, void* address,
+                                         size_t bytes, tenure_handle* buffer);
 
 /* Work. Each keeps what it is given alive until it has finished. A `retain` may be null. */
 
 typedef enum tenure_form {
-  TENURE_FORM_VALUE = 0,      /* `bytes` bytes at `value`, of no known type. */
+  TENURE_FORM_VALUE =
+      0, /* `bytes` bytes at `value`, of no known type. Known pointers are retained. */
   TENURE_FORM_MEMORY = 1,     /* The address of `memory`, a buffer or a contiguous tensor. */
   TENURE_FORM_STRIDED = 2,    /* The tensor `memory`, for a `tenure::Strided` parameter. */
   TENURE_FORM_ADDRESS_OF = 3, /* The first element of the tensor `memory`, whatever its layout. */
@@ -213,9 +263,25 @@ typedef enum tenure_form {
   TENURE_FORM_UNSIGNED = 6,
   TENURE_FORM_FLOATING = 7,
   TENURE_FORM_OWNED = 8, /* For tenure_invoke: the value of `memory`, which is from tenure_own. */
+  TENURE_FORM_POINTER =
+      9, /* `value` itself: null, or in memory from tenure_malloc or registered. */
+  TENURE_FORM_STRUCT =
+      10, /* A struct of `bytes` bytes, which the tenure_struct at `value` describes. */
   /* Add it to any form, to pass the bits with no conversion and no check of their type. */
   TENURE_FORM_AS_IS = 256
 } tenure_form;
+
+#define TENURE_MEMBER_READS UINTPTR_MAX
+#define TENURE_MEMBER_WRITES (UINTPTR_MAX - 1)
+
+typedef struct tenure_struct {
+  const void* data;
+  /* Null, or a second struct of the type that says what each member is. A pointer is
+     TENURE_MEMBER_READS or TENURE_MEMBER_WRITES, and a number is 1. Where eight bytes are zero,
+     `data` is searched for a pointer. */
+  const void* members;
+  size_t alignment;
+} tenure_struct;
 
 typedef struct tenure_argument {
   int32_t form; /* A tenure_form. */
@@ -244,6 +310,14 @@ tenure_status tenure_copy(tenure_handle stream, tenure_handle to, tenure_handle 
 /* Repeats the value. If its dtype is known, a number converts to a tensor's. Null gives zeros. */
 tenure_status tenure_fill(tenure_handle stream, tenure_handle to, const void* value, size_t bytes,
                           tenure_dtype dtype);
+/* tenure_memcpy and tenure_memset for elements of any size. Each side has the form POINTER,
+   UNMANAGED or MEMORY. A tensor must have `count` elements, and `dtype` if that is known. A null
+   `value` gives zeros. */
+tenure_status tenure_copy_elements(tenure_handle stream, const tenure_argument* to,
+                                   const tenure_argument* from, size_t count, size_t element_bytes,
+                                   tenure_dtype dtype);
+tenure_status tenure_fill_elements(tenure_handle stream, const tenure_argument* to, size_t count,
+                                   const void* value, size_t element_bytes);
 /* Both have finished with the host's memory on return. An unknown `element` stands for bytes. */
 tenure_status tenure_copy_from_host(tenure_handle stream, tenure_handle to, const void* from,
                                     size_t count, tenure_dtype element);

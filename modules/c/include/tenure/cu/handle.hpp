@@ -3,6 +3,7 @@
 
 #include <tenure/tenure.h>
 
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <stdexcept>
@@ -163,6 +164,21 @@ class Group : public Handle {
 
 /// Waits for every stream's work, then releases all that waited for it.
 inline void synchronize() { Handle::check(tenure_synchronize_all()); }
+
+/// Replaces what gets the errors that cannot be thrown: the race check's reports, and the failures
+/// of releases and host calls. It may run on any thread. With an empty handler they are printed,
+/// and after a report an exit status of 0 becomes 66.
+inline void set_error_handler(std::function<void(const Error&)> handler) {
+  using Function = decltype(handler);
+  if (!handler) return Handle::check(tenure_set_error_handler(nullptr, nullptr, nullptr));
+  Handle::check(tenure_set_error_handler(
+      [](void* context, tenure_status status, const char* message, int code) {
+        (*static_cast<Function*>(context))(Error(status, message, code));
+      },
+      new Function(std::move(handler)),
+      [](void* context) { delete static_cast<Function*>(context); }));
+}
+
 /// Returns whether it was on.
 inline bool check_races(bool on) { return tenure_check_races(on); }
 

@@ -21,11 +21,11 @@ class Passed {
   static_assert(std::is_trivially_destructible_v<Plain>,
                 "tenure: this parameter is no plain value, so it needs an Owned");
 
-  explicit Passed(const Value& value) : bound_(detail::bind<Plain>(value)) {}
+  explicit Passed(const Value& value) : bound_(null_or(value)) {}
   [[nodiscard]] tenure_argument argument() const { return bound_.argument(); }
 
   static constexpr tenure_parameter parameter() {
-    if constexpr (std::is_pointer_v<Plain>) {
+    if constexpr (is_data_pointer<Plain>) {
       return of_elements<std::remove_pointer_t<Plain>>();
     } else if constexpr (is_strided<Plain>) {
       return of_elements<typename Plain::strided_element>();
@@ -36,10 +36,14 @@ class Passed {
   static Plain read(const void* value) { return *static_cast<const Plain*>(value); }
 
  private:
-  template <class T>
-  static constexpr DType dtype_of() {
-    if constexpr (family_of<T>().name != nullptr) return element_dtype<T>();
-    return {};
+  /// On its way here, `NULL` has become an integer.
+  static decltype(auto) null_or(const Value& value) {
+    if constexpr (std::is_pointer_v<Plain> && std::is_same_v<Value, long>) {
+      if (value != 0) throw Error(TENURE_USAGE_ERROR, "invoke: a number is given for a pointer");
+      return nullptr;
+    } else {
+      return value;
+    }
   }
   template <class Element>
   static constexpr tenure_parameter of_elements() {
@@ -47,7 +51,7 @@ class Passed {
     return {sizeof(Plain), dtype_of<Element>(), alignment_of<Element>, std::is_const_v<Element>};
   }
 
-  decltype(detail::bind<Plain>(std::declval<const Value&>())) bound_;
+  Bound<Plain> bound_;
 };
 
 template <class Wanted, class T>

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <tenure/cu/handle.hpp>
 #include <type_traits>
 #include <utility>
@@ -38,7 +39,7 @@ constexpr Family family_of() {
   return {3, nullptr};
 }
 
-/// That of a tensor of `T`s. A plain struct is so many opaque bytes.
+/// The dtype of a tensor of `T`s. A plain struct is so many opaque bytes.
 template <class T>
 constexpr DType element_dtype() {
   static_assert(std::is_trivially_copyable_v<T>, "tenure: elements must be plain values");
@@ -46,6 +47,13 @@ constexpr DType element_dtype() {
   if (std::is_same_v<std::remove_cv_t<T>, std::byte> || family.name == nullptr)
     return {family.code, 8, sizeof(T), 0};
   return {family.code, static_cast<std::uint8_t>(8 * sizeof(T)), 1, 0};
+}
+
+/// Unknown for a type that is no number.
+template <class T>
+constexpr DType dtype_of() {
+  if constexpr (family_of<T>().name != nullptr) return element_dtype<T>();
+  return {};
 }
 
 }  // namespace detail
@@ -89,6 +97,14 @@ class Tensor : public Memory {
   [[nodiscard]] Tensor slice(int axis, std::int64_t begin, std::int64_t end,
                              std::int64_t step = 1) const {
     return detail::make<Tensor>(tenure_slice, get(), axis, begin, end, step);
+  }
+  /// The same elements with another shape, in which one extent may be -1. It never copies.
+  [[nodiscard]] Tensor reshape(const Dims& shape) const {
+    return detail::make<Tensor>(tenure_reshape, get(), shape.size(), shape.data());
+  }
+  template <class Count, class = std::enable_if_t<std::is_integral_v<Count>>>
+  [[nodiscard]] Tensor reshape(std::initializer_list<Count> shape) const {
+    return reshape(Dims(shape.begin(), shape.end()));
   }
 };
 

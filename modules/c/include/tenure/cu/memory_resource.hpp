@@ -16,16 +16,19 @@ class CcclResource {
  public:
   static constexpr std::size_t most_alignment = 256;
 
-  explicit CcclResource(Device device)
-      : device_(std::move(device)), own_(device_.create_stream()) {}
+  /// See `Stream::borrow` for the default stream.
+  explicit CcclResource(Device device, void* default_stream = TENURE_DEFAULT_STREAM)
+      : device_(std::move(device)),
+        own_(device_.create_stream()),
+        default_stream_(default_stream) {}
 
   [[nodiscard]] void* allocate(::cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = most_alignment) {
-    return allocate_on(Stream::borrow(device_, stream.get()), bytes, alignment);
+    return allocate_on(Stream::borrow(device_, stream.get(), default_stream_), bytes, alignment);
   }
   void deallocate(::cuda::stream_ref stream, void* data, std::size_t /*bytes*/,
                   std::size_t /*alignment*/ = most_alignment) noexcept try {
-    lent_->deallocate(Stream::borrow(device_, stream.get()), data);
+    lent_->deallocate(Stream::borrow(device_, stream.get(), default_stream_), data);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the stream's next wait reports it.
   }
 
@@ -76,6 +79,7 @@ class CcclResource {
 
   Device device_;
   Stream own_;
+  void* default_stream_;
   std::shared_ptr<detail::Lent> lent_ = detail::make_lent();
 };
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
 #include <string>
 #include <tenure/cu/invoke.hpp>
 #include <tenure/cu/kernel.hpp>
@@ -72,6 +73,14 @@ using ElementOf = std::remove_pointer_t<decltype(std::data(std::declval<Range&>(
 template <class Range>
 using IfHost = std::enable_if_t<!std::is_base_of_v<Handle, std::decay_t<Range>>, ElementOf<Range>>;
 
+/// Is the worst match for anything, even for the name of a template.
+struct AnyName {
+  AnyName(...) {}  // NOLINT(*-avoid-variadic-functions)
+};
+
+template <class T>
+inline constexpr bool never = false;
+
 }  // namespace detail
 
 /// An in-order queue. Each command keeps what it is given alive until it has finished.
@@ -80,9 +89,20 @@ class Stream : public Handle {
   Stream() noexcept = default;
   explicit Stream(tenure_handle handle)
       : Handle(handle), place_(detail::result_of<Place>(tenure_place_of, handle)) {}
-  /// Uses a `cudaStream_t` that stays its owner's.
-  [[nodiscard]] static Stream borrow(const Handle& device, void* native) {
-    return detail::make<Stream>(tenure_stream_borrow, device.get(), native);
+  /// Uses a `cudaStream_t` that stays its owner's. Null is the default stream of the calling code,
+  /// which `--default-stream per-thread` changes.
+  [[nodiscard]] static Stream borrow(const Handle& device, void* native,
+                                     void* default_stream = TENURE_DEFAULT_STREAM) {
+    return detail::make<Stream>(tenure_stream_borrow, device.get(),
+                                native != nullptr ? native : default_stream);
+  }
+
+  /// In place of `cudaMalloc`: `count` uninitialised elements, or bytes for `void`, until
+  /// `cu::free`. Any stream may use them.
+  template <class T>
+  [[nodiscard]] T* malloc(std::size_t count) const {
+    return static_cast<T*>(
+        detail::result_of<void*>(tenure_malloc, get(), detail::bytes_of<T>(count)));
   }
 
   [[nodiscard]] Buffer allocate(std::size_t bytes) const {
@@ -131,29 +151,67 @@ class Stream : public Handle {
   }
   template <class T>
   void fill(const Memory& to, const T& value) const {
-    const DType dtype =
-        detail::family_of<T>().name != nullptr ? detail::element_dtype<T>() : DType{};
-    check(tenure_fill(get(), to.get(), &value, sizeof value, dtype));
+    check(tenure_fill(get(), to.get(), &value, sizeof value, detail::dtype_of<T>()));
   }
   void zero(const Memory& to) const { check(tenure_fill(get(), to.get(), nullptr, 0, {})); }
 
-  /// A pointer parameter takes a `Buffer`, a `Tensor`, `nullptr` or `unmanaged(pointer)`, and is
-  /// only read if it points to const. Other arguments convert as in a call, if they fit.
-  template <class... Parameters, class... Values>
+  /// In place of `cudaMemcpy`, for `count` elements. Each side is a pointer, or one is a buffer or
+  /// a tensor. One may be the host's own data, with which the call has finished on return.
+  template <class To, class From>
+  void copy(To&& to, From&& from, std::size_t count) const {
+    detail::copy(get(), to, from, count);
+  }
+  /// In place of `cudaMemset`, for `count` elements at a pointer.
+  template <class To>
+  void fill(const To& to, const std::remove_cv_t<typename detail::SideOf<To>::Element>& value,
+            std::size_t count) const {
+    detail::fill(get(), to, &value, count);
+  }
+  template <class To>
+  void zero(const To& to, std::size_t count) const {
+    detail::fill(get(), to, nullptr, count);
+  }
+
+  /// Takes what `<<<>>>` does, and for a pointer also a `Buffer` or a `Tensor`. A raw pointer must
+  /// be from `malloc`, registered or `unmanaged`. Memory is only read through a pointer to const.
+  template <class... Parameters>
   void launch(const Kernel<void(Parameters...)>& kernel, const LaunchOptions& options,
-              const Values&... values) const {
-    launch_as<Parameters...>(kernel.get(), options, values...);
+              detail::ArgumentFor<Parameters>... arguments) const {
+    detail::launch(get(), kernel.get(), options, arguments...);
   }
 #ifdef __CUDACC__
-  /// The same for a `__global__` function, or an instance of such a template.
-  template <class... Parameters, class... Values>
+  /// For a `__global__` function. Write a template's arguments out: `scale<float>`.
+  template <class... Parameters>
   [[gnu::visibility("hidden")]] void launch(void (*kernel)(Parameters...),
                                             const LaunchOptions& options,
-                                            const Values&... values) const {
-    launch_as<Parameters...>(detail::linked_kernel(kernel, get(), place_).get(), options,
-                             values...);
+                                            detail::ArgumentFor<Parameters>... arguments) const {
+    detail::launch(get(), detail::linked_kernel(kernel, get(), place_).get(), options,
+                   arguments...);
+  }
+
+  /// A `__constant__` or `__device__` variable on this stream's device, for copies and launches.
+  template <class T>
+  [[nodiscard, gnu::visibility("hidden")]] Buffer symbol(const T& variable) const {
+    return detail::linked_variable(detail::plain(std::addressof(variable)), get(), place_);
   }
 #endif
+  // These two say what is wrong with a launch that the others do not take. A result of `auto` makes
+  // the compiler give the message even where it has another error of its own.
+  // NOLINTBEGIN(*-avoid-variadic-functions)
+  template <class Function>
+  auto launch(const Function& /*kernel*/, const LaunchOptions& /*options*/, ...) const {
+    static_assert(detail::never<Function>,
+                  "tenure: this is no kernel, or it takes another number of arguments; write "
+                  "default arguments too");
+  }
+  template <class Unused = void>
+  auto launch(detail::AnyName /*kernel*/, const LaunchOptions& /*options*/, ...) const {
+    static_assert(
+        detail::never<Unused>,
+        "tenure: write a template's arguments, as in launch(kernel<float>, ...), and cast "
+        "an overloaded kernel to one type, as in static_cast<void (*)(int*)>(kernel)");
+  }
+  // NOLINTEND(*-avoid-variadic-functions)
   void launch(const Executable& executable) const {
     check(tenure_launch_executable(get(), executable.get()));
   }
@@ -222,16 +280,6 @@ class Stream : public Handle {
   }
 
  private:
-  template <class... Parameters, class... Values>
-  void launch_as(tenure_handle kernel, const LaunchOptions& options,
-                 const Values&... values) const {
-    static_assert(sizeof...(Parameters) == sizeof...(Values),
-                  "tenure: the kernel takes another number of arguments");
-    if constexpr (sizeof...(Parameters) == sizeof...(Values)) {
-      detail::launch(get(), kernel, options, detail::bind<Parameters>(values)...);
-    }
-  }
-
   Place place_{};
 
   /// Calls `work` through `give`, a C function that no exception may cross.

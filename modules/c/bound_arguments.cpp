@@ -1,0 +1,186 @@
+module;
+#include <tenure/tenure.h>
+
+#include <algorithm>
+#include <bit>
+#include <boost/container/small_vector.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <forward_list>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "modules/support/text.hpp"
+module tenure.c;
+
+import :bound_arguments;
+import :object;
+
+namespace tenure::c {
+namespace {
+
+using detail::Mode;
+
+constexpr std::size_t word = sizeof(void*);
+
+backend::Argument number(const tenure_argument& argument, DType::Code code) {
+  const std::size_t least = code == DType::Code::floating ? 2 : 1;
+  if (!std::has_single_bit(argument.bytes) || argument.bytes < least || argument.bytes > 8) {
+    throw UsageError(text("call Tenure from C: no such number has {} bytes", argument.bytes));
+  }
+  return {.value = given(argument.value, "an argument's value"),
+          .size = argument.bytes,
+          .dtype = {.code = code, .bits = static_cast<std::uint8_t>(8 * argument.bytes)},
+          .form = Parameter::Form::value};
+}
+
+template <class T>
+T word_at(const void* bytes, std::size_t offset) noexcept {
+  T value{};
+  std::memcpy(static_cast<void*>(&value), static_cast<const std::byte*>(bytes) + offset, word);
+  return value;
+}
+
+/// No memory is in the first 64 KiB, and no address has more than 57 bits.
+bool may_be_address(std::uintptr_t bits) noexcept { return bits >> 16U != 0 && bits >> 57U == 0; }
+
+/// On the host, the object of a `__host__ __device__` lambda goes on after the device's. `<<<>>>`
+/// passes as many bytes as the device's has.
+std::size_t size_on_device(const backend::Kernel* kernel, std::size_t index, std::size_t bytes) {
+  if (kernel == nullptr) return bytes;
+  const backend::Kernel::Description& code = kernel->description();
+  const bool is_linked = code.library && code.library->library() == nullptr;
+  if (!is_linked || index >= code.parameter_sizes.size()) return bytes;
+  return std::min(bytes, code.parameter_sizes[index]);
+}
+
+}  // namespace
+
+BoundArguments::BoundArguments(const tenure_argument* arguments, std::size_t count,
+                               const backend::Kernel* kernel)
+    : kernel_(kernel) {
+  PointerTable::Reader table;
+  boost::container::small_vector<std::size_t, 16> ends;
+  for (std::size_t index = 0; index < count; ++index) {
+    const tenure_argument& argument = given(arguments, "arguments")[index];
+    if (argument.form == TENURE_FORM_OWNED && kernel == nullptr) {
+      const auto& owned = get<OwnedValue>(argument.memory, "an argument's owner");
+      bound_.push_back(backend::handle_argument(owned, address_of_value(owned)->get()));
+    } else {
+      backend::Argument& added = bound_.emplace_back(bind(argument, table));
+      added.mode = mode_of(argument.mode);
+      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
+    }
+    ends.push_back(retained_.size());
+  }
+  // Only now, because the list may have moved as it grew.
+  for (std::size_t index = 0, begin = 0; begin < retained_.size(); begin = ends[index++])
+    bound_[index].retained = {retained_.data() + begin, ends[index] - begin};
+}
+
+backend::Argument BoundArguments::bind(const tenure_argument& argument,
+                                       PointerTable::Reader& table) {
+  switch (argument.form & ~TENURE_FORM_AS_IS) {
+    case TENURE_FORM_POINTER:
+      return bind_pointer(argument.value, table);
+    case TENURE_FORM_VALUE: {
+      const void* value = given(argument.value, "an argument's value");
+      // Only a packed struct has a pointer and a size that is no multiple of a pointer's.
+      backend::Argument bound = bind_struct({value, nullptr, argument.bytes % word == 0 ? word : 1},
+                                            argument.bytes, table);
+      // The search may have missed a pointer, since the alignment was a guess.
+      if (argument.bytes > word) bound.has_unknown_pointers = true;
+      return bound;
+    }
+    case TENURE_FORM_STRUCT: {
+      const auto& value =
+          *static_cast<const tenure_struct*>(given(argument.value, "an argument's value"));
+      given(value.data, "a struct's data");
+      if (!std::has_single_bit(value.alignment))
+        throw UsageError(text("call Tenure from C: {} is not an alignment", value.alignment));
+      return bind_struct(value, size_on_device(kernel_, bound_.size(), argument.bytes), table);
+    }
+    case TENURE_FORM_MEMORY: {
+      const auto [buffer, tensor] = region(argument.memory, "an argument's memory");
+      return buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
+                               : detail::Bound<Tensor>{*tensor}.argument();
+    }
+    case TENURE_FORM_STRIDED:
+      return described_.emplace_front(get<Tensor>(argument.memory, "an argument's memory"))
+          .bound.argument();
+    case TENURE_FORM_ADDRESS_OF:
+      return detail::strided_argument(get<Tensor>(argument.memory, "an argument's memory"));
+    case TENURE_FORM_UNMANAGED:
+      return {.address = const_cast<void*>(argument.value)};
+    case TENURE_FORM_SIGNED:
+      return number(argument, DType::Code::signed_integer);
+    case TENURE_FORM_UNSIGNED:
+      return number(argument, DType::Code::unsigned_integer);
+    case TENURE_FORM_FLOATING:
+      return number(argument, DType::Code::floating);
+    case TENURE_FORM_OWNED:
+      throw UsageError(
+          "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
+    default:
+      throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
+  }
+}
+
+backend::Argument BoundArguments::bind_pointer(const void* pointer, PointerTable::Reader& table) {
+  if (pointer == nullptr) return {};
+  const PointerTable::Found found = table.find(pointer);
+  if (found.memory == nullptr) refuse_pointer("is", pointer, found.is_freed);
+  if (found.neighbour != nullptr) retain(*found.neighbour, Mode::none);
+  const Buffer& whole = *found.memory;
+  return {.address = const_cast<void*>(pointer),
+          .owner = held_.emplace_back(whole).owner(),
+          .memory = {.place = whole.place(), .read_only = whole.is_read_only()},
+          .span_bytes = whole.size(),
+          .offset = static_cast<std::size_t>(static_cast<const std::byte*>(pointer) -
+                                             static_cast<const std::byte*>(whole.data()))};
+}
+
+backend::Argument BoundArguments::bind_struct(const tenure_struct& value, std::size_t bytes,
+                                              PointerTable::Reader& table) {
+  bool has_unknown_pointers = false;
+  const std::size_t step = std::min(value.alignment, word);
+  for (std::size_t offset = 0; offset + word <= bytes; offset += step) {
+    const std::uintptr_t member =
+        value.members != nullptr ? word_at<std::uintptr_t>(value.members, offset) : 0;
+    const bool is_pointer = member == TENURE_MEMBER_READS || member == TENURE_MEMBER_WRITES;
+    const auto bits = word_at<std::uintptr_t>(value.data, offset);
+    if ((member != 0 && !is_pointer) || !may_be_address(bits)) continue;
+    const auto* pointer = word_at<const void*>(value.data, offset);
+    const PointerTable::Found found = table.find(pointer);
+    // Other members may equal a freed address by chance.
+    if (found.is_freed && is_pointer) refuse_pointer("holds", pointer, true);
+    // The driver puts no memory below 4 GiB, so an integer there is a size.
+    has_unknown_pointers |= found.memory == nullptr && bits >> 32U != 0;
+    if (found.memory == nullptr) continue;
+    const bool only_reads = member == TENURE_MEMBER_READS || found.memory->is_read_only();
+    retain(*found.memory, only_reads ? Mode::reads : Mode::unknown);
+    if (found.neighbour != nullptr) retain(*found.neighbour, Mode::none);
+  }
+  return {.value = value.data,
+          .size = bytes,
+          .form = Parameter::Form::value,
+          .has_unknown_pointers = has_unknown_pointers};
+}
+
+void BoundArguments::retain(const Buffer& memory, Mode mode) {
+  detail::Extent extent = detail::extent_of(memory, mode);
+  extent.inferred = mode == Mode::reads;
+  retained_.push_back(
+      {.handle = memory, .place = memory.place(), .extent = extent, .must_be_reachable = false});
+}
+
+void BoundArguments::refuse_pointer(const char* verb, const void* pointer, bool is_freed) const {
+  throw UsageError(text("{}: argument {} {} {}{}",
+                        kernel_ != nullptr ? "launch " + *kernel_->description().title : "invoke",
+                        bound_.size(), verb, explain_missing(pointer, is_freed),
+                        kernel_ != nullptr || is_freed ? "" : ". Give a library's handle to own"));
+}
+
+}  // namespace tenure::c

@@ -1,0 +1,152 @@
+module;
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "modules/support/per_process.hpp"
+#include "modules/support/range_map.hpp"
+#include "modules/support/text.hpp"
+module tenure.c;
+
+import :pointer_table;
+
+namespace tenure::c {
+namespace {
+
+/// The quarantine keeps this many allocations, in at most this share of a device's memory.
+constexpr std::size_t most_quarantined = 1024;
+constexpr std::size_t quarantine_share = 16;
+
+std::uintptr_t address_of(const void* pointer) noexcept {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
+}  // namespace
+
+std::string explain_missing(const void* pointer, bool is_freed) {
+  if (is_freed) return text("{}, which has been freed", pointer);
+  return text(
+      "{}, which is in no memory from stream.malloc and in none that is registered; if it has not "
+      "been freed, register its memory, or pass it as unmanaged",
+      pointer);
+}
+
+PointerTable& PointerTable::instance() { return support::per_process<PointerTable>(); }
+
+PointerTable::Found PointerTable::Reader::find(const void* pointer) {
+  if (table_ == nullptr) {
+    table_ = &instance();
+    lock_ = std::unique_lock(table_->mutex_);
+  }
+  return table_->find(address_of(pointer));
+}
+
+PointerTable::Found PointerTable::find(Entries::Address address) {
+  const Entries::Range* within = entries_.find(address);
+  const Buffer* memory =
+      within != nullptr && within->value.memory ? &within->value.memory : nullptr;
+  if (registered_ != 0 && (memory == nullptr || within->begin == address)) {
+    const Entries::Range* before = entries_.find(address - 1);
+    if (before != nullptr && before->end == address && before->value.source == Source::registered) {
+      const Buffer* ended = &before->value.memory;
+      return memory != nullptr ? Found{.memory = memory, .neighbour = ended}
+                               : Found{.memory = ended};
+    }
+  }
+  return {.memory = memory, .is_freed = within != nullptr && memory == nullptr};
+}
+
+const PointerTable::Entries::Range* PointerTable::reuse(Entries::Address begin,
+                                                        Entries::Address end) {
+  while (Entries::Range* range = entries_.first_in(begin, end)) {
+    if (range->value.memory) return range;
+    const Entries::Range freed = *range;
+    entries_.erase(*range);
+    if (freed.begin < begin) entries_.insert(freed.begin, begin, freed.value);
+    if (end < freed.end) entries_.insert(end, freed.end, freed.value);
+  }
+  return nullptr;
+}
+
+void PointerTable::add(const Buffer& memory, Source source, const char* operation) {
+  if (memory.size() >= Entries::widest)
+    throw UsageError(text("{}: no machine has {} bytes", operation, memory.size()));
+  if (source == Source::pool) {
+    // A handle's address is unknown here, but must not count as freed either.
+    detail::allocation_listener = [](MemoryRange given) {
+      PointerTable& table = instance();
+      const std::scoped_lock lock(table.mutex_);
+      (void)table.reuse(address_of(given.address), address_of(given.address) + given.bytes + 1);
+    };
+  }
+  const std::uintptr_t begin = address_of(memory.data());
+  const std::uintptr_t end = begin + memory.size() + (source == Source::registered ? 0 : 1);
+  const std::scoped_lock lock(mutex_);
+  if (const Entries::Range* live = reuse(begin, end)) {
+    throw UsageError(
+        text("{}: the {} bytes at {:#x} overlap the {} bytes at {:#x}, which Tenure knows already; "
+             "free those through Tenure first",
+             operation, memory.size(), begin, live->value.memory.size(), live->begin));
+  }
+  entries_.insert(begin, end, {memory, source});
+  if (source == Source::registered) ++registered_;
+}
+
+void PointerTable::free(const void* pointer) {
+  Buffer freed;
+  std::unique_lock lock(mutex_);
+  Entries::Range* range = entries_.find(address_of(pointer));
+  if (range == nullptr) {
+    throw UsageError(
+        text("free {}: it has been freed already, or is neither from stream.malloc nor registered",
+             pointer));
+  }
+  if (!range->value.memory) throw UsageError(text("free {}: it has been freed already", pointer));
+  if (range->begin != address_of(pointer)) {
+    throw UsageError(text("free {}: it is {} bytes into the allocation at {:#x}; free the start",
+                          pointer, address_of(pointer) - range->begin, range->begin));
+  }
+  freed = std::exchange(range->value.memory, {});
+  const Source source = range->value.source;
+  if (source == Source::registered) --registered_;
+  if (source != Source::pool) entries_.erase(*range);
+  const bool is_kept = source == Source::pool && detail::checking && !is_exiting_;
+  const bool has_leftovers = !detail::checking && !quarantine_.empty();
+  lock.unlock();
+  if (is_kept) quarantine(std::move(freed));
+  if (has_leftovers) end_quarantine();
+}
+
+/// Delays the reuse of the addresses, so that a stale pointer is refused for longer.
+void PointerTable::quarantine(Buffer freed) {
+  // So that the leak report does not list freed memory.
+  static const struct AtExit {
+    ~AtExit() {
+      instance().is_exiting_ = true;
+      instance().end_quarantine();
+    }
+  } at_exit;
+  const std::size_t most_bytes =
+      Device::of(freed.place()).properties().memory_bytes / quarantine_share;
+  if (freed.size() > most_bytes) return;
+  const DeferralScope deferral;
+  const std::scoped_lock lock(mutex_);
+  quarantined_bytes_ += quarantine_.emplace_back(std::move(freed)).size();
+  for (; quarantine_.size() > most_quarantined || quarantined_bytes_ > most_bytes;
+       quarantine_.pop_front()) {
+    quarantined_bytes_ -= quarantine_.front().size();
+  }
+}
+
+bool PointerTable::end_quarantine() {
+  std::deque<Buffer> released;
+  const std::scoped_lock lock(mutex_);
+  released.swap(quarantine_);
+  quarantined_bytes_ = 0;
+  return !released.empty();
+}
+
+}  // namespace tenure::c

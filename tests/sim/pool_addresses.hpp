@@ -1,0 +1,50 @@
+/// The addresses of pools' memory. As on a GPU they have a range to themselves, so a freed one
+/// never becomes the host's.
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "modules/support/free_ranges.hpp"
+
+namespace sim {
+
+class PoolAddresses {
+ public:
+  PoolAddresses() {
+    constexpr std::size_t size = std::size_t{128} << 30U;
+    void* all = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (all != MAP_FAILED) unused_.add({reinterpret_cast<std::uintptr_t>(all), size});
+  }
+
+  /// Null if there is no room.
+  [[nodiscard]] void* take(std::size_t bytes) {
+    const auto range = unused_.take(room_for(bytes));
+    if (!range) return nullptr;
+    auto* data = reinterpret_cast<std::byte*>(range->address);  // NOLINT(performance-no-int-to-ptr)
+    ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+    ASAN_POISON_MEMORY_REGION(data + bytes, range->size - bytes);
+    return data;
+  }
+
+  void give_back(void* data, std::size_t bytes) {
+    constexpr std::uintptr_t page = 4096;
+    const auto address = reinterpret_cast<std::uintptr_t>(data);
+    ASAN_POISON_MEMORY_REGION(data, bytes);
+    if (bytes > 256 * page)
+      madvise(static_cast<std::byte*>(data) + -address % page, bytes - 2 * page, MADV_DONTNEED);
+    unused_.add({address, room_for(bytes)});
+  }
+
+ private:
+  /// With a gap, in which AddressSanitizer sees an overrun.
+  static std::size_t room_for(std::size_t bytes) { return (bytes + 511) / 256 * 256; }
+
+  tenure::support::FreeRanges unused_;
+};
+
+}  // namespace sim
