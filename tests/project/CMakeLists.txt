@@ -8,6 +8,9 @@ add_test(NAME project.layering COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOUR
                                        ${PROJECT_SOURCE_DIR} ${CMAKE_NM}
                                        $<TARGET_OBJECTS:tenure> COMMAND_EXPAND_LISTS)
 
+add_test(NAME project.quotes COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/check_quotes.py
+                                     ${PROJECT_SOURCE_DIR})
+
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/README.md)
 add_custom_command(OUTPUT manual.cpp DEPENDS extract_code.py ${pages}
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/extract_code.py manual.cpp ${pages})
