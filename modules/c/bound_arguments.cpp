@@ -61,65 +61,78 @@ std::size_t size_on_device(const backend::Kernel* kernel, std::size_t index, std
 BoundArguments::BoundArguments(const tenure_argument* arguments, std::size_t count,
                                const backend::Kernel* kernel)
     : kernel_(kernel) {
+  if (count > INT16_MAX)
+    throw UsageError(text("call Tenure from C: {} arguments are too many", count));
   PointerTable::Reader table;
-  boost::container::small_vector<std::size_t, 16> ends;
   for (std::size_t index = 0; index < count; ++index) {
     const tenure_argument& argument = given(arguments, "arguments")[index];
+    backend::Argument& added = bound_.emplace_back();
     if (argument.form == TENURE_FORM_OWNED && kernel == nullptr) {
       const auto& owned = get<OwnedValue>(argument.memory, "an argument's owner");
-      bound_.push_back(backend::handle_argument(owned, address_of_value(owned)->get()));
-    } else {
-      backend::Argument& added = bound_.emplace_back(bind(argument, table));
-      added.mode = mode_of(argument.mode);
-      added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
+      added = backend::handle_argument(owned, address_of_value(owned)->get());
+      continue;
     }
-    ends.push_back(retained_.size());
+    bind(argument, table);
+    added.mode = mode_of(argument.mode);
+    added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
   }
   // Only now, because the list may have moved as it grew.
-  for (std::size_t index = 0, begin = 0; begin < retained_.size(); begin = ends[index++])
-    bound_[index].retained = {retained_.data() + begin, ends[index] - begin};
+  for (const backend::Retained& each : retained_) {
+    std::span<const backend::Retained>& own = bound_[each.extent.argument].retained;
+    own = {own.empty() ? &each : own.data(), own.size() + 1};
+  }
 }
 
-backend::Argument BoundArguments::bind(const tenure_argument& argument,
-                                       PointerTable::Reader& table) {
+void BoundArguments::bind(const tenure_argument& argument, PointerTable::Reader& table) {
+  backend::Argument& bound = bound_.back();
   switch (argument.form & ~TENURE_FORM_AS_IS) {
     case TENURE_FORM_POINTER:
       return bind_pointer(argument.value, table);
-    case TENURE_FORM_VALUE: {
-      const void* value = given(argument.value, "an argument's value");
+    case TENURE_FORM_VALUE:
+      bound.value = given(argument.value, "an argument's value");
+      bound.size = argument.bytes;
+      bound.form = Parameter::Form::value;
+      if (bound.size < word) return;
       // Only a packed struct has a pointer and a size that is no multiple of a pointer's.
-      backend::Argument bound = bind_struct({value, nullptr, argument.bytes % word == 0 ? word : 1},
-                                            argument.bytes, table);
+      search({bound.value, nullptr, bound.size % word == 0 ? word : 1}, table);
       // The search may have missed a pointer, since the alignment was a guess.
-      if (argument.bytes > word) bound.has_unknown_pointers = true;
-      return bound;
-    }
+      if (bound.size > word) bound.has_unknown_pointers = true;
+      return;
     case TENURE_FORM_STRUCT: {
       const auto& value =
           *static_cast<const tenure_struct*>(given(argument.value, "an argument's value"));
-      given(value.data, "a struct's data");
       if (!std::has_single_bit(value.alignment))
         throw UsageError(text("call Tenure from C: {} is not an alignment", value.alignment));
-      return bind_struct(value, size_on_device(kernel_, bound_.size(), argument.bytes), table);
+      bound.value = given(value.data, "a struct's data");
+      bound.size = size_on_device(kernel_, bound_.size() - 1, argument.bytes);
+      bound.form = Parameter::Form::value;
+      return search(value, table);
     }
     case TENURE_FORM_MEMORY: {
       const auto [buffer, tensor] = region(argument.memory, "an argument's memory");
-      return buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
-                               : detail::Bound<Tensor>{*tensor}.argument();
+      bound = buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
+                                : detail::Bound<Tensor>{*tensor}.argument();
+      return;
     }
     case TENURE_FORM_STRIDED:
-      return described_.emplace_front(get<Tensor>(argument.memory, "an argument's memory"))
-          .bound.argument();
+      bound = described_.emplace_front(get<Tensor>(argument.memory, "an argument's memory"))
+                  .bound.argument();
+      return;
     case TENURE_FORM_ADDRESS_OF:
-      return detail::strided_argument(get<Tensor>(argument.memory, "an argument's memory"));
+      bound = detail::strided_argument(get<Tensor>(argument.memory, "an argument's memory"));
+      return;
     case TENURE_FORM_UNMANAGED:
-      return {.address = const_cast<void*>(argument.value)};
+      bound.address = const_cast<void*>(argument.value);
+      return;
     case TENURE_FORM_SIGNED:
-      return number(argument, DType::Code::signed_integer);
+      bound = number(argument, DType::Code::signed_integer);
+      return;
     case TENURE_FORM_UNSIGNED:
-      return number(argument, DType::Code::unsigned_integer);
+      bound = number(argument, DType::Code::unsigned_integer);
+      return;
     case TENURE_FORM_FLOATING:
-      return number(argument, DType::Code::floating);
+      bound = number(argument, DType::Code::floating);
+      return;
     case TENURE_FORM_OWNED:
       throw UsageError(
           "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
@@ -128,25 +141,26 @@ backend::Argument BoundArguments::bind(const tenure_argument& argument,
   }
 }
 
-backend::Argument BoundArguments::bind_pointer(const void* pointer, PointerTable::Reader& table) {
-  if (pointer == nullptr) return {};
+void BoundArguments::bind_pointer(const void* pointer, PointerTable::Reader& table) {
+  if (pointer == nullptr) return;
   const PointerTable::Found found = table.find(pointer);
   if (found.memory == nullptr) refuse_pointer("is", pointer, found.is_freed);
   if (found.neighbour != nullptr) retain(*found.neighbour, Mode::none);
   const Buffer& whole = *found.memory;
-  return {.address = const_cast<void*>(pointer),
-          .owner = held_.emplace_back(whole).owner(),
-          .memory = {.place = whole.place(), .read_only = whole.is_read_only()},
-          .span_bytes = whole.size(),
-          .offset = static_cast<std::size_t>(static_cast<const std::byte*>(pointer) -
-                                             static_cast<const std::byte*>(whole.data()))};
+  backend::Argument& bound = bound_.back();
+  bound.address = const_cast<void*>(pointer);
+  bound.memory = {.place = whole.place(), .read_only = whole.is_read_only()};
+  if (found.is_end) bound.has_unknown_pointers = true;
+  bound.span_bytes = whole.size();
+  bound.offset = static_cast<const std::byte*>(pointer) - static_cast<std::byte*>(whole.data());
+  bound.owner = held_.emplace_back(whole).owner();
 }
 
-backend::Argument BoundArguments::bind_struct(const tenure_struct& value, std::size_t bytes,
-                                              PointerTable::Reader& table) {
-  bool has_unknown_pointers = false;
+void BoundArguments::search(const tenure_struct& value, PointerTable::Reader& table) {
+  backend::Argument& bound = bound_.back();
+  bound.has_unknown_pointers = false;
   const std::size_t step = std::min(value.alignment, word);
-  for (std::size_t offset = 0; offset + word <= bytes; offset += step) {
+  for (std::size_t offset = 0; offset + word <= bound.size; offset += step) {
     const std::uintptr_t member =
         value.members != nullptr ? word_at<std::uintptr_t>(value.members, offset) : 0;
     const bool is_pointer = member == TENURE_MEMBER_READS || member == TENURE_MEMBER_WRITES;
@@ -157,20 +171,18 @@ backend::Argument BoundArguments::bind_struct(const tenure_struct& value, std::s
     // Other members may equal a freed address by chance.
     if (found.is_freed && is_pointer) refuse_pointer("holds", pointer, true);
     // The driver puts no memory below 4 GiB, so an integer there is a size.
-    has_unknown_pointers |= found.memory == nullptr && bits >> 32U != 0;
+    if (found.is_end || (found.memory == nullptr && bits >> 32U != 0))
+      bound.has_unknown_pointers = true;
     if (found.memory == nullptr) continue;
     const bool only_reads = member == TENURE_MEMBER_READS || found.memory->is_read_only();
     retain(*found.memory, only_reads ? Mode::reads : Mode::unknown);
     if (found.neighbour != nullptr) retain(*found.neighbour, Mode::none);
   }
-  return {.value = value.data,
-          .size = bytes,
-          .form = Parameter::Form::value,
-          .has_unknown_pointers = has_unknown_pointers};
 }
 
 void BoundArguments::retain(const Buffer& memory, Mode mode) {
   detail::Extent extent = detail::extent_of(memory, mode);
+  extent.argument = static_cast<std::int16_t>(bound_.size() - 1);
   extent.inferred = mode == Mode::reads;
   retained_.push_back(
       {.handle = memory, .place = memory.place(), .extent = extent, .must_be_reachable = false});
@@ -179,7 +191,7 @@ void BoundArguments::retain(const Buffer& memory, Mode mode) {
 void BoundArguments::refuse_pointer(const char* verb, const void* pointer, bool is_freed) const {
   throw UsageError(text("{}: argument {} {} {}{}",
                         kernel_ != nullptr ? "launch " + *kernel_->description().title : "invoke",
-                        bound_.size(), verb, explain_missing(pointer, is_freed),
+                        bound_.size() - 1, verb, explain_missing(pointer, is_freed),
                         kernel_ != nullptr || is_freed ? "" : ". Give a library's handle to own"));
 }
 

@@ -33,19 +33,17 @@ class BoundArguments {
     detail::Bound<detail::StridedOf> bound;
   };
 
-  [[nodiscard]] backend::Argument bind(const tenure_argument& argument,
-                                       PointerTable::Reader& table);
-  [[nodiscard]] backend::Argument bind_pointer(const void* pointer, PointerTable::Reader& table);
-  [[nodiscard]] backend::Argument bind_struct(const tenure_struct& value, std::size_t bytes,
-                                              PointerTable::Reader& table);
+  // These fill in the last of `bound_`.
+  void bind(const tenure_argument& argument, PointerTable::Reader& table);
+  void bind_pointer(const void* pointer, PointerTable::Reader& table);
+  void search(const tenure_struct& value, PointerTable::Reader& table);
   void retain(const Buffer& memory, detail::Mode mode);
-  /// For the argument that is being bound.
   [[noreturn]] void refuse_pointer(const char* verb, const void* pointer, bool is_freed) const;
 
   const backend::Kernel* kernel_;
   boost::container::small_vector<backend::Argument, 16> bound_;
   boost::container::small_vector<Handle, 16> held_;
-  /// Of all the arguments, in their order.
+  /// In the order of the arguments, which their extents name.
   boost::container::small_vector<backend::Retained, 8> retained_;
   std::forward_list<Described> described_;
 };

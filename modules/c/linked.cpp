@@ -116,13 +116,13 @@ class Linked {
 
   /// Null if the symbol is unknown. The caller drops the result.
   tenure_handle find(Key key) {
+    if (const std::scoped_lock lock(mutex_); const Symbol* found = find_in(of_program_, key))
+      return tenure_share(found->handle.get());
     const DeferralScope deferral;
     const std::scoped_lock lock(mutex_);
-    if (const auto found = of_program_.find(key); found != of_program_.end())
-      return tenure_share(found->second.handle.get());
     forget_if_unloaded();
-    const auto found = of_objects_.find(key);
-    return found != of_objects_.end() ? tenure_share(found->second.handle.get()) : nullptr;
+    const Symbol* found = find_in(of_objects_, key);
+    return found != nullptr ? tenure_share(found->handle.get()) : nullptr;
   }
 
   /// Takes a kernel's or a variable's handle over. `constants` are those that a kernel may read. If
@@ -133,18 +133,20 @@ class Linked {
     Symbols& home = object_with(key.first).is_program() ? of_program_ : of_objects_;
     const std::scoped_lock lock(mutex_);
     forget_if_unloaded();
-    const bool is_variable = get_if<Buffer>(handle) != nullptr;
-    for (const Symbols* symbols : {&of_program_, &of_objects_}) {
-      const auto connect_to = [&](const Symbols::value_type& other) {
-        if (other.first.second != key.second) return;
-        is_variable ? connect(other.second, added) : connect(added, other.second);
-      };
-      if (is_variable) std::ranges::for_each(*symbols, connect_to);
-      for (const Key& variable : variables_) {
-        if (const auto found = symbols->find(variable); found != symbols->end()) connect_to(*found);
+    if (get_if<Buffer>(handle) != nullptr) {
+      for (const Symbols* symbols : {&of_program_, &of_objects_}) {
+        for (const auto& [other_key, other] : *symbols) {
+          if (other_key.second == key.second) connect(other, added);
+        }
+      }
+      variables_.insert(key);
+    } else {
+      for (const Key& other_key : variables_) {
+        const Symbol* variable = find_in(of_program_, other_key);
+        if (variable == nullptr) variable = find_in(of_objects_, other_key);
+        if (variable != nullptr && other_key.second == key.second) connect(added, *variable);
       }
     }
-    if (is_variable) variables_.insert(key);
     return tenure_share(home.try_emplace(key, std::move(added)).first->second.handle.get());
   }
 
@@ -154,6 +156,11 @@ class Linked {
     std::vector<const void*> constants;
   };
   using Symbols = std::map<Key, Symbol>;
+
+  static const Symbol* find_in(const Symbols& symbols, Key key) {
+    const auto found = symbols.find(key);
+    return found != symbols.end() ? &found->second : nullptr;
+  }
 
   /// Makes a kernel's launches count as uses of a variable, if its code may read the variable as a
   /// constant or is unknown. The kernel already knows the `__device__` variables that it refers to.

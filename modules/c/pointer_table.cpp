@@ -44,19 +44,22 @@ PointerTable::Found PointerTable::Reader::find(const void* pointer) {
   return table_->find(address_of(pointer));
 }
 
+const Buffer* PointerTable::registered_before(Entries::Address address) {
+  const Entries::Range* range = registered_ != 0 ? entries_.find(address - 1) : nullptr;
+  const bool ends_there = range != nullptr && range->end == address &&
+                          range->value.source == Source::registered && range->value.memory;
+  return ends_there ? &range->value.memory : nullptr;
+}
+
 PointerTable::Found PointerTable::find(Entries::Address address) {
-  const Entries::Range* within = entries_.find(address);
-  const Buffer* memory =
-      within != nullptr && within->value.memory ? &within->value.memory : nullptr;
-  if (registered_ != 0 && (memory == nullptr || within->begin == address)) {
-    const Entries::Range* before = entries_.find(address - 1);
-    if (before != nullptr && before->end == address && before->value.source == Source::registered) {
-      const Buffer* ended = &before->value.memory;
-      return memory != nullptr ? Found{.memory = memory, .neighbour = ended}
-                               : Found{.memory = ended};
-    }
+  const Entries::Range* range = entries_.find(address);
+  if (range == nullptr) {
+    const Buffer* ended = registered_before(address);
+    return {.memory = ended, .is_end = ended != nullptr};
   }
-  return {.memory = memory, .is_freed = within != nullptr && memory == nullptr};
+  if (!range->value.memory) return {.is_freed = range->value.source == Source::pool};
+  return {.memory = &range->value.memory,
+          .neighbour = range->begin == address ? registered_before(address) : nullptr};
 }
 
 const PointerTable::Entries::Range* PointerTable::reuse(Entries::Address begin,
@@ -74,13 +77,15 @@ const PointerTable::Entries::Range* PointerTable::reuse(Entries::Address begin,
 void PointerTable::add(const Buffer& memory, Source source, const char* operation) {
   if (memory.size() >= Entries::widest)
     throw UsageError(text("{}: no machine has {} bytes", operation, memory.size()));
-  if (source == Source::pool) {
-    // A handle's address is unknown here, but must not count as freed either.
+  if (source == Source::pool && most_quarantined_bytes_ == 0) {
+    // When a buffer gets these addresses, they stop counting as freed.
     detail::allocation_listener = [](MemoryRange given) {
       PointerTable& table = instance();
       const std::scoped_lock lock(table.mutex_);
       (void)table.reuse(address_of(given.address), address_of(given.address) + given.bytes + 1);
     };
+    most_quarantined_bytes_ =
+        Device::of(memory.place()).properties().memory_bytes / quarantine_share;
   }
   const std::uintptr_t begin = address_of(memory.data());
   const std::uintptr_t end = begin + memory.size() + (source == Source::registered ? 0 : 1);
@@ -111,13 +116,26 @@ void PointerTable::free(const void* pointer) {
   }
   freed = std::exchange(range->value.memory, {});
   const Source source = range->value.source;
-  if (source == Source::registered) --registered_;
-  if (source != Source::pool) entries_.erase(*range);
+  if (source == Source::registered) erase_registered(*range);
+  if (source == Source::padded) entries_.erase(*range);
   const bool is_kept = source == Source::pool && detail::checking && !is_exiting_;
   const bool has_leftovers = !detail::checking && !quarantine_.empty();
   lock.unlock();
   if (is_kept) quarantine(std::move(freed));
   if (has_leftovers) end_quarantine();
+}
+
+/// While other registered memory ends where this began, one byte stays in the table. A stale
+/// pointer would otherwise pass for the end of that memory.
+void PointerTable::erase_registered(Entries::Range& range) {
+  const auto [begin, end] = std::pair(range.begin, range.end);
+  entries_.erase(range);
+  --registered_;
+  Entries::Range* next = entries_.find(end);
+  if (next != nullptr && next->value.source == Source::registered && !next->value.memory)
+    entries_.erase(*next);
+  if (registered_before(begin) != nullptr)
+    entries_.insert(begin, begin + 1, {{}, Source::registered});
 }
 
 /// Delays the reuse of the addresses, so that a stale pointer is refused for longer.
@@ -129,8 +147,7 @@ void PointerTable::quarantine(Buffer freed) {
       instance().end_quarantine();
     }
   } at_exit;
-  const std::size_t most_bytes =
-      Device::of(freed.place()).properties().memory_bytes / quarantine_share;
+  const std::size_t most_bytes = most_quarantined_bytes_;
   if (freed.size() > most_bytes) return;
   const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);

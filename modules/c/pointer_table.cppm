@@ -24,9 +24,8 @@ class PointerTable {
     registered,
     /// From `malloc`, with one byte of padding for the address past the end.
     padded,
-    /// Likewise, and from a pool of Tenure's. Nobody else gets that pool's addresses, so a freed
-    /// one
-    /// is known for what it is until Tenure gives it out again.
+    /// Padded too, and from a pool of Tenure's. Nobody else gets that pool's addresses, so a freed
+    /// address is known to be freed until Tenure gives it out again.
     pool,
   };
 
@@ -35,6 +34,8 @@ class PointerTable {
     const Buffer* memory = nullptr;
     /// Registered memory that ends where `memory` begins, to which the pointer may belong instead.
     const Buffer* neighbour = nullptr;
+    /// The pointer is just past registered `memory`, where memory that is unknown may begin.
+    bool is_end = false;
     bool is_freed = false;
   };
 
@@ -71,6 +72,9 @@ class PointerTable {
   /// Forgets that these addresses were freed. Returns the first live allocation among them, or
   /// null.
   const Entries::Range* reuse(Entries::Address begin, Entries::Address end);
+  /// Null unless live registered memory ends at `address`.
+  [[nodiscard]] const Buffer* registered_before(Entries::Address address);
+  void erase_registered(Entries::Range& range);
   void quarantine(Buffer freed);
 
   detail::Mutex<detail::Lock::leaf> mutex_;
@@ -79,6 +83,8 @@ class PointerTable {
   /// Under the race check, the latest allocations that have been freed.
   std::deque<Buffer> quarantine_;
   std::size_t quarantined_bytes_ = 0;
+  /// Zero until the first allocation from a pool.
+  std::atomic<std::size_t> most_quarantined_bytes_{0};
   std::atomic<bool> is_exiting_{false};
 };
 

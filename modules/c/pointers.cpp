@@ -37,13 +37,14 @@ Place place_at(backend::Device& device, const void* pointer) {
 struct Lookup {
   /// Empty if the pointer is unknown or freed.
   Buffer whole;
+  bool is_end = false;
   bool is_freed = false;
 };
 
 Lookup look_up(const void* pointer) {
   PointerTable::Reader table;
   const PointerTable::Found found = table.find(pointer);
-  return {found.memory != nullptr ? *found.memory : Buffer(), found.is_freed};
+  return {found.memory != nullptr ? *found.memory : Buffer(), found.is_end, found.is_freed};
 }
 
 /// One side of a copy, or the destination of a fill.
@@ -64,7 +65,7 @@ class Side {
     if (pointer_ == nullptr) throw UsageError(text("{} is null", role));
     const bool is_managed = argument.form == TENURE_FORM_POINTER;
     const Lookup found = is_managed ? look_up(pointer_) : Lookup();
-    if (found.whole) {
+    if (found.whole && !found.is_end) {
       buffer_ = part_of(found.whole, pointer_, bytes, role);
       return;
     }

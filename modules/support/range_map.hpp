@@ -8,8 +8,12 @@
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <utility>
+#include <vector>
+
+#include "modules/support/room.hpp"
 
 namespace tenure::support {
 
@@ -24,6 +28,10 @@ class RangeMap {
  public:
   using Address = std::uintptr_t;
   struct Range {
+    [[nodiscard]] bool has(Address address) const noexcept {
+      return begin <= address && address < end;
+    }
+
     Address begin;
     Address end;
     Value value;
@@ -33,26 +41,28 @@ class RangeMap {
 
   /// Null if no range has the address.
   [[nodiscard]] Range* find(Address address) noexcept {
-    for (unsigned rest = used_levels_; rest != 0; rest &= rest - 1) {
-      const auto cell = cells_.find(key_of(address, std::countr_zero(rest)));
-      if (cell == cells_.end()) continue;
-      for (Range* range : cell->second) {
-        if (range->begin <= address && address < range->end) return range;
-      }
-    }
-    return nullptr;
+    constexpr Address golden_ratio = 0x9e3779b97f4a7c15;
+    Range*& recent = recent_[(address >> 8U) * golden_ratio >> (64 - recent_bits)];
+    if (recent == nullptr || !recent->has(address)) recent = search(address);
+    return recent;
   }
 
   /// The first range that overlaps the given one, or null. This takes logarithmic time.
   [[nodiscard]] Range* first_in(Address begin, Address end) noexcept {
     const auto next = by_end_.upper_bound(begin);
-    return next != by_end_.end() && next->second.begin < end ? &next->second : nullptr;
+    return next != by_end_.end() && next->second->begin < end ? next->second : nullptr;
   }
 
   /// If this throws, nothing has changed.
   void insert(Address begin, Address end, Value value) {
     assert(begin < end && end - begin <= widest && first_in(begin, end) == nullptr);
-    Range& range = by_end_.emplace(end, Range{begin, end, std::move(value)}).first->second;
+    if (unused_.empty()) {
+      make_room(unused_, all_.size() + 1);
+      unused_.push_back(&all_.emplace_back());
+    }
+    Range& range = *by_end_.emplace(end, unused_.back()).first->second;
+    unused_.pop_back();
+    range = {begin, end, std::move(value)};
     const unsigned level = level_of(range);
     ++counts_[level];
     used_levels_ |= 1U << level;
@@ -74,7 +84,9 @@ class RangeMap {
     });
     if (const unsigned level = level_of(range); --counts_[level] == 0)
       used_levels_ &= ~(1U << level);
-    by_end_.erase(by_end_.find(range.end));
+    by_end_.erase(range.end);
+    range = {};
+    unused_.push_back(&range);
   }
 
  private:
@@ -82,6 +94,18 @@ class RangeMap {
 
   static constexpr unsigned lowest_bits = 12;
   static constexpr unsigned level_bits = 4;
+  static constexpr unsigned recent_bits = 12;
+
+  [[nodiscard]] Range* search(Address address) const noexcept {
+    for (unsigned rest = used_levels_; rest != 0; rest &= rest - 1) {
+      const auto cell = cells_.find(key_of(address, std::countr_zero(rest)));
+      if (cell == cells_.end()) continue;
+      for (Range* range : cell->second) {
+        if (range->has(address)) return range;
+      }
+    }
+    return nullptr;
+  }
 
   static unsigned level_of(const Range& range) noexcept {
     const auto bits =
@@ -101,7 +125,13 @@ class RangeMap {
     if (last != first) visit(last);
   }
 
-  std::map<Address, Range> by_end_;
+  /// An erased range stays here, empty, since `recent_` may still point at it.
+  std::deque<Range> all_;
+  /// Has room for all the ranges, so that `erase` cannot fail.
+  std::vector<Range*> unused_;
+  /// A cache of `search`, by a hash of the address.
+  std::array<Range*, 1U << recent_bits> recent_{};
+  std::map<Address, Range*> by_end_;
   boost::unordered_flat_map<Address, Cell> cells_;
   /// How many ranges each level has, and a bit for each level that has any.
   std::array<std::size_t, 1U << level_bits> counts_{};

@@ -25,4 +25,4 @@ add_test(NAME cu.refuses.TEMPLATE
                  -I${PROJECT_SOURCE_DIR}/modules/tensor/include -o template.ii
                  ${PROJECT_SOURCE_DIR}/tests/modules/c/wrong.cu)
 set_tests_properties(cu.refuses.TEMPLATE PROPERTIES
-                     PASS_REGULAR_EXPRESSION "tenure: write a template's arguments")
+                     PASS_REGULAR_EXPRESSION "tenure: .*Write a template's arguments")

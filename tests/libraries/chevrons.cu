@@ -1,3 +1,5 @@
+#include <cuda_fp16.h>
+
 #include <cmath>
 #include <stdexcept>
 
@@ -14,7 +16,11 @@ enum { block_size = 32 };
 
 struct Pair {
   int* to;
-  int value;
+  union {
+    int value;
+    float unused;
+  };
+  __half2 halves{};
 };
 
 class Counter {
@@ -63,7 +69,7 @@ Ints launch_all_kinds(const cu::Stream& stream, bool by_tenure) {
   LAUNCH(set_volatile, 1, 1, 0, out + 4, ceil(n / 8.0));
   LAUNCH(set_restricted, 1, 1, 0, restricted, n & 4);
   LAUNCH(set_volatile, 1, 1, 0, out + 6, bits.value);
-  LAUNCH(set_pair, 1, 1, 0, {out + 7, 7});
+  LAUNCH(set_pair, 1, 1, 0, Pair{out + 7, {7}});
   LAUNCH(add_to_counter, 1, 1, 0, out + 8, block_size);
   LAUNCH(apply<decltype(on_device)>, 1, 1, 0, on_device);
   LAUNCH(apply<decltype(on_both)>, 1, 1, 0, on_both);

@@ -1,10 +1,11 @@
-/// The addresses of pools' memory. As on a GPU they have a range to themselves, so a freed one
+/// The addresses of pools' memory. As on a GPU they have ranges to themselves, so a freed one
 /// never becomes the host's.
 #pragma once
 
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,16 +15,16 @@ namespace sim {
 
 class PoolAddresses {
  public:
-  PoolAddresses() {
-    constexpr std::size_t size = std::size_t{128} << 30U;
-    void* all = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (all != MAP_FAILED) unused_.add({reinterpret_cast<std::uintptr_t>(all), size});
-  }
-
   /// Null if there is no room.
   [[nodiscard]] void* take(std::size_t bytes) {
-    const auto range = unused_.take(room_for(bytes));
+    auto range = unused_.take(room_for(bytes));
+    if (!range) {
+      const std::size_t size = std::max(room_for(bytes), std::size_t{1} << 30U);
+      void* more = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (more != MAP_FAILED) unused_.add({reinterpret_cast<std::uintptr_t>(more), size});
+      range = unused_.take(room_for(bytes));
+    }
     if (!range) return nullptr;
     auto* data = reinterpret_cast<std::byte*>(range->address);  // NOLINT(performance-no-int-to-ptr)
     ASAN_UNPOISON_MEMORY_REGION(data, bytes);

@@ -1,7 +1,7 @@
 tenure_test(c CUDA SOURCES *_test.cpp)
 
 # Each wrong launch must fail to compile, with its own message.
-set(wrong "COUNT|another number of arguments" "POINTER|converts to its type" "NUMBER|but no number"
+set(wrong "COUNT|all of its arguments" "BRACES|before its braces" "POINTER|converts to its type" "NUMBER|but no number"
           "MEMORY|no pointer" "STRUCT|does not convert" "HANDLE|holds a Tensor" "COPY|different types"
           "CAPTURE|captures nothing" "RESULT|no result")
 foreach(case IN LISTS wrong)

@@ -21,7 +21,7 @@ TEST_F(Pointers, EveryCommandKeepsFreedMemoryUntilItsWorkHasEnded) {
       [&](int* to, int* from) { side.launch(add, {1, 1}, to, from + 1, 1); },
       [&](int* to, int* from) { side.launch(add, {1, 1}, to, cu::reads(from + 1), 1); },
       [&](int* to, int* from) { side.launch(add, {1, 1}, to, cu::as_is(from + 1), 1); },
-      [&](int* to, int* from) { side.launch(scale, {1, 1}, {from + 1, to, 1}); },
+      [&](int* to, int* from) { side.launch(scale, {1, 1}, Job{from + 1, to, 1}); },
       [&](int* to, int* from) { side.launch(scale, {1, 1}, cu::as_is(Job{from + 1, to, 1})); },
       [&](int* to, int* from) { side.invoke(copy_word, to, from + 1); },
       [&](int* to, int* from) { side.invoke(copy_job, Job{from + 1, to, 1}); },
@@ -154,8 +154,9 @@ TEST_F(Pointers, TheAddressPastTheEndBelongsToItsAllocation) {
   // Where two allocations touch, the address may be of either.
   cu::Executable replay =
       cu::capture(queue, [&] { queue.launch(assign, {}, halves + 1, 0, 0); }).instantiate();
-  cu::free(halves);
   cu::free(halves + 1);
+  EXPECT_TRUE(refuses<cu::Error>([&] { side.launch(assign, {}, halves + 1, 0, 0); }, {"freed"}));
+  cu::free(halves);
   gate.open();
   cu::synchronize();
   EXPECT_TRUE(ended.released());
@@ -194,6 +195,15 @@ TEST_F(Pointers, RegisteredMemoryIsReleasedOnceAfterItsLastUse) {
   gate.open();
   EXPECT_EQ(download(sum, 1), Ints{7});
   EXPECT_TRUE(probe.released());
+}
+
+TEST_F(Pointers, HostDataMayBeginWhereRegisteredMemoryEnds) {
+  int* const x = upload({0});
+  Ints host{1, 2};
+  cu::register_memory(cu::Device::host(), host.data(), 1);
+  queue.copy(x, &host[1], 1);
+  cu::free(host.data());
+  EXPECT_EQ(download(x, 1), Ints{2});
 }
 
 TEST_F(Pointers, ACopyWithRegisteredPinnedMemoryDoesNotWait) {
@@ -296,7 +306,8 @@ TEST_F(CheckedPointers, TheCheckSeesThemAlsoInStructs) {
 
 TEST_F(CheckedPointers, TheCheckDelaysReuseSoThatAStalePointerIsRefused) {
   int* const stale = queue.malloc<int>(n);
-  cu::free(stale);
+  queue.call([stale] { cu::free(stale); });
+  queue.synchronize();
   for (int i = 0; i < 100; ++i) {
     int* const next = queue.malloc<int>(n);
     ASSERT_NE(next, stale);

@@ -30,7 +30,16 @@ class Structs : public WithPointers<CheckedTest> {
 
 struct Empty {};
 
+/// As CUDA's `__half2`.
+struct Copied {
+  Copied() = default;
+  Copied(const Copied& other) : bits(other.bits + 0) {}
+  Copied& operator=(const Copied&) = default;
+  unsigned bits = 0;
+};
+
 struct Nested : Empty {
+  Copied copied;
   char name[5];
   bool flag;
   unsigned bits : 3;
@@ -40,7 +49,15 @@ struct Nested : Empty {
   int (*function)();
 };
 
-#pragma pack(push, 1)
+#pragma pack(push, 2)
+class PackedClass {
+ public:
+  explicit PackedClass(int* pointer) : pointer_(pointer) {}
+
+ private:
+  [[maybe_unused]] int* pointer_;
+};
+
 struct Packed {
   short tag;
   const int* pointer;
@@ -98,6 +115,7 @@ TEST_F(Structs, APointerWhoseTypeCannotBeSeenIsFoundAndCountsAsAWrite) {
   std::memcpy(hidden[2].bytes, static_cast<const void*>(&p), sizeof hidden[2].bytes);
   for (const Hidden& each : hidden) EXPECT_EQ(use_of(p, each), Use::writes);
   EXPECT_EQ(use_of(p, hidden[0].address), Use::writes);
+  EXPECT_EQ(use_of(p, std::array{PackedClass(p)}), Use::writes);
   EXPECT_EQ(use_of(p, Long{{}, p}), Use::writes);
   EXPECT_EQ(use_of(p, Span(p)), Use::writes);
   EXPECT_EQ(use_of(p, [p] { return p; }), Use::writes);
@@ -137,17 +155,23 @@ TEST_F(Structs, AHandleInAClassIsRefusedButAPlainDestructorIsNot) {
 }
 
 TEST_F(Structs, AParallelBatchRunsAStructWithAnUnknownPointerAlone) {
-  const Buffer unknown = ints({0});
+  cu::check_races(false);
   int* const one = upload({1});
   int* const result = upload({0});
-  for (int turn = 1; turn < 20; ++turn) {
+  const cu::Buffer all(to_c(ints({0, 0, 0})));
+  // The first unknown address could also be the end of this memory.
+  int* const known = cu::register_memory<int>(all.subbuffer(0, sizeof(int)));
+  for (int turn = 1; turn < 40; ++turn) {
+    const cu::Buffer unknown = all.subbuffer((1 + turn % 2) * sizeof(int), sizeof(int));
     const auto step = [&] {
-      queue.launch(scale, {1, 1}, Job{one, unknown.native<int*>(), turn});
+      queue.launch(assign, {1, 1}, unknown, turn, 1);
       queue.launch(scale, {1, 1}, Job{unknown.native<int*>(), result, 1});
+      queue.launch(assign, {1, 1}, one, 1, 1);
     };
     cu::batch(queue, step, {.parallel = true});
-    ASSERT_EQ(download(result, 1), Ints{turn});
+    EXPECT_EQ(download(result, 1), Ints{turn});
   }
+  cu::free(known);
 }
 
 TEST_F(Structs, SizesAndNumbersConvertAsBetweenChevrons) {

@@ -22,6 +22,8 @@ void launch(const tenure::cu::Stream& stream, const tenure::cu::Kernel<void(floa
   stream.launch(kernel, {}, x, x);
 #elif defined(STRUCT)
   stream.launch(kernel, {}, x, tenure::cu::Dim3());
+#elif defined(BRACES)
+  stream.launch(kernel, {}, x, {1, 2});
 #elif defined(HANDLE)
   stream.launch(tenure::cu::Kernel<void(Job)>(), {}, Job{});
 #elif defined(COPY)

@@ -91,7 +91,7 @@ void require_fit(Given given) {
 }
 
 /// One argument, converted for its parameter. A launch takes these as its own parameters, so that
-/// `NULL`, `0` and braces mean what they do in a call. It refers to what it was made from.
+/// `NULL` and `0` mean what they do in a call. It refers to what it was made from.
 template <class Parameter>
 class Bound {
   static constexpr bool takes_memory = is_data_pointer<Parameter> || is_strided<Parameter>;
@@ -111,15 +111,13 @@ class Bound {
   }
   Bound(std::nullptr_t null) { take(null); }
   Bound() { take(Parameter{}); }
-  template <class First, class Second, class... Rest>
-  Bound(const First& first, const Second& second, const Rest&... rest) {
-    take(Parameter{first, second, rest...});
-  }
-  /// For an integer other than a literal zero.
+  /// For an integer other than a literal zero, and for a list between braces.
   Bound(...) {  // NOLINT(*-avoid-variadic-functions)
     static_assert(
         !std::is_pointer_v<Parameter>,
         "tenure: a pointer parameter takes a pointer, a Buffer or a Tensor, but no number");
+    static_assert(std::is_pointer_v<Parameter>,
+                  "tenure: write a struct argument's type before its braces, as in Job{x, n}");
   }
   Bound(const Bound&) = delete;
   Bound& operator=(const Bound&) = delete;

@@ -36,9 +36,9 @@ class Passed {
   static Plain read(const void* value) { return *static_cast<const Plain*>(value); }
 
  private:
-  /// On its way here, `NULL` has become an integer.
+  /// On its way here, `NULL` or `0` has become an integer like any other.
   static decltype(auto) null_or(const Value& value) {
-    if constexpr (std::is_pointer_v<Plain> && std::is_same_v<Value, long>) {
+    if constexpr (std::is_pointer_v<Plain> && std::is_integral_v<Value>) {
       if (value != 0) throw Error(TENURE_USAGE_ERROR, "invoke: a number is given for a pointer");
       return nullptr;
     } else {

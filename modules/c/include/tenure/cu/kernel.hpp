@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <tenure/cu/arguments.hpp>
 #include <type_traits>
@@ -22,21 +23,6 @@ constexpr std::int64_t size_from(T number) noexcept {
   }
   return static_cast<std::int64_t>(number);
 }
-
-/// A `size_t` that takes any number between braces, where an `int` would be an error.
-class ByteCount {
- public:
-  template <class T, class = std::enable_if_t<is_size<T>>>
-  constexpr ByteCount(T bytes) noexcept : bytes_(static_cast<std::size_t>(size_from(bytes))) {}
-
-  constexpr operator std::size_t() const noexcept { return bytes_; }
-  constexpr ByteCount& operator+=(ByteCount more) noexcept { return *this = bytes_ + more; }
-  constexpr ByteCount& operator-=(ByteCount less) noexcept { return *this = bytes_ - less; }
-  constexpr ByteCount& operator*=(ByteCount times) noexcept { return *this = bytes_ * times; }
-
- private:
-  std::size_t bytes_;
-};
 
 }  // namespace detail
 
@@ -60,7 +46,7 @@ struct Dim3 {
 struct LaunchOptions {
   Dim3 grid{};
   Dim3 block{};
-  detail::ByteCount shared_bytes = 0;
+  std::size_t shared_bytes = 0;
   /// In blocks. Zero for none.
   Dim3 cluster{0, 0, 0};
   bool cooperative = false;
@@ -128,6 +114,26 @@ std::string signature_of(void (* /*kernel*/)(Parameters...)) {
   std::string signature;
   ((signature += (signature.empty() ? "" : ", ") + spell<Parameters>()), ...);
   return signature;
+}
+
+/// One item of `{blocks, 256, bytes}`.
+struct ListedSize : Dim3 {
+  using Dim3::Dim3;
+  constexpr ListedSize() noexcept : is_given(false) {}
+  constexpr ListedSize(const Dim3& size) noexcept : Dim3(size) {}
+
+  bool is_given = true;
+};
+
+/// As the braces of a `LaunchOptions`, the list could not have its shared bytes in an `int`.
+inline LaunchOptions options_from(std::initializer_list<ListedSize> list) {
+  const auto item = [list](std::size_t index, Dim3 otherwise) -> Dim3 {
+    return index < list.size() && list.begin()[index].is_given
+               ? static_cast<const Dim3&>(list.begin()[index])
+               : otherwise;
+  };
+  return {item(0, {}),        item(1, {}),       static_cast<std::size_t>(item(2, 0).x),
+          item(3, {0, 0, 0}), item(4, 0).x != 0, item(5, 0).x != 0};
 }
 
 template <class... Bounds>

@@ -30,19 +30,24 @@ template <class T>
 inline constexpr bool is_nested =
     std::is_aggregate_v<T> && !std::is_union_v<T> && !std::is_empty_v<T>;
 
+/// Whether making a member of this type out of zeros can run no code that follows a pointer.
+template <class T>
+inline constexpr bool is_harmless = std::is_trivially_copyable_v<T> || sizeof(T) < sizeof(void*);
+
 /// Converts to the value that `tenure_struct::members` wants for a member of type `T`.
 struct AnyMember {
-  template <class T, class = std::enable_if_t<!is_nested<T>>>
+  template <class T, class = std::enable_if_t<!is_nested<T> && is_harmless<T>>>
   operator T() && {
     if constexpr (std::is_pointer_v<T> && !std::is_function_v<std::remove_pointer_t<T>>) {
       constexpr bool is_const = std::is_const_v<std::remove_pointer_t<T>>;
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       return reinterpret_cast<T>(is_const ? TENURE_MEMBER_READS : TENURE_MEMBER_WRITES);
+    } else if constexpr (std::is_union_v<T> && std::is_aggregate_v<T>) {
+      return T();  // GCC cannot copy an anonymous union.
     } else {
-      // Bytes, 64-bit integers, unions and classes with constructors may hold an address.
-      constexpr bool is_plain =
-          std::is_floating_point_v<T> ||
-          (alignof(T) < alignof(void*) && (alignof(T) > 1 || std::is_same_v<T, bool>));
+      // Bytes, 64-bit integers and classes with constructors may hold an address.
+      constexpr bool is_plain = std::is_floating_point_v<T> || std::is_same_v<T, bool> ||
+                                (sizeof(T) > 1 && sizeof(T) < sizeof(void*));
       alignas(T) unsigned char bytes[sizeof(T)]{};
       // An enum may have no value but zero.
       if (is_plain && !std::is_enum_v<T>) std::memset(bytes, 1, sizeof bytes);
@@ -51,9 +56,11 @@ struct AnyMember {
   }
 };
 
-/// Only for counting: the list ends before the first handle.
-struct AnyMemberButHandle {
-  template <class T, std::enable_if_t<!is_nested<T> && !std::is_base_of_v<Handle, T>, int> = 0>
+/// Only for counting. Without `TakesHandles`, the list ends before the first handle.
+template <bool TakesHandles>
+struct CountedMember {
+  template <class T, class = std::enable_if_t<!is_nested<T> &&
+                                              (TakesHandles || !std::is_base_of_v<Handle, T>)>>
   operator T() &&;
 };
 
@@ -84,7 +91,7 @@ constexpr std::size_t count_members() {
 template <class T>
 constexpr bool has_handle() {
   if constexpr (is_nested<T> && !std::is_trivially_destructible_v<T>)
-    return count_members<T, AnyMember>() != count_members<T, AnyMemberButHandle>();
+    return count_members<T, CountedMember<true>>() != count_members<T, CountedMember<false>>();
   return std::is_base_of_v<Handle, T>;
 }
 
@@ -105,7 +112,8 @@ class Members {
  public:
   Members() {
     // A reference among the members would be bound to a temporary.
-    if constexpr (is_nested<T> && std::is_trivially_copyable_v<T> && std::is_copy_assignable_v<T>)
+    if constexpr (is_nested<T> && std::is_trivially_destructible_v<T> &&
+                  std::is_copy_assignable_v<T>)
       describe(std::make_index_sequence<count_members<T, AnyMember>()>());
   }
 

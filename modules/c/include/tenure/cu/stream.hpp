@@ -179,6 +179,12 @@ class Stream : public Handle {
               detail::ArgumentFor<Parameters>... arguments) const {
     detail::launch(get(), kernel.get(), options, arguments...);
   }
+  template <class... Parameters>
+  void launch(const Kernel<void(Parameters...)>& kernel,
+              std::initializer_list<detail::ListedSize> sizes,
+              detail::ArgumentFor<Parameters>... arguments) const {
+    detail::launch(get(), kernel.get(), detail::options_from(sizes), arguments...);
+  }
 #ifdef __CUDACC__
   /// For a `__global__` function. Write a template's arguments out: `scale<float>`.
   template <class... Parameters>
@@ -188,6 +194,12 @@ class Stream : public Handle {
     detail::launch(get(), detail::linked_kernel(kernel, get(), place_).get(), options,
                    arguments...);
   }
+  template <class... Parameters>
+  [[gnu::visibility("hidden")]] void launch(void (*kernel)(Parameters...),
+                                            std::initializer_list<detail::ListedSize> sizes,
+                                            detail::ArgumentFor<Parameters>... arguments) const {
+    launch(kernel, detail::options_from(sizes), arguments...);
+  }
 
   /// A `__constant__` or `__device__` variable on this stream's device, for copies and launches.
   template <class T>
@@ -195,23 +207,17 @@ class Stream : public Handle {
     return detail::linked_variable(detail::plain(std::addressof(variable)), get(), place_);
   }
 #endif
-  // These two say what is wrong with a launch that the others do not take. A result of `auto` makes
-  // the compiler give the message even where it has another error of its own.
-  // NOLINTBEGIN(*-avoid-variadic-functions)
-  template <class Function>
-  auto launch(const Function& /*kernel*/, const LaunchOptions& /*options*/, ...) const {
-    static_assert(detail::never<Function>,
-                  "tenure: this is no kernel, or it takes another number of arguments; write "
-                  "default arguments too");
-  }
+  /// Says what is wrong with a launch that the others do not take. With a result of `auto`, the
+  /// compiler gives the message even where it has an error of its own.
   template <class Unused = void>
-  auto launch(detail::AnyName /*kernel*/, const LaunchOptions& /*options*/, ...) const {
+  auto launch(detail::AnyName /*kernel*/, const LaunchOptions& /*options*/,
+              ...) const {  // NOLINT(*-avoid-variadic-functions)
     static_assert(
         detail::never<Unused>,
-        "tenure: write a template's arguments, as in launch(kernel<float>, ...), and cast "
-        "an overloaded kernel to one type, as in static_cast<void (*)(int*)>(kernel)");
+        "tenure: launch needs one kernel and all of its arguments, default ones too. Write "
+        "a template's arguments, as in kernel<float>, and cast an overloaded kernel, as in "
+        "static_cast<void (*)(int*)>(kernel)");
   }
-  // NOLINTEND(*-avoid-variadic-functions)
   void launch(const Executable& executable) const {
     check(tenure_launch_executable(get(), executable.get()));
   }
