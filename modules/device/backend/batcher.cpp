@@ -51,9 +51,6 @@ std::uintptr_t name_of(const Command& command) noexcept {
   return command.as<Fill>() != nullptr ? 2 : 0;
 }
 
-/// The name of a command that queues nothing.
-constexpr std::uintptr_t only_retains = 3;
-
 void add_to(BatchStatistics& sum, const BatchStatistics& more) noexcept {
   sum.replayed += more.replayed;
   sum.patched += more.patched;
@@ -146,17 +143,17 @@ CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
 
 std::uintptr_t Batcher::name_in_run(const Command& command) const noexcept {
   // What only retains needs no place on the queue, so it joins the run from any thread.
-  if (command.as<Nothing>() != nullptr) return only_retains;
+  if (command.as<Nothing>() != nullptr) return 1;
   return thread_ == std::this_thread::get_id() ? name_of(command) : 0;
 }
 
 bool Batcher::ends_run(std::uintptr_t name) noexcept {
-  return plan_ && name != only_retains && plan_->cutter.cuts_before(name);
+  return plan_ && plan_->cutter.cuts_before(name);
 }
 
 bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   assert(holds(detail::Lock::timeline));
-  if (name == only_retains) return true;
+  if (command.as<Nothing>() != nullptr) return true;
   // Asked under the lock, since another thread may close the batch or expose the stream.
   if (name != 0 && keeps_commands() && record(command, name)) {
     work.add_to(*this);

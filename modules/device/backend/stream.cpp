@@ -62,7 +62,7 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   // Locks the timeline, and makes the stream wait for the producers of what the command uses.
   Work work(*this, command.accesses, name != 0 ? detail::Flush::later : detail::Flush::first);
   if (work.capturing()) return add_to_capture(command, order);
-  if (name != 0 && batcher_.ends_run(name)) {
+  if (name != 0 && command.as<Nothing>() == nullptr && batcher_.ends_run(name)) {
     work.flush();  // The next try can then record the fences and frees that waited for the run.
     return false;
   }
