@@ -1,5 +1,7 @@
 /// Kinds, owners, handles and groups.
 module;
+#include <pthread.h>
+
 #include <atomic>
 #include <cassert>
 #include <cstddef>
@@ -32,6 +34,10 @@ Kinds& kinds() {
   static auto* const instance = new Kinds;
   return *instance;
 }
+
+/// A child of `fork` keeps its parent's kinds, so no other thread may hold their lock at the fork.
+[[maybe_unused]] const int fork_handler = pthread_atfork(
+    [] { kinds().mutex.lock(); }, [] { kinds().mutex.unlock(); }, [] { kinds().mutex.unlock(); });
 
 detail::KindRecord* intern(std::string_view name, KindOptions options) {
   if (name.empty()) throw UsageError("register a kind: its name is empty");

@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <stdexcept>
 
 #include "tests/support/heap.hpp"
@@ -187,6 +190,22 @@ TEST_F(Owners, ANativeHandleIsFoundThroughEdges) {
   const Handle dependent = own(0, {.keeps_alive = make_owner<WithGetter>(&target)});
   EXPECT_EQ(dependent.native<int*>("with getter"), &target);
   EXPECT_TRUE(refuses([] { return own(0).native("with getter"); }, {"depends on no owner"}));
+}
+
+TEST(Kinds, CanBeRegisteredInAChildThatWasForkedBesideABusyThread) {
+  const std::jthread busy([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) Kind("busy").unregister();
+  });
+  for (int turn = 0; turn < 50; ++turn) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(5);
+      _exit(Kind("busy").name() == "busy" ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    ASSERT_EQ(status, 0);
+  }
 }
 
 }  // namespace
