@@ -8,6 +8,7 @@ module;
 #include <cstdint>
 #include <cstring>
 #include <forward_list>
+#include <new>
 #include <span>
 #include <string>
 #include <utility>
@@ -110,8 +111,9 @@ void BoundArguments::bind(const tenure_argument& argument, PointerTable::Reader&
     }
     case TENURE_FORM_MEMORY: {
       const auto [buffer, tensor] = region(argument.memory, "an argument's memory");
-      bound = buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
-                                : detail::Bound<Tensor>{*tensor}.argument();
+      // In place, because copying an argument that has just been written would stall the processor.
+      new (&bound) backend::Argument(buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
+                                                       : detail::Bound<Tensor>{*tensor}.argument());
       return;
     }
     case TENURE_FORM_STRIDED:

@@ -197,14 +197,14 @@ tenure_status tenure_set_error_handler(tenure_error_handler handler, void* conte
 
 tenure_handle tenure_share(tenure_handle handle) {
   ++c::shares;
-  if (handle != nullptr) ++handle->count;
+  if (handle != nullptr && !handle->is_permanent) ++handle->count;
   return handle;
 }
 
 size_t tenure_count_shares() { return c::shares; }
 
 void tenure_drop(tenure_handle handle) {
-  if (handle != nullptr && --handle->count == 0) delete handle;
+  if (handle != nullptr && !handle->is_permanent && --handle->count == 0) delete handle;
 }
 
 tenure_status tenure_own(void* value, void (*release)(void*), tenure_handle when_idle,

@@ -4,6 +4,9 @@ module;
 #include <tenure/tenure.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <boost/container_hash/hash.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <fstream>
@@ -106,20 +109,18 @@ class Linked {
   using Key = std::pair<const void*, int>;
 
   /// The table is never destroyed, since a global's destructor may launch.
-  static Linked& instance() {
-    // So that the leak report does not list the kernels.
-    static const struct AtExit {
-      ~AtExit() { support::per_process<Linked>().forget_all(); }
-    } at_exit;
-    return support::per_process<Linked>();
-  }
+  static Linked& instance() { return support::per_process<Linked>(); }
 
   /// Null if the symbol is unknown. The caller drops the result.
   tenure_handle find(Key key) {
-    if (const std::scoped_lock lock(mutex_); const Symbol* found = find_in(of_program_, key))
-      return tenure_share(found->handle.get());
+    std::atomic<const Symbols::value_type*>& recent =
+        recent_[boost::hash<Key>()(key) % recent_.size()];
+    if (const auto* known = recent.load(); known != nullptr && known->first == key)
+      return known->second.handle.get();
     const DeferralScope deferral;
     const std::scoped_lock lock(mutex_);
+    if (const auto found = of_program_.find(key); found != of_program_.end())
+      return (recent = &*found)->second.handle.get();
     forget_if_unloaded();
     const Symbol* found = find_in(of_objects_, key);
     return found != nullptr ? tenure_share(found->handle.get()) : nullptr;
@@ -129,8 +130,10 @@ class Linked {
   /// another thread was first, its handle is the one that everybody gets.
   tenure_handle add(Key key, tenure_handle handle, std::vector<const void*> constants) {
     const DeferralScope deferral;
-    Symbol added{{handle, tenure_drop}, std::move(constants)};
-    Symbols& home = object_with(key.first).is_program() ? of_program_ : of_objects_;
+    Symbol added{{handle, tenure_drop}, std::move(constants), {}};
+    static const Kind kind("linked symbol");
+    added.reason = own(0, OwnOptions{.kind = kind, .keeps_alive = any(handle, "handle")});
+    const bool in_program = object_with(key.first).is_program();
     const std::scoped_lock lock(mutex_);
     forget_if_unloaded();
     if (get_if<Buffer>(handle) != nullptr) {
@@ -147,13 +150,18 @@ class Linked {
         if (variable != nullptr && other_key.second == key.second) connect(added, *variable);
       }
     }
-    return tenure_share(home.try_emplace(key, std::move(added)).first->second.handle.get());
+    const auto [entry, is_new] =
+        (in_program ? of_program_ : of_objects_).try_emplace(key, std::move(added));
+    if (is_new) handle->is_permanent = in_program;
+    return tenure_share(entry->second.handle.get());
   }
 
  private:
   struct Symbol {
     std::unique_ptr<tenure_object, void (*)(tenure_handle)> handle;
     std::vector<const void*> constants;
+    /// Tells snapshots that Tenure keeps the symbol, so that the leak report leaves it out.
+    Handle reason;
   };
   using Symbols = std::map<Key, Symbol>;
 
@@ -179,15 +187,10 @@ class Linked {
     if (std::exchange(unloads_, unloads) != unloads) of_objects_.clear();
   }
 
-  void forget_all() {
-    const DeferralScope deferral;
-    const std::scoped_lock lock(mutex_);
-    of_program_.clear();
-    of_objects_.clear();
-  }
-
   detail::Mutex<detail::Lock::kernel_loading> mutex_;
+  /// These are never erased, so a launch finds them in `recent_` with no lock and no count.
   Symbols of_program_;
+  std::array<std::atomic<const Symbols::value_type*>, 1024> recent_{};
   Symbols of_objects_;
   /// Which of the symbols have been variables.
   std::set<Key> variables_;

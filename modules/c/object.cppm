@@ -25,6 +25,8 @@ struct tenure_object {  // NOLINT(readability-identifier-naming): C's name.
 
   Value value;
   std::atomic<std::size_t> count{1};
+  /// The object is never deleted, and `count` stays as it is.
+  bool is_permanent = false;
   /// A buffer's size, for `tenure_describe` to point at.
   std::int64_t bytes = 0;
 };

@@ -68,7 +68,7 @@ std::string work_on(Owners owners, const LiveOwner& owner) {
 std::string reason(Owners owners, const LiveOwner& root) {
   switch (root.hold) {
     case Hold::plugin:
-      return "the plugin registry";
+      return root.kind == "linked symbol" ? "the table of linked symbols" : "the plugin registry";
     case Hold::handle:
       return counted(root.handles, "handle");
     case Hold::work:

@@ -108,9 +108,11 @@ void find_paths(std::vector<LiveOwner>& owners, const std::vector<bool>& has_dep
       }
     }
   };
-  // The registry holds each loaded plugin, and an offer of each of its services.
+  // The registry holds each loaded plugin, and an offer of each of its services. The C interface
+  // holds the kernels and variables that nvcc has linked.
   spread(Hold::plugin, [](const LiveOwner& owner, bool /*depended_on*/) {
-    return owner.handles > 0 && (owner.kind == "offer" || owner.kind == "plugin");
+    return owner.handles > 0 &&
+           (owner.kind == "offer" || owner.kind == "plugin" || owner.kind == "linked symbol");
   });
   spread(Hold::handle,
          [](const LiveOwner& owner, bool /*depended_on*/) { return owner.handles > 0; });

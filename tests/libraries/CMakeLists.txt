@@ -15,7 +15,6 @@ tenure_bundle(library_steps lib)
 
 tenure_test(library SOURCES *_test.cpp LIBRARIES library_steps)
 target_link_options(library_tests PRIVATE LINKER:--allow-shlib-undefined)
-add_dependencies(library_tests closable)
 if(TENURE_BUILD_EXAMPLES)
   add_dependencies(library_tests porting_before porting_after porting_without_wait)
 endif()

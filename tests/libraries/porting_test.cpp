@@ -1,6 +1,4 @@
 /// CUDA code as people have written it, through <tenure/cu.hpp>.
-#include <dlfcn.h>
-
 #include "tests/libraries/chevrons.hpp"
 // Last, because they import.
 #include "tests/support/cuda.hpp"
@@ -9,23 +7,10 @@
 namespace tenure::test {
 namespace {
 
-template <class Base>
-class WithLinkedSymbols : public Base {
- protected:
-  /// After any shared object has been closed, the next look-up releases these kernels and
-  /// variables.
-  void TearDown() override {
-    dlclose(dlopen((test_folder() / "libclosable.so").c_str(), RTLD_NOW));
-    tenure_handle none = nullptr;
-    EXPECT_EQ(tenure_linked_find(this, 0, &none), TENURE_OK);
-    Base::TearDown();
-  }
+cu::Device gpu() { return cu::Device::cuda(0); }
 
-  [[nodiscard]] cu::Device gpu() const { return cu::Device(to_c(this->device)); }
-};
-
-using Porting = WithLinkedSymbols<CudaTest>;
-using CheckedPorting = WithLinkedSymbols<CheckedTest>;
+using Porting = CudaTest;
+using CheckedPorting = CheckedTest;
 
 TEST_F(Porting, LaunchTakesWhatChevronsTake) {
   const Ints expected{128, 24, 300, 3, 13, 5, 7, 7, 32, 9, 10, 'a'};

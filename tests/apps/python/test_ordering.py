@@ -3,7 +3,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import download, framework, upload
+from helpers import download, framework, run_script, upload
 
 import tenure
 
@@ -92,3 +92,15 @@ def test_the_check_knows_a_storage_across_imports_and_not_at_a_recycled_address(
     fill_and_let_go(second, kept[1:])
     assert len(reports) == 1
     assert "12 bytes" in reports[0]
+
+
+def test_a_report_that_no_handler_takes_fails_the_run():
+    script = """
+        import numpy, tenure
+        memory = tenure.from_dlpack(numpy.zeros(4))
+        streams = [tenure.Device.host().create_stream() for _ in range(2)]
+        for stream in streams:
+            stream.call(int, retain=memory)
+    """
+    with pytest.raises(AssertionError, match="^66: tenure: check: .* nothing orders"):
+        run_script(script, TENURE_CHECK="1")

@@ -36,15 +36,7 @@ TEST(ASharedObject, ThatUsesTheWrapperUnloadsWhenItIsClosed) {
   EXPECT_FALSE(is_loaded(built_object()));
 }
 
-class LinkedKernels : public CudaTest {
- protected:
-  /// The next look-up releases the kernels of the objects that have been closed.
-  void TearDown() override {
-    tenure_handle kernel = nullptr;
-    EXPECT_EQ(tenure_linked_find(this, 0, &kernel), TENURE_OK);
-    CudaTest::TearDown();
-  }
-};
+using LinkedKernels = CudaTest;
 
 TEST_F(LinkedKernels, LaunchFromEachObjectThatIsOpenedWhereAnotherWas) {
   support::ScratchFolder folder;
@@ -54,6 +46,10 @@ TEST_F(LinkedKernels, LaunchFromEachObjectThatIsOpenedWhereAnotherWas) {
     EXPECT_EQ(call_in(copy, "echo", turn), turn);
     EXPECT_FALSE(is_loaded(copy));
   }
+  // The next look-up releases the kernels of the objects that have been closed.
+  tenure_handle none = nullptr;
+  EXPECT_EQ(tenure_linked_find(this, 0, &none), TENURE_OK);
+  EXPECT_EQ(std::ranges::count(snapshot(), "linked symbol", &LiveOwner::kind), 0);
 }
 
 TEST_F(LinkedKernels, AreOrderedByTheirVariables) {

@@ -108,8 +108,7 @@ tenure_status tenure_place_of(tenure_handle handle, tenure_place* place);
 
 tenure_status tenure_stream_create(tenure_handle device, const tenure_stream_options* options,
                                    tenure_handle* stream);
-/* A null `native` is the default stream, which is the per-thread one in code that is compiled so.
- */
+/* A null `native` is the default stream, legacy or per-thread as the caller is compiled. */
 tenure_status tenure_stream_borrow(tenure_handle device, void* native, tenure_handle* stream);
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
 #define TENURE_DEFAULT_STREAM ((void*)2) /* cudaStreamPerThread */
@@ -252,8 +251,8 @@ tenure_status tenure_linked_add_variable(const void* symbol, int ordinal, void* 
 /* Work. Each keeps what it is given alive until it has finished. A `retain` may be null. */
 
 typedef enum tenure_form {
-  TENURE_FORM_VALUE =
-      0, /* `bytes` bytes at `value`, of no known type. Known pointers are retained. */
+  /* `bytes` bytes at `value`, of no known type. They are searched for known pointers. */
+  TENURE_FORM_VALUE = 0,
   TENURE_FORM_MEMORY = 1,     /* The address of `memory`, a buffer or a contiguous tensor. */
   TENURE_FORM_STRIDED = 2,    /* The tensor `memory`, for a `tenure::Strided` parameter. */
   TENURE_FORM_ADDRESS_OF = 3, /* The first element of the tensor `memory`, whatever its layout. */
@@ -262,11 +261,9 @@ typedef enum tenure_form {
   TENURE_FORM_SIGNED = 5,
   TENURE_FORM_UNSIGNED = 6,
   TENURE_FORM_FLOATING = 7,
-  TENURE_FORM_OWNED = 8, /* For tenure_invoke: the value of `memory`, which is from tenure_own. */
-  TENURE_FORM_POINTER =
-      9, /* `value` itself: null, or in memory from tenure_malloc or registered. */
-  TENURE_FORM_STRUCT =
-      10, /* A struct of `bytes` bytes, which the tenure_struct at `value` describes. */
+  TENURE_FORM_OWNED = 8,   /* For tenure_invoke: the value of `memory`, which is from tenure_own. */
+  TENURE_FORM_POINTER = 9, /* `value` itself: null, from tenure_malloc, or registered. */
+  TENURE_FORM_STRUCT = 10, /* A struct of `bytes` bytes. `value` points at its tenure_struct. */
   /* Add it to any form, to pass the bits with no conversion and no check of their type. */
   TENURE_FORM_AS_IS = 256
 } tenure_form;
