@@ -102,5 +102,5 @@ def test_a_report_that_no_handler_takes_fails_the_run():
         for stream in streams:
             stream.call(int, retain=memory)
     """
-    with pytest.raises(AssertionError, match="^66: tenure: check: .* nothing orders"):
+    with pytest.raises(AssertionError, match=r"^66: tenure: check: .* nothing orders"):
         run_script(script, TENURE_CHECK="1")

@@ -14,7 +14,7 @@ class Structs : public WithPointers<CheckedTest> {
     const auto conflicts = [&](auto marked) {
       cu::check_races(false);
       cu::check_races(true);
-      queue.invoke([](void*, T) {}, value);
+      queue.invoke([](void*, T) {}, value);  // NOLINT(*-unnecessary-value-param)
       gpu.create_stream().enqueue({marked}, [](void*) {});
       return !take_errors().empty();
     };
@@ -43,7 +43,7 @@ struct Nested : Empty {
   char name[5];
   bool flag;
   unsigned bits : 3;
-  enum { only } sort;
+  enum { only } sort;  // NOLINT(performance-enum-size): as C code has it.
   Job jobs[2];
   std::array<const volatile void*, 2> more;
   int (*function)();
