@@ -8,7 +8,6 @@ module;
 #include <cstdint>
 #include <cstring>
 #include <forward_list>
-#include <new>
 #include <span>
 #include <string>
 #include <utility>
@@ -111,9 +110,8 @@ void BoundArguments::bind(const tenure_argument& argument, PointerTable::Reader&
     }
     case TENURE_FORM_MEMORY: {
       const auto [buffer, tensor] = region(argument.memory, "an argument's memory");
-      // In place, because copying an argument that has just been written would stall the processor.
-      new (&bound) backend::Argument(buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
-                                                       : detail::Bound<Tensor>{*tensor}.argument());
+      bound = buffer != nullptr ? detail::Bound<Buffer>{*buffer}.argument()
+                                : detail::Bound<Tensor>{*tensor}.argument();
       return;
     }
     case TENURE_FORM_STRIDED:
