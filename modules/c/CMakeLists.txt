@@ -1,5 +1,5 @@
-tenure_module(INTERFACE c.cppm INTERNAL object.cppm pointer_table.cppm bound_arguments.cppm
-              SOURCES bound_arguments.cpp handles.cpp kernels.cpp linked.cpp memory.cpp pointer_table.cpp
+tenure_module(INTERFACE c.cppm INTERNAL object.cppm pointer_table.cppm
+              SOURCES handles.cpp kernels.cpp launch.cpp linked.cpp memory.cpp pointer_table.cpp
                       pointers.cpp work.cpp)
 target_include_directories(tenure PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 install(DIRECTORY include/tenure TYPE INCLUDE COMPONENT development)

@@ -331,7 +331,7 @@ tenure_status tenure_synchronize_all() {
 
 bool tenure_check_races(bool on) {
   const bool was_on = check_races(on);
-  if (!on) PointerTable::instance().end_quarantine();
+  if (!on) PointerTable::end_quarantine();
   return was_on;
 }
 }

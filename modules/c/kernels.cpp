@@ -3,6 +3,8 @@ module;
 #include <tenure/tenure.h>
 
 #include <cstddef>
+#include <string>
+#include <vector>
 module tenure.c;
 
 import :object;

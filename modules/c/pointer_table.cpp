@@ -1,4 +1,5 @@
 module;
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -34,24 +35,69 @@ std::string explain_missing(const void* pointer, bool is_freed) {
       pointer);
 }
 
-PointerTable& PointerTable::instance() { return support::per_process<PointerTable>(); }
+class PointerTable::State {
+ public:
+  /// The table is never destroyed, since a global's destructor may free.
+  static State& instance() { return support::per_process<State>(); }
+
+  void add(const Buffer& memory, Source source, const char* operation);
+  void free(const void* pointer);
+  bool end_quarantine();
+
+ private:
+  friend Reader;
+
+  struct Entry {
+    /// Empty once the memory has been freed.
+    Buffer memory;
+    Source source;
+  };
+  using Entries = support::RangeMap<Entry>;
+
+  [[nodiscard]] Found find(Entries::Address address);
+  /// Forgets that these addresses were freed. Returns the first live allocation among them, or
+  /// null.
+  const Entries::Range* reuse(Entries::Address begin, Entries::Address end);
+  /// Null unless live registered memory ends at `address`.
+  [[nodiscard]] const Buffer* registered_before(Entries::Address address);
+  void erase_registered(Entries::Range& range);
+  void quarantine(Buffer freed);
+
+  detail::Mutex<detail::Lock::leaf> mutex_;
+  Entries entries_;
+  std::size_t registered_ = 0;
+  /// Under the race check, the latest allocations that have been freed.
+  std::deque<Buffer> quarantine_;
+  std::size_t quarantined_bytes_ = 0;
+  /// Zero until the first allocation from a pool.
+  std::atomic<std::size_t> most_quarantined_bytes_{0};
+  std::atomic<bool> is_exiting_{false};
+};
+
+void PointerTable::add(const Buffer& memory, Source source, const char* operation) {
+  State::instance().add(memory, source, operation);
+}
+
+void PointerTable::free(const void* pointer) { State::instance().free(pointer); }
+
+bool PointerTable::end_quarantine() { return State::instance().end_quarantine(); }
 
 PointerTable::Found PointerTable::Reader::find(const void* pointer) {
   if (table_ == nullptr) {
-    table_ = &instance();
+    table_ = &State::instance();
     lock_ = std::unique_lock(table_->mutex_);
   }
   return table_->find(address_of(pointer));
 }
 
-const Buffer* PointerTable::registered_before(Entries::Address address) {
+const Buffer* PointerTable::State::registered_before(Entries::Address address) {
   const Entries::Range* range = registered_ != 0 ? entries_.find(address - 1) : nullptr;
   const bool ends_there = range != nullptr && range->end == address &&
                           range->value.source == Source::registered && range->value.memory;
   return ends_there ? &range->value.memory : nullptr;
 }
 
-PointerTable::Found PointerTable::find(Entries::Address address) {
+PointerTable::Found PointerTable::State::find(Entries::Address address) {
   const Entries::Range* range = entries_.find(address);
   if (range == nullptr) {
     const Buffer* ended = registered_before(address);
@@ -62,8 +108,8 @@ PointerTable::Found PointerTable::find(Entries::Address address) {
           .neighbour = range->begin == address ? registered_before(address) : nullptr};
 }
 
-const PointerTable::Entries::Range* PointerTable::reuse(Entries::Address begin,
-                                                        Entries::Address end) {
+const PointerTable::State::Entries::Range* PointerTable::State::reuse(Entries::Address begin,
+                                                                      Entries::Address end) {
   while (Entries::Range* range = entries_.first_in(begin, end)) {
     if (range->value.memory) return range;
     const Entries::Range freed = *range;
@@ -74,13 +120,13 @@ const PointerTable::Entries::Range* PointerTable::reuse(Entries::Address begin,
   return nullptr;
 }
 
-void PointerTable::add(const Buffer& memory, Source source, const char* operation) {
+void PointerTable::State::add(const Buffer& memory, Source source, const char* operation) {
   if (memory.size() >= Entries::widest)
     throw UsageError(text("{}: no machine has {} bytes", operation, memory.size()));
   if (source == Source::pool && most_quarantined_bytes_ == 0) {
     // When a buffer gets these addresses, they stop counting as freed.
     detail::allocation_listener = [](MemoryRange given) {
-      PointerTable& table = instance();
+      State& table = instance();
       const std::scoped_lock lock(table.mutex_);
       (void)table.reuse(address_of(given.address), address_of(given.address) + given.bytes + 1);
     };
@@ -100,7 +146,7 @@ void PointerTable::add(const Buffer& memory, Source source, const char* operatio
   if (source == Source::registered) ++registered_;
 }
 
-void PointerTable::free(const void* pointer) {
+void PointerTable::State::free(const void* pointer) {
   Buffer freed;
   std::unique_lock lock(mutex_);
   Entries::Range* range = entries_.find(address_of(pointer));
@@ -127,7 +173,7 @@ void PointerTable::free(const void* pointer) {
 
 /// While other registered memory ends where this began, one byte stays in the table. A stale
 /// pointer would otherwise pass for the end of that memory.
-void PointerTable::erase_registered(Entries::Range& range) {
+void PointerTable::State::erase_registered(Entries::Range& range) {
   const auto [begin, end] = std::pair(range.begin, range.end);
   entries_.erase(range);
   --registered_;
@@ -139,7 +185,7 @@ void PointerTable::erase_registered(Entries::Range& range) {
 }
 
 /// Delays the reuse of the addresses, so that a stale pointer is refused for longer.
-void PointerTable::quarantine(Buffer freed) {
+void PointerTable::State::quarantine(Buffer freed) {
   // So that the leak report does not list freed memory.
   static const struct AtExit {
     ~AtExit() {
@@ -158,7 +204,7 @@ void PointerTable::quarantine(Buffer freed) {
   }
 }
 
-bool PointerTable::end_quarantine() {
+bool PointerTable::State::end_quarantine() {
   std::deque<Buffer> released;
   const std::scoped_lock lock(mutex_);
   released.swap(quarantine_);

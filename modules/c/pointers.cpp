@@ -24,7 +24,7 @@ Buffer allocate_padded(const Stream& stream, std::size_t bytes) {
   try {
     return stream.allocate(padded).subbuffer(0, bytes);
   } catch (const OutOfMemory&) {
-    if (!PointerTable::instance().end_quarantine()) throw;
+    if (!PointerTable::end_quarantine()) throw;
   }
   return stream.allocate(padded).subbuffer(0, bytes);
 }
@@ -141,14 +141,14 @@ tenure_status tenure_malloc(tenure_handle stream, size_t bytes, void** pointer) 
     const bool is_from_pool =
         backend::Handles::get(queue, "allocate").device().memory().traits().is_pool &&
         !queue.is_capturing();
-    PointerTable::instance().add(memory, is_from_pool ? Origin::pool : Origin::padded, "allocate");
+    PointerTable::add(memory, is_from_pool ? Origin::pool : Origin::padded, "allocate");
     *pointer = memory.data();
   });
 }
 
 tenure_status tenure_free(const void* pointer) {
   return guarded([&] {
-    if (pointer != nullptr) PointerTable::instance().free(pointer);
+    if (pointer != nullptr) PointerTable::free(pointer);
   });
 }
 
@@ -184,8 +184,8 @@ tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
             {.kind = release != nullptr && !asked.is_host() ? stalls : plain,
              .keeps_alive =
                  place.space == Space::cuda ? Device::of(place) : get<Device>(device, "device")});
-    PointerTable::instance().add(Buffer(owner, pointer, bytes, {.place = place}),
-                                 Origin::registered, operation);
+    PointerTable::add(Buffer(owner, pointer, bytes, {.place = place}), Origin::registered,
+                      operation);
     *owner = release;  // Only now, so that after a failure the memory is still the caller's.
   });
 }
@@ -194,7 +194,7 @@ tenure_status tenure_register_buffer(tenure_handle memory) {
   return guarded([&] {
     const Buffer all = region(memory, "memory").span("register memory");
     if (all.size() == 0) throw UsageError("register memory: its size is zero");
-    PointerTable::instance().add(all, Origin::registered, "register memory");
+    PointerTable::add(all, Origin::registered, "register memory");
   });
 }
 

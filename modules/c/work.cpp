@@ -1,35 +1,20 @@
-/// Commands, batches and captures.
+/// Commands other than launches, and batches and captures.
 module;
 #include <tenure/tenure.h>
 
-#include <bit>
-#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <span>
 
 #include "modules/support/text.hpp"
 module tenure.c;
 
-import :bound_arguments;
 import :object;
 
 using namespace tenure;
 using namespace tenure::c;
 
 namespace {
-
-Parameter parameter_for(const backend::Argument& argument, const tenure_parameter& stated) {
-  if (stated.alignment != 0 && !std::has_single_bit(stated.alignment))
-    throw UsageError(text("invoke: an alignment of {} is not a power of two", stated.alignment));
-  return {.form = argument.form,
-          .dtype = c::from_c(stated.dtype),
-          .size = stated.bytes,
-          .writes = stated.is_const == 0,
-          .alignment = stated.alignment};
-}
 
 /// Calls `work` with the stream's lock let go, so that it can use Tenure.
 void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenure_handle retain,
@@ -46,23 +31,6 @@ void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenur
   queue.enqueue({uses}, [](void*) {});
 }
 
-Dim3 dim3_of(std::span<const std::int64_t, 3> size, std::int64_t for_zero) {
-  return {size[0] != 0 ? size[0] : for_zero, size[1] != 0 ? size[1] : 1,
-          size[2] != 0 ? size[2] : 1};
-}
-
-LaunchOptions options_of(const tenure_launch_options* options) {
-  const tenure_launch_options chosen = read(given(options, "options"));
-  const bool has_cluster = (chosen.cluster[0] | chosen.cluster[1] | chosen.cluster[2]) != 0;
-  return {.grid = dim3_of(chosen.grid, 0),
-          .block = dim3_of(chosen.block, 1),
-          .shared_bytes = chosen.shared_bytes,
-          .cluster = has_cluster ? std::optional(dim3_of(chosen.cluster, 1)) : std::nullopt,
-          .cooperative = chosen.cooperative != 0,
-          .programmatic = chosen.programmatic != 0,
-          .retain = any_or_none(chosen.retain, "retain")};
-}
-
 DType element_of(tenure_dtype element) {
   return element.bits != 0 ? c::from_c(element) : detail::element_dtype<std::byte>();
 }
@@ -75,44 +43,6 @@ Scope& scope_of(tenure_handle handle, const char* parameter) {
 }  // namespace
 
 extern "C" {
-
-tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
-                            const tenure_launch_options* options, const tenure_argument* arguments,
-                            size_t count) {
-  return guarded([&] {
-    const auto& code = get<Kernel>(kernel, "kernel");
-    const BoundArguments bound(arguments, count, &backend::Handles::get(code, "launch"));
-    backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"), code,
-                    options_of(options), bound.all());
-  });
-}
-
-tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
-                            const tenure_invoke_options* options, const tenure_argument* arguments,
-                            size_t count) {
-  return guarded([&] {
-    const tenure_invoke_options chosen = read(options);
-    const BoundArguments bound(arguments, count, nullptr);
-    boost::container::small_vector<Parameter, 16> parameters;
-    for (std::size_t index = 0; chosen.parameters != nullptr && index < count; ++index) {
-      parameters.push_back(parameter_for(bound.all()[index], chosen.parameters[index]));
-    }
-    struct Call {
-      tenure_function function;
-      void* context;
-    } call{given(function, "function"), chosen.context};
-    const auto run = [](void* context, void* native, void* const* values) {
-      const Call& each = *static_cast<Call*>(context);
-      if (const int status = each.function(each.context, native, values); status != 0)
-        throw Error(text("invoke: the function failed with status {}", status));
-    };
-    const auto identity = chosen.identity != nullptr
-                              ? reinterpret_cast<std::uintptr_t>(chosen.identity)
-                              : reinterpret_cast<std::uintptr_t>(function);
-    get<Stream>(stream, "stream")
-        .invoke_bound({identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
-  });
-}
 
 tenure_status tenure_copy(tenure_handle stream, tenure_handle to, tenure_handle from) {
   return guarded(

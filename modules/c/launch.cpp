@@ -1,3 +1,4 @@
+/// Launches and invoked calls, whose C arguments are bound as Tenure's own.
 module;
 #include <tenure/tenure.h>
 
@@ -8,6 +9,7 @@ module;
 #include <cstdint>
 #include <cstring>
 #include <forward_list>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -15,10 +17,12 @@ module;
 #include "modules/support/text.hpp"
 module tenure.c;
 
-import :bound_arguments;
 import :object;
+import :pointer_table;
 
-namespace tenure::c {
+using namespace tenure;
+using namespace tenure::c;
+
 namespace {
 
 using detail::Mode;
@@ -56,7 +60,40 @@ std::size_t size_on_device(const backend::Kernel* kernel, std::size_t index, std
   return std::min(bytes, code.parameter_sizes[index]);
 }
 
-}  // namespace
+/// Holds what the arguments point at, and a handle to the memory of each raw pointer among them.
+class BoundArguments {
+ public:
+  /// `kernel` is null for an invoked function.
+  BoundArguments(const tenure_argument* arguments, std::size_t count,
+                 const backend::Kernel* kernel);
+
+  [[nodiscard]] std::span<const backend::Argument> all() const {
+    return {bound_.data(), bound_.size()};
+  }
+
+ private:
+  /// What a strided argument points at.
+  struct Described {
+    explicit Described(const Tensor& tensor) : of{tensor}, bound(of) {}
+
+    detail::StridedOf of;
+    detail::Bound<detail::StridedOf> bound;
+  };
+
+  // These fill in the last of `bound_`.
+  void bind(const tenure_argument& argument, PointerTable::Reader& table);
+  void bind_pointer(const void* pointer, PointerTable::Reader& table);
+  void search(const tenure_struct& value, PointerTable::Reader& table);
+  void retain(const Buffer& memory, detail::Mode mode);
+  [[noreturn]] void refuse_pointer(const char* verb, const void* pointer, bool is_freed) const;
+
+  const backend::Kernel* kernel_;
+  boost::container::small_vector<backend::Argument, 16> bound_;
+  boost::container::small_vector<Handle, 16> held_;
+  /// In the order of the arguments, which their extents name.
+  boost::container::small_vector<backend::Retained, 8> retained_;
+  std::forward_list<Described> described_;
+};
 
 BoundArguments::BoundArguments(const tenure_argument* arguments, std::size_t count,
                                const backend::Kernel* kernel)
@@ -195,4 +232,72 @@ void BoundArguments::refuse_pointer(const char* verb, const void* pointer, bool 
                         kernel_ != nullptr || is_freed ? "" : ". Give a library's handle to own"));
 }
 
-}  // namespace tenure::c
+Parameter parameter_for(const backend::Argument& argument, const tenure_parameter& stated) {
+  if (stated.alignment != 0 && !std::has_single_bit(stated.alignment))
+    throw UsageError(text("invoke: an alignment of {} is not a power of two", stated.alignment));
+  return {.form = argument.form,
+          .dtype = c::from_c(stated.dtype),
+          .size = stated.bytes,
+          .writes = stated.is_const == 0,
+          .alignment = stated.alignment};
+}
+
+Dim3 dim3_of(std::span<const std::int64_t, 3> size, std::int64_t for_zero) {
+  return {size[0] != 0 ? size[0] : for_zero, size[1] != 0 ? size[1] : 1,
+          size[2] != 0 ? size[2] : 1};
+}
+
+LaunchOptions options_of(const tenure_launch_options* options) {
+  const tenure_launch_options chosen = read(given(options, "options"));
+  const bool has_cluster = (chosen.cluster[0] | chosen.cluster[1] | chosen.cluster[2]) != 0;
+  return {.grid = dim3_of(chosen.grid, 0),
+          .block = dim3_of(chosen.block, 1),
+          .shared_bytes = chosen.shared_bytes,
+          .cluster = has_cluster ? std::optional(dim3_of(chosen.cluster, 1)) : std::nullopt,
+          .cooperative = chosen.cooperative != 0,
+          .programmatic = chosen.programmatic != 0,
+          .retain = any_or_none(chosen.retain, "retain")};
+}
+
+}  // namespace
+
+extern "C" {
+
+tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
+                            const tenure_launch_options* options, const tenure_argument* arguments,
+                            size_t count) {
+  return guarded([&] {
+    const auto& code = get<Kernel>(kernel, "kernel");
+    const BoundArguments bound(arguments, count, &backend::Handles::get(code, "launch"));
+    backend::launch(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"), code,
+                    options_of(options), bound.all());
+  });
+}
+
+tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
+                            const tenure_invoke_options* options, const tenure_argument* arguments,
+                            size_t count) {
+  return guarded([&] {
+    const tenure_invoke_options chosen = read(options);
+    const BoundArguments bound(arguments, count, nullptr);
+    boost::container::small_vector<Parameter, 16> parameters;
+    for (std::size_t index = 0; chosen.parameters != nullptr && index < count; ++index) {
+      parameters.push_back(parameter_for(bound.all()[index], chosen.parameters[index]));
+    }
+    struct Call {
+      tenure_function function;
+      void* context;
+    } call{given(function, "function"), chosen.context};
+    const auto run = [](void* context, void* native, void* const* values) {
+      const Call& each = *static_cast<Call*>(context);
+      if (const int status = each.function(each.context, native, values); status != 0)
+        throw Error(text("invoke: the function failed with status {}", status));
+    };
+    const auto identity = chosen.identity != nullptr
+                              ? reinterpret_cast<std::uintptr_t>(chosen.identity)
+                              : reinterpret_cast<std::uintptr_t>(function);
+    get<Stream>(stream, "stream")
+        .invoke_bound({identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
+  });
+}
+}
