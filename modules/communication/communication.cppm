@@ -61,8 +61,10 @@ Communicator join_launched(const Device& device, const CommunicatorOptions& opti
 ///     world.all_reduce(stream, gradient, gradient, Reduction::average);
 ///
 /// All ranks must make the same calls in the same order. Each is queued on `stream`, or captured,
-/// and retains its tensors and the communicator. Tensors must be contiguous, of one dtype, and in
-/// reach of the device; if not, `UsageError` is thrown before NCCL sees them.
+/// and retains its tensors and the communicator. Tensors must have no gaps, be of one dtype, and be
+/// in reach of the device; if not, `UsageError` is thrown before NCCL sees them. A tensor whose
+/// axes are permuted, as in channels-last, goes through a row-major copy, so ranks may differ in
+/// layout.
 ///
 /// If a rank dies, the communicator fails: its work is ended, and the next wait on the host throws
 /// `DeviceError`, as does every later call on it. A dropped communicator is destroyed inside the
@@ -219,7 +221,7 @@ class CommunicationService : public backend::Service {
 namespace tenure::detail {
 
 /// Queues a transfer that writes `to` and reads `from`, or adds it to this thread's group. Either
-/// may be null.
+/// may be null. `transfer` has their lowest addresses.
 void submit(const Stream& stream, const Transfer& transfer, const Tensor* to, const Tensor* from);
 
 }  // namespace tenure::detail

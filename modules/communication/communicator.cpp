@@ -123,6 +123,10 @@ using Type = Transfer::Type;
 
 std::size_t bytes_of(const Tensor& tensor) { return tensor.layout().span_bytes(); }
 
+std::byte* lowest_address(const Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.data()) + tensor.layout().lowest_byte();
+}
+
 /// One call, while it is checked.
 class Call {
  public:
@@ -161,7 +165,7 @@ class Call {
   void reads(const Tensor& from) {
     check("the source", from);
     from_ = &from;
-    transfer_.from = from.data();
+    transfer_.from = lowest_address(from);
   }
 
   /// After `reads`.
@@ -173,7 +177,7 @@ class Call {
                   to_string(to.dtype())));
     }
     to_ = &to;
-    transfer_.to = to.data();
+    transfer_.to = lowest_address(to);
   }
 
   void require_same_shape() const {
@@ -195,8 +199,9 @@ class Call {
                   to_string(all), rank_.size, to_string(one)));
     }
     require_whole_bytes(part.size());
-    const auto* own_place = static_cast<std::byte*>(whole.data()) + rank_.index * bytes_of(part);
-    if (part.data() != own_place) require_apart("the part must be this rank's place in the whole");
+    const std::byte* own_place = lowest_address(whole) + rank_.index * bytes_of(part);
+    if (lowest_address(part) != own_place)
+      require_apart("the part must be this rank's place in the whole");
   }
 
   /// Gives the bytes of each.
@@ -210,15 +215,15 @@ class Call {
   }
 
   void require_apart(const char* unless) const {
-    const auto to = reinterpret_cast<std::uintptr_t>(to_->data());
-    const auto from = reinterpret_cast<std::uintptr_t>(from_->data());
+    const auto to = reinterpret_cast<std::uintptr_t>(transfer_.to);
+    const auto from = reinterpret_cast<std::uintptr_t>(transfer_.from);
     if (to >= from + bytes_of(*from_) || from >= to + bytes_of(*to_)) return;
     refuse(text("the source and the destination overlap; {}", unless));
   }
 
   void require_same_or_apart() const {
     require_same_shape();
-    if (to_->data() != from_->data()) require_apart("they must be the same elements, or apart");
+    if (transfer_.to != transfer_.from) require_apart("they must be the same elements, or apart");
   }
 
   /// `count` is as in `Transfer`.
@@ -244,9 +249,10 @@ class Call {
  private:
   void check(const char* role, const Tensor& tensor) const {
     if (!tensor) refuse(text("{} is an empty handle", role));
-    if (!tensor.is_contiguous()) {
-      refuse(text("{} is {}, which is not contiguous; use stream.contiguous", role,
-                  to_string(tensor)));
+    if (!tensor.is_contiguous() &&
+        bytes_of(tensor) != Layout(tensor.shape(), tensor.dtype()).span_bytes()) {
+      refuse(text("{} is {}, which is not contiguous in any order of axes; use stream.contiguous",
+                  role, to_string(tensor)));
     }
     const Place place = tensor.place();
     if (place.space == Space::host ||

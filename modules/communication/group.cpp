@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -18,6 +19,9 @@ module tenure.communication;
 
 namespace tenure::detail {
 namespace {
+
+/// One call has at most three.
+using Accesses = boost::container::small_vector<backend::Access, 3>;
 
 /// Finds two calls of a group that touch the same bytes, where at least one writes them.
 class GroupAccesses {
@@ -60,20 +64,74 @@ class GroupAccesses {
   std::vector<Range> writes_;
 };
 
-/// A transfer in a group.
-struct Pending {
-  Ref<backend::Stream> stream;
-  Transfer transfer;
-  std::vector<backend::Access> accesses;
-  /// Keeps the accesses' owners alive.
-  std::vector<Handle> owners;
-  bool captured;
+/// One transfer. NCCL takes plain arrays, so a tensor that is not row-major goes through a copy.
+class Pending {
+ public:
+  Pending(const Stream& on, const Transfer& transfer, const Tensor* to, const Tensor* from)
+      : stream(backend::Handles::wrap(
+            Ref<backend::Stream>::share(backend::Handles::get(on, "communicate")))),
+        given(transfer),
+        rank_(Handle::share(*transfer.rank)),
+        to_(to != nullptr ? *to : Tensor()),
+        from_(from != nullptr ? *from : Tensor()),
+        packed_from_(row_major_like(from_)),
+        packed_to_(is_in_place() ? packed_from_ : row_major_like(to_)) {
+    given.queue = queue().queue();
+  }
+
+  [[nodiscard]] backend::Stream& queue() const {
+    return backend::Handles::get(stream, "communicate");
+  }
+
+  /// The transfer that NCCL gets.
+  [[nodiscard]] Transfer packed() const {
+    Transfer transfer = given;
+    transfer.to = packed_to_.data();
+    transfer.from = packed_from_.data();
+    return transfer;
+  }
+
+  void add_accesses(Accesses& accesses) const {
+    accesses.push_back(backend::untouched(*given.rank));
+    if (to_) accesses.push_back({packed_to_.owner(), extent_of(packed_to_, Mode::writes)});
+    if (from_) accesses.push_back({packed_from_.owner(), extent_of(packed_from_, Mode::reads)});
+  }
+
+  void pack() const {
+    if (from_ && !from_.is_contiguous()) stream.copy(packed_from_, from_);
+  }
+  void unpack() const {
+    if (to_ && !to_.is_contiguous()) stream.copy(to_, packed_to_);
+  }
+
+  Stream stream;
+  /// With the addresses of the user's tensors.
+  Transfer given;
+  /// Whether the stream was being captured when the call joined a group.
+  bool captured = false;
+
+ private:
+  [[nodiscard]] Tensor row_major_like(const Tensor& tensor) const {
+    return !tensor || tensor.is_contiguous() ? tensor
+                                             : stream.empty(tensor.shape(), tensor.dtype());
+  }
+
+  [[nodiscard]] bool is_in_place() const {
+    return to_ && from_ && !to_.is_contiguous() && to_.data() == from_.data() &&
+           to_.shape() == from_.shape() && to_.strides() == from_.strides();
+  }
+
+  Handle rank_;
+  Tensor to_;
+  Tensor from_;
+  Tensor packed_from_;
+  Tensor packed_to_;
 };
 
 template <class Function>
-void enqueue(backend::Stream& stream, std::span<const backend::Access> accesses, Function work) {
+void enqueue(backend::Stream& stream, const Accesses& accesses, Function work) {
   const auto on_stream = [&work](void* /*native*/) { work(); };
-  stream.submit({backend::Foreign::of(on_stream), accesses});
+  stream.submit({backend::Foreign::of(on_stream), {accesses.data(), accesses.size()}});
   // So that the time limit does not count the work behind the transfer.
   detail::Track::of(stream).request(detail::Track::fence_first);
 }
@@ -133,22 +191,24 @@ void require_independent(std::span<const Transfer> transfers) {
 void submit_together(std::span<const Pending> pending) {
   struct Share {
     backend::Stream* stream;
-    std::vector<backend::Access> accesses{};
+    Accesses accesses{};
   };
   std::vector<Share> shares;
   std::vector<Transfer> transfers;
   for (const Pending& each : pending) {
-    if (each.captured && !each.stream->is_capturing()) {
+    if (each.captured && !each.queue().is_capturing()) {
       throw UsageError(
           "end a group: the capture of one of its calls has already ended, so the graph lacks it; "
           "put the group inside the capture");
     }
-    transfers.push_back(each.transfer);
-    auto share = std::ranges::find(shares, each.stream.get(), &Share::stream);
-    if (share == shares.end()) share = shares.insert(share, {.stream = each.stream.get()});
-    share->accesses.insert(share->accesses.end(), each.accesses.begin(), each.accesses.end());
+    transfers.push_back(each.given);
+    auto share = std::ranges::find(shares, &each.queue(), &Share::stream);
+    if (share == shares.end()) share = shares.insert(share, {.stream = &each.queue()});
+    each.add_accesses(share->accesses);
   }
   require_independent(transfers);
+  std::ranges::for_each(pending, &Pending::pack);
+  std::ranges::transform(pending, transfers.begin(), &Pending::packed);
   // Only one stream can be locked. Each other waits for its tensors first, and is stamped after.
   const auto touch_others = [&] {
     for (const Share& share : std::span(shares).subspan(1))
@@ -163,6 +223,7 @@ void submit_together(std::span<const Pending> pending) {
   }
   touch_others();
   for (const Transfer& transfer : transfers) transfer.rank->require_working();
+  std::ranges::for_each(pending, &Pending::unpack);
 }
 
 /// One thread's open groups.
@@ -202,31 +263,24 @@ std::vector<Pending> leave_group(std::uint64_t thread, std::size_t kept) {
 
 }  // namespace
 
-void submit(const Stream& stream, const Transfer& given, const Tensor* to, const Tensor* from) {
-  backend::Stream& queue = backend::Handles::get(stream, "communicate");
-  Transfer transfer = given;
-  transfer.queue = queue.queue();
-  std::array<backend::Access, 3> room{backend::untouched(*transfer.rank)};
-  std::size_t count = 1;
-  if (to != nullptr) room[count++] = {to->owner(), extent_of(*to, Mode::writes)};
-  if (from != nullptr) room[count++] = {from->owner(), extent_of(*from, Mode::reads)};
-  const std::span accesses = std::span(room).first(count);
+void submit(const Stream& stream, const Transfer& transfer, const Tensor* to, const Tensor* from) {
+  Pending call(stream, transfer, to, from);
   if (CommunicationGroup::is_open()) {
-    Pending call{Ref<backend::Stream>::share(queue),
-                 transfer,
-                 {accesses.begin(), accesses.end()},
-                 {},
-                 queue.is_capturing()};
-    for (const backend::Access& each : accesses) call.owners.push_back(Handle::share(*each.owner));
+    call.captured = call.queue().is_capturing();
     const std::scoped_lock lock(all_groups().mutex);
     if (const auto open = all_groups().by_thread.find(thread_number());
         open != all_groups().by_thread.end()) {
       return open->second.pending.push_back(std::move(call));
     }
   }
-  enqueue(queue, accesses, [&] { transfer.rank->issue({&transfer, 1}); });
+  Accesses accesses;
+  call.add_accesses(accesses);
+  call.pack();
+  const Transfer packed = call.packed();
+  enqueue(call.queue(), accesses, [&] { packed.rank->issue({&packed, 1}); });
   // A failure that came before the stamps has not seen this work, and so tells no wait of it.
-  transfer.rank->require_working();
+  packed.rank->require_working();
+  call.unpack();
 }
 
 CommunicationGroup::CommunicationGroup() : thread_(thread_number()) {

@@ -70,6 +70,9 @@ void note_lent_memory(Owner& owner, MemoryRange memory);
 void note_adopted(Owner& owner, MemoryRange memory);
 [[nodiscard]] std::vector<MemoryRange> adopted_memory(Owner& owner);
 
+/// Selects the constructor of a `Tensor` whose memory another library keeps alive.
+struct KeptElsewhere {};
+
 }  // namespace detail
 
 struct MemoryOptions {
@@ -106,6 +109,11 @@ class Tensor : public Handle {
     if (!*this || data == nullptr) check_memory();
     if (this->owner()->memory_range().address == nullptr) note_adopted();
   }
+
+  /// `stand_in` is any handle that is not empty. It is not taken to own the memory.
+  inline Tensor(detail::KeptElsewhere /*tag*/, Handle stand_in, void* data, Layout&& layout,
+                Place place) noexcept
+      : Handle(std::move(stand_in)), data_(data), layout_(std::move(layout)), options_{place} {}
 
   [[nodiscard]] inline const Layout& layout() const noexcept { return layout_; }
   [[nodiscard]] inline DType dtype() const noexcept { return layout_.dtype(); }

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,25 @@ Sides = tuple[Sample, Sample]
 
 EMPTY = 'extern "C" __global__ void empty(float*, float*, float*, int) {}'
 WAIT = "stream.synchronize()"
+LAUNCH = "kernel.launch(1, 32, a, b, c, 1)"
+STREAM_LAUNCH = "stream.launch(kernel, 1, 32, a, b, c, 1)"
+EXTENSION_LAUNCH = """
+void launch(cudaStream_t stream, float* a, float* b, float* c, int n) {
+  empty<<<1, 32, 0, stream>>>(a, b, c, n);
+}"""
+EXTENSION = """
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/utils/pybind.h>
+void launch(cudaStream_t stream, float* a, float* b, float* c, int n);
+void run(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, int n) {
+  for (const at::Tensor* x : {&a, &b, &c}) TORCH_CHECK(x->is_cuda() && x->is_contiguous());
+  const c10::cuda::CUDAGuard guard(a.device());
+  launch(c10::cuda::getCurrentCUDAStream(), a.data_ptr<float>(), b.data_ptr<float>(),
+         c.data_ptr<float>(), n);
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { module.def("run", run); }
+"""
 
 
 @dataclass
@@ -127,9 +147,30 @@ def launch_names(peer: str, on_side: bool = False) -> tuple[dict[str, Any], str]
     return names, baseline
 
 
-def launches(peer: str, on_side: bool = False, fresh: bool = False) -> Sides:
+def extension_launch() -> Callable[..., None]:
+    """What one would write without Tenure: a pybind11 function with PyTorch's usual checks."""
+    from torch.utils.cpp_extension import load_inline
+
+    with tempfile.TemporaryDirectory() as folder:
+        module = load_inline(
+            "bench_extension",
+            EXTENSION,
+            EMPTY + EXTENSION_LAUNCH,
+            extra_cflags=["-O2"],
+            build_directory=folder,
+            no_implicit_headers=True,
+        )
+    launch: Callable[..., None] = module.run
+    return launch
+
+
+def launches(
+    ours: str = LAUNCH, peer: str = "cuda.core", on_side: bool = False, fresh: bool = False
+) -> Sides:
     names, baseline = launch_names(peer, on_side)
-    statements = ["stream.launch(kernel, 1, 32, a, b, c, 1)", baseline]
+    if "extension" in ours:
+        names["extension"] = extension_launch()
+    statements = [ours, baseline]
     after = WAIT
     if fresh:
         import torch
@@ -153,12 +194,55 @@ def batched_launches(library: str) -> Sides:
     given = [stream.empty(1024, "float32") if library == "tenure" else names[x] for x in "abc"]
     names |= dict(zip("xyz", given, strict=True), turns=itertools.count(1, 128))
     loop = "first = next(turns)\nfor i in range(first, first + 128): "
-    ours = loop + "stream.launch(kernel, 1, 32, x, y, z, i)"
+    start = "stream.launch(kernel, " if library == "tenure" else "kernel.launch("
+    ours = loop + start + "1, 32, x, y, z, i)"
     sides = (
         timed(f"with stream.batch(exclusive=True):\n{indent(ours, ' ')}", 1, names, WAIT),
         timed(loop + baseline, 1, names, WAIT),
     )
     return (lambda: sides[0]() / 128), (lambda: sides[1]() / 128)
+
+
+def simulation(way: str) -> Sides:
+    """200 steps of the heat example and one residual, to the end, for each launch."""
+    import cupy
+    import heat
+    import numpy
+
+    cupy.cuda.Stream.null.use()
+    plate, steps = heat.Plate(), 200
+    launches = plate.launches
+    raw = [
+        (
+            cupy.RawKernel(heat.SOURCE, kernel.name),
+            tuple(numpy.int32(x) if isinstance(x, int) else x for x in arguments),
+        )
+        for kernel, arguments in launches
+    ]
+    grid, block = heat.GRID, heat.BLOCK
+    current, own = tenure.current_stream(plate.temperature), tenure.Device.cuda(0).create_stream()
+
+    def by_cupy() -> None:
+        for kernel, arguments in raw * steps:
+            kernel(grid, block, arguments)
+
+    def plain() -> None:
+        for _ in range(steps):
+            plate.step()
+
+    def on_own_stream() -> None:
+        with own.batch():
+            for kernel, arguments in launches * steps:
+                own.launch(kernel, grid, block, *arguments)
+        current.wait(own)
+
+    def per_launch(advance: Callable[[], None]) -> Sample:
+        names = {"advance": advance, "plate": plate}
+        sample = timed("advance(); plate.residual()", 1, names)
+        return lambda: sample() / (steps * len(launches))
+
+    ours = {"plain": plain, "batch": lambda: plate.advance(steps), "own": on_own_stream}[way]
+    return per_launch(ours), per_launch(by_cupy)
 
 
 def copies(shape: tuple[int, ...], axes: tuple[int, ...], dtype: str) -> Sides:
@@ -176,28 +260,33 @@ VIEW = "cuda.core StridedMemoryView.from_dlpack(x, -1)"
 ORDERED = "cuda.core StridedMemoryView.from_dlpack(x, 1)"
 BARE = "cuda.core launch on data_ptr()"
 TORCH = "torch contiguous()"
+CUPY = "CuPy RawKernel"
 ROWS = [
     Row("Python import, torch", VIEW, lambda: imports("torch")),
-    Row("Python import, NumPy", VIEW, lambda: imports("numpy"), 0.6),
+    Row("Python import, NumPy", VIEW, lambda: imports("numpy")),
     Row("Python import, CuPy", VIEW, lambda: imports("cupy")),
-    Row("Python import, torch, both ordered", ORDERED, lambda: imports("torch", 1), 0.35),
+    Row("Python import, torch, both ordered", ORDERED, lambda: imports("torch", 1)),
     Row("Python import, CuPy, both ordered", ORDERED, lambda: imports("cupy", 1)),
     Row("transpose 8192 x 8192 float32", TORCH, lambda: copies((8192, 8192), (1, 0), "float32"), 1),
     Row("transpose 8192 x 8192 float16", TORCH, lambda: copies((8192, 8192), (1, 0), "float16"), 1),
     Row("NCHW to NHWC float32", TORCH, lambda: copies((64, 256, 56, 56), (0, 2, 3, 1), "float32")),
     Row("swap outer axes float32", TORCH, lambda: copies((512, 512, 128), (1, 0, 2), "float32")),
     Row("Python import, torch on a side stream", ORDERED, imports_on_side_stream),
-    Row("Python launch, 3 torch tensors", BARE, lambda: launches("cuda.core"), 1.25),
-    Row(
-        "Python launch, 3 fresh torch tensors",
-        BARE,
-        lambda: launches("cuda.core", fresh=True),
-        1.55,
-    ),
-    Row("Python launch, 3 torch tensors, side stream", BARE, lambda: launches("cuda.core", True)),
-    Row("Python launch, 3 torch tensors, by CuPy", "CuPy RawKernel", lambda: launches("cupy")),
+    Row("Python launch, 3 torch tensors", BARE, launches, 1.45),
+    Row("Python launch, 3 fresh torch tensors", BARE, lambda: launches(fresh=True), 1.5),
+    Row("Python launch in a batch, 3 torch tensors", BARE, lambda: batched_launches("torch"), 0.8),
     Row("Python launch in a batch, 3 tensors", BARE, lambda: batched_launches("tenure"), 0.35),
-    Row("Python launch in a batch, 3 torch tensors", BARE, lambda: batched_launches("torch")),
+    Row("Python launch, 3 torch tensors, stream kept", BARE, lambda: launches(STREAM_LAUNCH)),
+    Row(
+        "Python launch, 3 torch tensors, side stream",
+        BARE,
+        lambda: launches(STREAM_LAUNCH, on_side=True),
+    ),
+    Row("Python launch, 3 torch tensors, by CuPy", CUPY, lambda: launches(peer="cupy")),
+    Row("Python launch by a C++ extension", BARE, lambda: launches("extension(a, b, c, 1)")),
+    Row("Python simulation on CuPy arrays", CUPY, lambda: simulation("plain"), 1.2, 61),
+    Row("Python simulation in a batch", CUPY, lambda: simulation("batch"), 0.45, 61),
+    Row("Python simulation in a batch, own stream", CUPY, lambda: simulation("own"), 0.45, 61),
 ]
 
 

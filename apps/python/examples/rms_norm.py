@@ -1,10 +1,9 @@
-"""RMSNorm as a PyTorch operator with Tenure's kernels, and a small transformer trained with it.
+"""RMSNorm as a PyTorch module with Tenure's kernels, and a small transformer trained with it.
 
-The operator works with autograd, autocast, checkpointing, torch.compile and CUDA graphs. It calls
-no record_stream and keeps no list of tensors.
+The module works with autograd, autocast, checkpointing, torch.compile and CUDA graphs. It registers
+no operator, calls no record_stream and keeps no list of tensors.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -68,91 +67,76 @@ extern "C" __global__ void weight_gradient(float* dw, const T* dy, const T* x, c
 TYPES = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16"}
 
 
-@functools.cache
-def kernels(ordinal: int, dtype: torch.dtype) -> dict[str, tenure.Kernel]:
-    if dtype not in TYPES:
-        raise TypeError(f"rms_norm takes float32 or bfloat16, not {dtype}")
-    defines = {"ELEMENT": TYPES[dtype], "BLOCK": str(BLOCK)}
-    code = tenure.compile(SOURCE, tenure.Device.cuda(ordinal), defines=defines)
-    return {name: code.kernel(name) for name in ("forward", "input_gradient", "weight_gradient")}
+def compile_kernels(element: str, device: torch.device) -> dict[str, tenure.Kernel]:
+    code = tenure.compile(SOURCE, device, defines={"ELEMENT": element, "BLOCK": BLOCK})
+    return {name: code.kernel(name) for name in code.kernel_names()}
 
 
-def launch(name: str, x: Tensor, blocks: int, *arguments: Tensor | float) -> None:
-    kernel = kernels(x.device.index, x.dtype)[name]
-    tenure.current_stream(x).launch(kernel, blocks, BLOCK, *arguments)
+class Normalise(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, kernels: Any) -> Tensor:
+        y, scale = torch.empty_like(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
+        kernels["forward"].launch(scale.numel(), BLOCK, y, scale, x, weight, x.shape[-1], epsilon)
+        ctx.save_for_backward(x, weight, scale)
+        ctx.kernels = kernels
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, weight, scale = ctx.saved_tensors
+        dy, dx, dw = dy.contiguous(), torch.empty_like(x), torch.empty_like(weight)
+        rows, width = scale.numel(), x.shape[-1]
+        ctx.kernels["input_gradient"].launch(rows, BLOCK, dx, dy, x, weight, scale, width)
+        ctx.kernels["weight_gradient"].launch(width, BLOCK, dw, dy, x, scale, rows, width)
+        return dx, dw, None, None
 
 
-def forward_outputs(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    torch._check(weight.shape == x.shape[-1:], lambda: "the weight must match x's last axis")
-    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
+class RMSNorm(nn.Module):  # type: ignore[misc]
+    """Takes float32 or bfloat16. The weight is float32."""
+
+    def __init__(self, width: int, epsilon: float = 1e-6, device: str = "cuda") -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width, device=device))
+        self.epsilon = epsilon
+        self.kernels = {
+            dtype: compile_kernels(element, self.weight.device) for dtype, element in TYPES.items()
+        }
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype not in self.kernels or x.shape[-1:] != self.weight.shape:
+            raise ValueError("RMSNorm takes float32 or bfloat16, with its width as the last axis")
+        return Normalise.apply(x.contiguous(), self.weight, self.epsilon, self.kernels[x.dtype])
 
 
-def backward_outputs(dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), weight.new_empty(weight.shape)
+class PyTorchRMSNorm(nn.RMSNorm):  # type: ignore[misc]
+    """The same by PyTorch's own operator."""
 
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6, device="cuda")
 
-def run_forward(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    y, scale = forward_outputs(x, weight, epsilon)
-    inputs = x.contiguous(), weight.contiguous()
-    launch("forward", x, scale.numel(), y, scale, *inputs, x.shape[-1], epsilon)
-    return y, scale
-
-
-def run_backward(dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    dx, dw = backward_outputs(dy, x, weight, scale)
-    dy, x, rows, width = dy.contiguous(), x.contiguous(), scale.numel(), x.shape[-1]
-    launch("input_gradient", x, rows, dx, dy, x, weight.contiguous(), scale, width)
-    launch("weight_gradient", x, width, dw, dy, x, scale, rows, width)
-    return dx, dw
-
-
-def save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], output[1])
-    ctx.mark_non_differentiable(output[1])
-
-
-def differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None]:
-    dx, dw = backward(dy, *ctx.saved_tensors)
-    return dx, dw, None
-
-
-operator = functools.partial(torch.library.custom_op, mutates_args=(), device_types="cuda")
-forward = operator("example::rms_norm", run_forward)
-backward = operator("example::rms_norm_backward", run_backward)
-# The fake kernels tell torch.compile the outputs' shapes.
-forward.register_fake(forward_outputs)
-backward.register_fake(backward_outputs)
-forward.register_autograd(differentiate, setup_context=save)
-
-
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
-    return forward(x, weight.float(), epsilon)[0]
-
-
-def pytorchs_rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
-    return nn.functional.rms_norm(x.float(), weight.shape, weight.float(), epsilon).to(x.dtype)
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).to(x.dtype)
 
 
 # The rest is a model to try it on.
 
-type Norm = Callable[[Tensor, Tensor], Tensor]
+type Norm = Callable[[int], nn.Module]
 TOKENS, WIDTH, HEADS = 64, 128, 4
 
 
 class Layer(nn.Module):  # type: ignore[misc]
     def __init__(self, norm: Norm) -> None:
         super().__init__()
-        self.norm = norm
-        self.weights = nn.Parameter(torch.ones(2, WIDTH))
+        self.first_norm, self.second_norm = norm(WIDTH), norm(WIDTH)
         self.split, self.join = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.split(self.norm(x, self.weights[0])).unflatten(-1, (3, HEADS, -1))
+        heads = self.split(self.first_norm(x)).unflatten(-1, (3, HEADS, -1))
         q, k, v = heads.permute(2, 0, 3, 1, 4)
         seen = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.join(seen.transpose(1, 2).flatten(2))
-        return x + self.down(nn.functional.gelu(self.up(self.norm(x, self.weights[1]))))
+        return x + self.down(nn.functional.gelu(self.up(self.second_norm(x))))
 
 
 def transformer(norm: Norm) -> nn.Sequential:
@@ -189,7 +173,7 @@ def main() -> int:
     if tenure.Device.cuda_count() == 0:
         print("this example needs a GPU")
         return 77
-    ours, theirs = train(rms_norm), train(pytorchs_rms_norm)
+    ours, theirs = train(RMSNorm), train(PyTorchRMSNorm)
     print("step  Tenure  PyTorch")
     for step in (0, 49, 99, 149, 199):
         print(f"{step + 1:4}  {ours[step]:6.4f}  {theirs[step]:7.4f}")

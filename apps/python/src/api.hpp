@@ -12,6 +12,9 @@
 namespace tenure::python {
 
 void bind_lifetime(nb::module_& module);
+void bind_arguments(nb::module_& module);
+void bind_host_data(nb::module_& module);
+void bind_race_check(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_invoke(nb::module_& module);
 void bind_wait(nb::module_& module);
@@ -25,17 +28,7 @@ void raise_error(const std::exception& error) noexcept;
 
 /// `without_gil` for a whole function. Any call to the driver needs one or the other: it may wait
 /// for a host call, which needs the GIL.
-class ReleasedGil {
- public:
-  ReleasedGil() noexcept = default;
-  ReleasedGil(const ReleasedGil&) = delete;
-  ReleasedGil& operator=(const ReleasedGil&) = delete;
-  ~ReleasedGil() { detail::call(PyEval_RestoreThread, state_); }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
-using NoGil = nb::call_guard<ReleasedGil>;
+using NoGil = nb::call_guard<detail::ReleasedGil>;
 
 /// For `Operands` that any stream may use.
 inline const Stream any_stream;
@@ -64,6 +57,21 @@ nb::str describe(nb::handle object, std::string_view details = {});
 /// For what cannot be polled: runs `wait` on a thread, which Ctrl-C leaves to finish alone. False,
 /// with nothing done, on a thread that gets no signals.
 bool watch_thread(std::function<void()> wait);
+/// Lets Ctrl-C end a wait for the stream's work so far. The real wait must follow.
+void watch_stream(const Stream& stream);
+
+// race_check.cpp
+
+// An event of PyTorch's or CuPy's may be recorded by one library and awaited by the other. Call
+// these three after Tenure has recorded an event, made a stream wait for one, or seen one finish.
+void share_record(const Stream& stream, const Event& event);
+void share_wait(const Stream& stream, const Event& event);
+void share_finished(const Event& event);
+
+// graph.cpp
+
+/// False, with nothing done, unless `object` is an `Executable`.
+bool try_replay(const Stream& stream, nb::handle object);
 
 // convert.cpp
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <boost/container/small_vector.hpp>
 #include <chrono>
 #include <cmath>
 #include <complex>
@@ -34,6 +35,10 @@ void bind_launch(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_graph(nb::module_& module);
 
+/// A list that allocates nothing at the length of a usual kernel's arguments.
+template <class T>
+using FewOf = boost::container::small_vector<T, 16>;
+
 /// Sets the exception being handled as Python's.
 void raise_current_exception() noexcept;
 
@@ -55,6 +60,8 @@ struct TensorObject {
   /// The legacy default stream may still be writing it. That stream cannot be destroyed or
   /// captured, so its fence can wait until another stream needs it.
   bool unfenced;
+  /// Null, or a dict of the exports that stand for users of `__cuda_array_interface__`.
+  PyObject* interface_exports;
 
   [[nodiscard]] static nb::handle type() noexcept {
     return reinterpret_cast<PyObject*>(python_type);
@@ -70,6 +77,7 @@ struct TensorObject {
     std::unique_ptr<TensorObject, Recycle> object(allocate());
     ::new (&object->tensor) Tensor(give());
     object->unfenced = false;
+    object->interface_exports = nullptr;
     return nb::steal(PyObject_Init(&object.release()->base, python_type));
   }
 
@@ -107,16 +115,27 @@ class Operands {
   /// Whether the results may be used after this has gone.
   enum class Last : std::uint8_t { no, yes };
 
-  explicit Operands(const Stream& stream, Last last = Last::no);
+  /// `stream` may be known to be the current one in a framework.
+  explicit Operands(const Stream& stream, Last last = Last::no,
+                    detail::Framework current_in = detail::Framework::other);
 
   [[nodiscard]] Tensor tensor(nb::handle object);
-  /// A tensor, any other Tenure object, a list or tuple of those, or None.
-  [[nodiscard]] Handle retained(nb::handle object);
+  /// A tensor, any other Tenure object, a list or tuple of those, or None. `mode` is what an
+  /// enclosing `reads` or `writes` has said.
+  [[nodiscard]] Handle retained(nb::handle object,
+                                tenure::detail::Mode mode = tenure::detail::Mode::unknown);
+
+  /// Says that the command writes `object`, which is any library's tensor.
+  void will_write(nb::handle object);
+  /// Tells autograd of those writes. Call it once the command has been queued.
+  void note_writes();
 
  private:
   const Stream& stream_;
   Last last_;
   Loan loan_;
+  /// Only PyTorch's tensors.
+  FewOf<nb::object> written_;
 };
 
 /// Set when they are bound. A launch compares with them, which is cheaper than a look-up.
@@ -130,14 +149,14 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
 const Parameter* parameter_for(const Kernel& kernel, std::size_t index);
 /// Whether it is an `int`, `float` or `complex` that says no size of its own.
 bool is_plain_number(nb::handle value);
-/// Empty unless `object` is the result of `reads` or `writes`.
-Handle retained_with_mode(nb::handle object, Operands& operands);
+/// What is inside a `tenure.Argument`. Any other object is itself.
+nb::handle unwrapped(nb::handle object);
 /// What `reads` or `writes` has wrapped, with its mode. Any other object is itself.
 std::pair<nb::handle, tenure::detail::Mode> without_mode(nb::handle object);
 /// Whether the object is any library's tensor.
 bool is_tensor(nb::handle value);
-/// Tells autograd that `object`, which is any library's tensor, has been written.
-void note_write(nb::handle object);
+/// Whether an argument is known to be written, and not just assumed to be. `parameter` may be null.
+bool is_known_write(tenure::detail::Mode mode, const Parameter* parameter) noexcept;
 
 /// Appends Python's values as the arguments of `kernel`.
 void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
@@ -163,12 +182,16 @@ void convert_value(nb::handle value, const Parameter* parameter, const Take& tak
   convert_value(sink, value, parameter);
 }
 
-/// Applies one of `launch`'s keywords. False if there is none of that name.
-bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle value,
+/// Applies one of `launch`'s keywords.
+void set_launch_option(LaunchOptions& options, nb::handle keyword, nb::handle value,
                        Operands& operands);
 
+/// A row-major copy at `place`, once all the work that uses `tensor` has finished.
+Tensor finished_copy(const Tensor& tensor, Place place);
+
 /// From an integer, or a sequence of them.
-Dims to_dims(nb::handle object);
+inline Dims to_dims(nb::handle object) { return detail::to_dims(object.ptr()); }
+nb::tuple to_tuple(const Dims& dims);
 Dim3 to_dim3(nb::handle object);
 /// From a name, or a dtype of NumPy, CuPy, JAX or PyTorch.
 DType to_dtype(nb::handle object);

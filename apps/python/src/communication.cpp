@@ -71,7 +71,8 @@ void with_tensors(const Stream& stream, nb::handle to, nb::handle from, const Ca
   const Tensor target = to.is_none() ? Tensor() : operands.tensor(to);
   const Tensor source = from.is(to) ? target : from.is_none() ? Tensor() : operands.tensor(from);
   without_gil([&] { call(target, source); });
-  if (target) note_write(to);
+  if (target) operands.will_write(to);
+  operands.note_writes();
 }
 
 /// What `with Communicator.group()` gives.
@@ -270,8 +271,8 @@ void bind_communication(nb::module_& module) {
   nb::class_<Communicator, Handle> type(
       module, "Communicator",
       "One rank's part in a set of GPUs that exchange tensors through NCCL.\n\n"
-      "All ranks must make the same calls in the same order. Each takes any library's contiguous\n"
-      "tensors, and keeps them until it has run.");
+      "All ranks must make the same calls in the same order. Each takes any library's tensors\n"
+      "that have no gaps, and keeps them until it has run.");
   type.def_prop_ro("rank", &Communicator::rank, "From 0.")
       .def_prop_ro("size", &Communicator::size, "The number of ranks.")
       .def_prop_ro("device", &Communicator::device, "This rank's GPU.")

@@ -59,7 +59,9 @@ void bind_core_dumps(nb::module_& module) {
 }
 
 Event borrow_event(const Device& device, nb::handle event) {
-  nb::object number = nb::getattr(event, "cuda_event", nb::getattr(event, "ptr", event));
+  nb::object number = nb::borrow(event);
+  for (const char* name : {"ptr", "event_id", "cuda_event"})
+    number = nb::getattr(event, name, number);
   std::uintptr_t native = 0;
   if (PyBool_Check(number.ptr()) || !nb::try_cast(number, native, false)) {
     detail::refuse_type("borrow an event: %R is neither a CUDA event nor its handle", event.ptr());
@@ -80,7 +82,14 @@ void bind_event(nb::module_& module) {
             return Event::adopt(device, to_pointer(native));
           },
           "device"_a, "native"_a, NoGil(), "Takes a CUevent over, also if this raises.")
-      .def("done", &Event::done, NoGil(), "Whether the work before it has finished. Does not wait.")
+      .def(
+          "done",
+          [](const Event& self) {
+            const bool is_done = without_gil([&] { return self.done(); });
+            if (is_done) share_finished(self);
+            return is_done;
+          },
+          "Whether the work before it has finished. Does not wait.")
       .def(
           "since", [](const Event& self, const Event& start) { return self.since(start).count(); },
           "start"_a, NoGil(), "The seconds from `start`. Both must be timed and done.");
@@ -94,8 +103,10 @@ class ForeignWork {
 
   std::uintptr_t enter() {
     if (held_) throw UsageError("enqueue: this block has already begun");
-    Handle held = Operands(stream_, Operands::Last::yes).retained(uses_);
+    Operands operands(stream_, Operands::Last::yes);
+    Handle held = operands.retained(uses_);
     const std::uintptr_t native = mark(held);  // The stream waits until they are ready.
+    operands.note_writes();
     held_ = std::move(held);
     pause_ = std::make_unique<backend::Batcher::Pause>(
         backend::Handles::get(stream_, "enqueue").batcher());
@@ -143,7 +154,8 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             const Tensor source = operands.tensor(from);
             const EnqueueOptions options{operands.retained(retain)};
             without_gil([&] { self.copy(target, source, options); });
-            note_write(to);
+            operands.will_write(to);
+            operands.note_writes();
           },
           "to"_a, "source"_a, nb::kw_only(), "retain"_a = nb::none(),
           "Copies between tensors of one shape and dtype, with any strides.")
@@ -156,7 +168,8 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             with_element(target, value, [&](std::span<const std::byte> bytes, DType dtype) {
               self.fill_bytes(target, bytes, dtype, options);
             });
-            note_write(to);
+            operands.will_write(to);
+            operands.note_writes();
           },
           "to"_a, "value"_a, nb::kw_only(), "retain"_a = nb::none(),
           "Sets every element to a number, a sized scalar or bytes.")
@@ -164,8 +177,10 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
           "call",
           [](const Stream& self, nb::handle function, nb::handle retain) {
             std::function<void()> call = to_host_function(function);
-            const EnqueueOptions options{Operands(self, Operands::Last::yes).retained(retain)};
+            Operands operands(self, Operands::Last::yes);
+            const EnqueueOptions options{operands.retained(retain)};
             without_gil([&] { self.call(std::move(call), options); });
+            operands.note_writes();
           },
           "function"_a, nb::kw_only(), "retain"_a = nb::none(),
           "Runs `function()` on another thread, in the stream's order.\n\n"
@@ -194,16 +209,21 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
       .def(
           "record",
           [](const Stream& self, const Event* event, bool timed) {
-            if (event == nullptr) return self.record({.timed = timed});
+            if (event == nullptr) return without_gil([&] { return self.record({.timed = timed}); });
             if (timed) throw UsageError("record an event: pass timed to create_event instead");
-            self.record(*event);
+            without_gil([&] { self.record(*event); });
+            share_record(self, *event);
             return *event;
           },
-          "event"_a = nb::none(), nb::kw_only(), "timed"_a = false, NoGil(),
+          "event"_a = nb::none(), nb::kw_only(), "timed"_a = false,
           "Records `event`, or a new one, and returns it.")
       .def(
-          "wait", [](const Stream& self, const Event& other) { self.wait(other); }, "other"_a,
-          NoGil(),
+          "wait",
+          [](const Stream& self, const Event& other) {
+            without_gil([&] { self.wait(other); });
+            share_wait(self, other);
+          },
+          "other"_a,
           "Later work waits for an event, or for a stream's work so far. The host does not.")
       .def(
           "wait", [](const Stream& self, const Stream& other) { self.wait(other); }, "other"_a,

@@ -1,4 +1,5 @@
-/// Tensors to and from other libraries: the array API's methods, and the C exchange table.
+/// Tensors to and from other libraries: the array API's methods, the C exchange table, and
+/// `__cuda_array_interface__`.
 #include "binding.hpp"
 
 import tenure.dlpack;
@@ -78,18 +79,6 @@ Stream consumer_stream(std::optional<std::int64_t> number, Place place) {
   return detail::borrow(Device::of(place), number.value_or(legacy_stream));
 }
 
-/// A finished copy.
-Tensor copy_to(const Tensor& tensor, Place place) {
-  const Device target = Device::of(place);
-  const Stream stream = (has_streams(tensor.place()) ? Device::of(tensor.place()) : target)  //
-                            .create_stream();
-  Tensor copy = target.memory().empty(tensor.shape(), tensor.dtype());
-  wait_until_unused(tensor);
-  stream.copy(copy, tensor);
-  stream.synchronize();
-  return copy;
-}
-
 nb::object export_capsule(TensorObject& self, std::optional<std::int64_t> stream,
                           nb::handle max_version, nb::handle dl_device, std::optional<bool> copy) {
   const Place own = self.tensor.place();
@@ -110,7 +99,7 @@ nb::object export_capsule(TensorObject& self, std::optional<std::int64_t> stream
   Tensor tensor = self.for_use_on(options.copied || waits ? Stream() : options.consumer);
   const auto prepare = [&] {
     if (options.copied) {
-      tensor = copy_to(tensor, place);
+      tensor = finished_copy(tensor, place);
     } else if (waits) {
       wait_until_unused(tensor);
       tensor = detail::with_owner(tensor, tensor, place);
@@ -146,6 +135,52 @@ nb::object to_array(TensorObject& self, nb::handle dtype, nb::handle copy) {
   const nb::object view = numpy.attr("from_dlpack")(nb::handle(&self.base));
   return copy.is_none() ? numpy.attr("asarray")(view, dtype)
                         : numpy.attr("array")(view, dtype, "copy"_a = copy);
+}
+
+/// The streams on which a user of `__cuda_array_interface__` may work. The protocol does not say
+/// who is asking. Numba's streams, and CuPy's by default, are in order with the legacy one.
+FewOf<std::uintptr_t> likely_consumers(int ordinal) {
+  FewOf<std::uintptr_t> numbers{legacy_stream};
+  const auto add = [&](std::uintptr_t number) {
+    if (std::ranges::count(numbers, number) == 0) numbers.push_back(number);
+  };
+  if (detail::loaded_module("cupy") != nullptr) add(detail::cupy::current_writer(ordinal).stream);
+  if (const nb::handle cuda = detail::loaded_module("torch.cuda");
+      cuda && nb::cast<bool>(cuda.attr("is_initialized")())) {
+    add(detail::number_of(detail::torch::current_stream_handle(ordinal)));
+  }
+  return numbers;
+}
+
+/// A consumer holds the Python object, and says nothing when it has finished. So the object keeps
+/// an export for each likely stream, whose end then waits for the work there.
+nb::object to_array_interface(TensorObject& self) {
+  const Tensor& tensor = self.tensor;
+  const DType type = tensor.dtype();
+  const auto* letter =
+      std::ranges::find(detail::typestr_letters, type.code, &std::pair<char, DType::Code>::second);
+  // Consumers test for the attribute, and try another protocol if it is missing.
+  if (!has_streams(tensor.place()) || letter == detail::typestr_letters.end() || type.lanes != 1 ||
+      type.bits % 8 != 0) {
+    throw nb::attribute_error(text("{}: it cannot describe a tensor of {}; use DLPack",
+                                   detail::array_interface_name, to_string(tensor))
+                                  .c_str());
+  }
+  if (self.interface_exports == nullptr) self.interface_exports = nb::dict().release().ptr();
+  for (const std::uintptr_t number : likely_consumers(tensor.place().ordinal)) {
+    nb::handle(self.interface_exports)[nb::int_(number)] =
+        export_capsule(self, number, nb::make_tuple(DLPACK_MAJOR_VERSION, 0), nb::none(), {});
+  }
+  const int bytes = type.bits / 8;
+  Dims strides = tensor.strides();
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) strides[axis] *= bytes;
+  const auto address =
+      reinterpret_cast<std::uintptr_t>(tensor.size() == 0 ? nullptr : tensor.data());
+  return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(
+      "version"_a = 3, "shape"_a = to_tuple(tensor.shape()),
+      "strides"_a = tensor.is_contiguous() ? nb::none() : nb::object(to_tuple(strides)),
+      "typestr"_a = text("{}{}{}", bytes == 1 ? '|' : '<', letter->first, bytes),
+      "data"_a = nb::make_tuple(address, tensor.is_read_only()), "stream"_a = legacy_stream);
 }
 
 // The exchange table. Tenure has no current stream, so it reports the legacy default stream and
@@ -219,43 +254,12 @@ constexpr DLPackExchangeAPI table{
 
 }  // namespace
 
-Operands::Operands(const Stream& stream, Last last) : stream_(stream), last_(last), loan_(stream) {}
-
-Tensor Operands::tensor(nb::handle object) {
-  if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
-  return last_ == Last::yes ? to_tensor(object.ptr(), stream_) : loan_.take(object.ptr());
-}
-
-Handle Operands::retained(nb::handle object) {
-  if (object.is_none()) return {};
-  const auto one = [this](nb::handle each) -> Handle {
-    if (nb::isinstance<Handle>(each)) return nb::cast<Handle>(each);
-    if (Handle marked = retained_with_mode(each, *this)) return marked;
-    const detail::Producer producer = detail::producer_of(each.ptr());
-    if (producer.table == nullptr && !producer.has_method && !PyCapsule_CheckExact(each.ptr())) {
-      detail::refuse_type("retain: %R is neither a tensor nor a Handle; pass tenure.own(it)",
-                          each.ptr());
-    }
-    return tensor(each);
-  };
-  if (!nb::isinstance<nb::list>(object) && !nb::isinstance<nb::tuple>(object)) return one(object);
-  std::vector<Handle> members;
-  for (const nb::handle member : nb::tuple(object)) members.push_back(one(member));
-  return Group(std::move(members));
-}
-
-void note_write(nb::handle object) {
-  if (const TensorObject* own = TensorObject::of(object)) {
-    return detail::torch::note_write(own->tensor);
-  }
-  if (detail::producer_of(object.ptr()).is_torch) detail::torch::note_write(object.ptr());
-}
-
 void bind_dlpack(nb::module_& module) {
   static std::array<PyMethodDef, 2> functions{
       {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(import_object)),
         METH_FASTCALL | METH_KEYWORDS,
-        "from_dlpack(tensor, /, *, consumer=None)\n--\n\nA view of any DLPack producer."}}};
+        "from_dlpack(tensor, /, *, consumer=None)\n--\n\nA view of any DLPack producer, or of an "
+        "object with `__cuda_array_interface__`."}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();
 
   tensor_method("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
@@ -266,12 +270,15 @@ void bind_dlpack(nb::module_& module) {
     const DLDevice device = detail::device_of(self.tensor.place());
     return nb::make_tuple(static_cast<int>(device.device_type), device.device_id);
   });
+  TensorObject::type().attr(detail::array_interface_name) = nb::handle(reinterpret_cast<PyObject*>(
+      &PyProperty_Type))(nb::cpp_function(to_array_interface, nb::is_method()));
   TensorObject::type().attr("__dlpack_c_exchange_api__") =
       nb::capsule(&table, "dlpack_exchange_api");
 
   module.def(
       "current_stream", [](nb::handle tensor) { return current_stream(tensor.ptr()); }, "tensor"_a,
-      "The current stream of the tensor's library: PyTorch, or one with DLPack's exchange table.");
+      "The current stream of the tensor's library, such as PyTorch or CuPy.\n\n"
+      "For a library that has none, such as JAX, it is the default stream.");
   module.def(
       "empty_like",
       [](nb::handle like, nb::handle shape, nb::handle dtype) {

@@ -43,10 +43,42 @@ class CaptureBlock {
   Graph graph_;
 };
 
+/// The tensors of PyTorch's that an executable is known to write.
+struct WrittenTensors {
+  /// A list of weak references.
+  Held list;
+  /// Set after each change of the executable, with or without the GIL.
+  std::atomic<bool> is_stale{true};
+};
+
+/// `tenure.Executable`.
+struct Replayable : Executable {
+  std::shared_ptr<WrittenTensors> written = std::make_shared<WrittenTensors>();
+};
+
+nb::list find_written_tensors(const Executable& executable) {
+  const backend::GraphAccesses all =
+      without_gil([&] { return to_launchable(executable).accesses(); });
+  nb::list found;
+  std::span<const backend::Access> rest = all.accesses;
+  for (const auto [kernel, count] : all.nodes) {
+    for (const backend::Access& access : rest.first(count)) {
+      PyObject* tensor = detail::torch::Storage::tensor_of(access.owner);
+      const int index = access.extent.argument;
+      const Parameter* parameter =
+          kernel != nullptr && index >= 0 ? kernel->description().parameter(index) : nullptr;
+      if (tensor != nullptr && is_known_write(access.extent.mode, parameter))
+        found.append(nb::weakref(nb::handle(tensor)));
+    }
+    rest = rest.subspan(count);
+  }
+  return found;
+}
+
 /// `tenure.NodeChange`. Unlike C++'s it holds what it changes.
 struct Change {
   Node node;
-  Executable executable{};
+  Replayable executable{};
 };
 
 /// `tenure.GraphMemory`.
@@ -65,6 +97,7 @@ Node apply(const GraphPosition& position, const Action& action) {
 template <class Action>
 Node apply(const Change& change, const Action& action) {
   change.executable ? action(change.executable.change(change.node)) : action(change.node.change());
+  change.executable.written->is_stale = true;
   return {};
 }
 
@@ -83,12 +116,8 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
              const nb::args& arguments, const nb::kwargs& keywords) {
             Operands operands(any_stream);
             LaunchOptions options{.grid = to_dim3(grid), .block = to_dim3(block)};
-            for (const auto [key, value] : keywords) {
-              const auto name = nb::cast<std::string_view>(key);
-              if (!set_launch_option(options, name, value, operands)) {
-                throw nb::type_error(text("launch: there is no option '{}'", name).c_str());
-              }
-            }
+            for (const auto [key, value] : keywords)
+              set_launch_option(options, key, value, operands);
             std::vector<PyObject*> values;
             for (const nb::handle value : arguments) values.push_back(value.ptr());
             Arguments list;
@@ -301,19 +330,40 @@ GraphPosition after(const Graph& self, const nb::args& earlier) {
 
 }  // namespace
 
+bool try_replay(const Stream& stream, nb::handle object) {
+  const Replayable* executable = nullptr;
+  if (!nb::try_cast(object, executable, false) || executable == nullptr) return false;
+  without_gil([&] { stream.launch(static_cast<const Executable&>(*executable)); });
+  if (detail::loaded_module("torch") == nullptr) return true;
+  WrittenTensors& written = *executable->written;
+  if (written.is_stale.exchange(false) || !written.list)
+    written.list = hold(find_written_tensors(*executable));
+  for (const nb::handle reference : nb::borrow<nb::list>(written.list.get())) {
+    if (const nb::object tensor = reference(); !tensor.is_none())
+      detail::torch::note_write(tensor.ptr());
+  }
+  return true;
+}
+
 void bind_graph(nb::module_& module) {
   bind_node(module);
   bind_position(module);
 
-  nb::class_<Executable, Handle>(
+  nb::class_<Replayable, Handle>(
       module, "Executable",
       "A graph that is ready for `stream.launch(executable)`. Changes affect later replays only.")
       .def("upload", &Executable::upload, "stream"_a, NoGil(),
            "Does the first replay's set-up ahead of time.")
-      .def("update", &Executable::update, "graph"_a, NoGil(),
-           "Takes all arguments from a graph of the same shape, and lets go of the old ones.")
       .def(
-          "change", [](const Executable& self, const Node& node) { return Change{node, self}; },
+          "update",
+          [](const Replayable& self, const Graph& graph) {
+            self.update(graph);
+            self.written->is_stale = true;
+          },
+          "graph"_a, NoGil(),
+          "Takes all arguments from a graph of the same shape, and lets go of the old ones.")
+      .def(
+          "change", [](const Replayable& self, const Node& node) { return Change{node, self}; },
           "node"_a, "Changes what a node of the graph that was instantiated does here.")
       .def("set_enabled", &Executable::set_enabled, "node"_a, "enabled"_a, NoGil(),
            "A disabled kernel, copy or fill does nothing, but keeps its arguments.");
@@ -338,8 +388,9 @@ void bind_graph(nb::module_& module) {
       .def("clone", &Graph::clone, NoGil(), "A copy that can be changed on its own.")
       .def("find", &Graph::find, "original"_a, NoGil(),
            "In a clone, the copy of a node of the original.")
-      .def("instantiate", &Graph::instantiate, NoGil(),
-           "Makes it ready to replay. Later changes to the graph do not affect the result.")
+      .def(
+          "instantiate", [](const Graph& self) { return Replayable{self.instantiate()}; }, NoGil(),
+          "Makes it ready to replay. Later changes to the graph do not affect the result.")
       .def("to_dot", &Graph::to_dot, NoGil(), "For Graphviz, with kernel names and labels.")
       .def("__repr__", [](nb::pointer_and_handle<Graph> self) {
         const std::size_t count = without_gil([&] { return self.p->nodes().size(); });

@@ -103,6 +103,7 @@ class Call {
     if (!is_tensor(object)) return add_value(object);
     const Tensor& tensor = tensors_.emplace_back(operands.tensor(object));
     arguments_.emplace_back(tenure::detail::strided_argument(tensor)).mode = mode;
+    if (mode == tenure::detail::Mode::writes) operands.will_write(object);
     description_ += text("{} {} {};", to_string(tensor.dtype()), to_string(tensor.shape()),
                          to_string(tensor.strides()));
   }
@@ -177,6 +178,7 @@ void bind_invoke(nb::module_& /*module*/) {
         Operands operands(self);
         void* queue = backend::Handles::get(self, "invoke").queue();
         Call(function, arguments, operands, self.device(), queue).submit(self);
+        operands.note_writes();
       },
       "function"_a, "arguments"_a, invoke_doc);
   bound_class<GraphPosition>().def(

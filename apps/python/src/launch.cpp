@@ -1,4 +1,4 @@
-/// Kernels, their arguments, and `Stream.launch`.
+/// Kernels, `Stream.launch`, and the native half of `Kernel.launch`.
 #include "modules/support/names.hpp"
 // Last, since it imports.
 #include "api.hpp"
@@ -6,93 +6,7 @@
 namespace tenure::python {
 namespace {
 
-/// The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`. A tensor is
-/// imported only at the launch, when the stream is known.
-struct Passed {
-  enum class How : std::uint8_t { strided, address, unmanaged, reads, writes, as_is };
-
-  How how;
-  nb::object tensor{};
-  std::uintptr_t address = 0;
-
-  [[nodiscard]] bool is_mark() const noexcept { return how == How::reads || how == How::writes; }
-  [[nodiscard]] tenure::detail::Mode mode() const noexcept {
-    return how == How::reads ? tenure::detail::Mode::reads : tenure::detail::Mode::writes;
-  }
-};
-
 nb::handle kernel_type;
-nb::handle passed_type;
-
-}  // namespace
-
-bool is_tensor(nb::handle value) {
-  if (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr())) return false;
-  const detail::Producer producer = detail::producer_of(value.ptr());
-  return producer.table != nullptr || producer.has_method;
-}
-
-std::pair<nb::handle, tenure::detail::Mode> without_mode(nb::handle object) {
-  const Passed* passed = object.type().is(passed_type) ? nb::inst_ptr<Passed>(object) : nullptr;
-  if (passed == nullptr || !passed->is_mark()) return {object, tenure::detail::Mode::unknown};
-  return {passed->tensor, passed->mode()};
-}
-
-void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
-                  Operands& operands) {
-  if (value.is_none()) {
-    list.add(nullptr);
-  } else if (is_tensor(value)) {
-    if (parameter != nullptr && parameter->form == Parameter::Form::strided) {
-      list.add(strided(operands.tensor(value)));
-    } else {
-      list.add(operands.tensor(value));
-    }
-  } else if (value.type().is(tensor_map_type)) {
-    list.add(nb::cast<const TensorMap&>(value));
-  } else if (value.type().is(condition_type)) {
-    list.add(nb::cast<Condition>(value));
-  } else if (!value.type().is(passed_type)) {
-    convert_value(value, parameter, [&](std::span<const std::byte> bytes, DType dtype) {
-      list.add_bytes(bytes, dtype);
-    });
-  } else if (const Passed& passed = *nb::inst_ptr<Passed>(value);
-             passed.how == Passed::How::strided) {
-    list.add(strided(operands.tensor(passed.tensor)));
-  } else if (passed.is_mark()) {
-    add_argument(list, passed.tensor, parameter, operands);
-    mark_last(list, passed.mode());
-  } else if (passed.how == Passed::How::as_is) {
-    if (is_plain_number(passed.tensor)) {
-      throw UsageError("a Python number has no size for as_is; pass one such as numpy.int32(x)");
-    }
-    // Without its dtype, the parameter converts nothing.
-    const Parameter untyped{.form =
-                                parameter != nullptr ? parameter->form : Parameter::Form::value};
-    add_argument(list, passed.tensor, &untyped, operands);
-    tenure::detail::mark_last_as_is(list);
-  } else if (passed.how == Passed::How::address) {
-    list.add(address_of(operands.tensor(passed.tensor)));
-  } else {
-    list.add(unmanaged(reinterpret_cast<void*>(passed.address)));  // NOLINT(*-no-int-to-ptr)
-  }
-}
-
-Handle retained_with_mode(nb::handle object, Operands& operands) {
-  if (!object.type().is(passed_type) || !nb::inst_ptr<Passed>(object)->is_mark()) return {};
-  const Passed& passed = *nb::inst_ptr<Passed>(object);
-  if (is_tensor(passed.tensor)) {
-    return tenure::detail::Marked<Tensor>{operands.tensor(passed.tensor), passed.mode()};
-  }
-  return tenure::detail::Marked<Handle>{operands.retained(passed.tensor), passed.mode()};
-}
-
-const Parameter* parameter_for(const Kernel& kernel, std::size_t index) {
-  const auto& parameters = backend::Handles::get(kernel, "launch").description().parameters;
-  return index < parameters.size() ? &parameters[index] : nullptr;
-}
-
-namespace {
 
 template <class T>
 T convert(nb::handle value, std::string_view name) {
@@ -103,42 +17,138 @@ T convert(nb::handle value, std::string_view name) {
   return converted;
 }
 
+const Kernel& to_kernel(nb::handle object) {
+  if (!object.type().is(kernel_type) || !nb::inst_ready(object)) {
+    detail::refuse_type("launch: the first argument must be a Kernel, not %R", object.ptr());
+  }
+  return *nb::inst_ptr<Kernel>(object);
+}
+
 /// The list of the last launch, for its capacity. Guarded by the GIL.
 Arguments spare_list;
+
+void launch_kernel(const Stream& stream, const Kernel& kernel, const LaunchOptions& options,
+                   std::span<PyObject* const> values, Operands& operands) {
+  Arguments list = std::move(spare_list);
+  add_arguments(list, kernel, values, operands);
+  without_gil([&] { stream.launch(kernel, options, list); });
+  list.clear();
+  spare_list = std::move(list);
+  operands.note_writes();
+}
 
 PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   return entry_point([&] {
     const Stream& stream = *nb::inst_ptr<Stream>(self);
     if (count < 3 || !nb::inst_ready(self)) {
-      Executable executable;
       if (count != 1 || keywords != nullptr || !nb::inst_ready(self) ||
-          !nb::try_cast(nb::handle(arguments[0]), executable, false)) {
+          !try_replay(stream, arguments[0])) {
         throw nb::type_error(
             "call it as stream.launch(kernel, grid, block, *arguments) or "
             "stream.launch(executable)");
       }
-      without_gil([&] { stream.launch(executable); });
       return Py_NewRef(Py_None);
     }
-    if (!nb::handle(arguments[0]).type().is(kernel_type) || !nb::inst_ready(arguments[0])) {
-      detail::refuse_type("launch: the first argument must be a Kernel, not %R", arguments[0]);
-    }
-    const Kernel& kernel = *nb::inst_ptr<Kernel>(arguments[0]);
+    const Kernel& kernel = to_kernel(arguments[0]);
     Operands operands(stream);
     LaunchOptions options{.grid = to_dim3(arguments[1]), .block = to_dim3(arguments[2])};
     for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
-      const auto name = nb::cast<std::string_view>(nb::handle(PyTuple_GetItem(keywords, i)));
-      if (!set_launch_option(options, name, arguments[count + i], operands)) {
-        throw nb::type_error(text("launch: there is no option '{}'", name).c_str());
-      }
+      set_launch_option(options, PyTuple_GetItem(keywords, i), arguments[count + i], operands);
     }
-    Arguments list = std::move(spare_list);
-    add_arguments(list, kernel, std::span(arguments, count).subspan(3), operands);
-    without_gil([&] { stream.launch(kernel, options, list); });
-    list.clear();
-    spare_list = std::move(list);
+    launch_kernel(stream, kernel, options, std::span(arguments, count).subspan(3), operands);
     return Py_NewRef(Py_None);
   });
+}
+
+/// The current streams of PyTorch and CuPy, as far as a launch has tensors of theirs.
+class CurrentStreams {
+ public:
+  CurrentStreams(const Kernel& kernel, std::span<PyObject* const> values) {
+    const int ordinal = backend::Handles::get(kernel, "launch").device().place().ordinal;
+    PyObject* previous_type = nullptr;
+    for (PyObject* given : values) {
+      PyObject* value = unwrapped(given).ptr();
+      if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+          std::exchange(previous_type, detail::type_of(value)) == detail::type_of(value)) {
+        continue;
+      }
+      const detail::Producer producer = detail::producer_of(value);
+      if (producer.framework != detail::Framework::torch &&
+          producer.framework != detail::Framework::cupy) {
+        continue;
+      }
+      if (!first) framework = producer.framework;
+      Stream& stream = producer.framework == framework ? first : second;
+      if (!stream) stream = detail::current_stream_of(producer, ordinal);
+    }
+    if (first) return;
+    throw UsageError(
+        text("launch '{}': no argument is a tensor of PyTorch or CuPy, so there is no current "
+             "stream; name one, with stream.launch(kernel, ...)",
+             support::source_name(kernel.name())));
+  }
+
+  /// The library of the first such tensor, and its stream.
+  detail::Framework framework = detail::Framework::other;
+  Stream first;
+  /// Empty unless there are tensors of both libraries.
+  Stream second;
+};
+
+/// Takes a kernel, a grid, a block, a tuple of arguments and a dict of options.
+PyObject* launch_on_current_stream(PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
+  return entry_point([&] {
+    if (count != 5 || !PyTuple_Check(given[3]) || !PyDict_Check(given[4]))
+      throw nb::type_error("call it as kernel.launch(grid, block, *arguments)");
+    const Kernel& kernel = to_kernel(given[0]);
+    FewOf<PyObject*> arguments(PyTuple_Size(given[3]));
+    for (Py_ssize_t index = 0; PyObject*& each : arguments)
+      each = PyTuple_GetItem(given[3], index++);
+    const std::span<PyObject* const> values(arguments.data(), arguments.size());
+
+    const CurrentStreams streams(kernel, values);
+    Operands operands(streams.first, Operands::Last::no, streams.framework);
+    LaunchOptions options{.grid = to_dim3(given[1]), .block = to_dim3(given[2])};
+    PyObject* name = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(given[4], &position, &name, &value) != 0;) {
+      set_launch_option(options, name, value, operands);
+    }
+    launch_kernel(streams.first, kernel, options, values, operands);
+    // The other library's later work must see the results too. Nothing runs in a capture.
+    if (streams.second && detail::number_of(streams.second) != detail::number_of(streams.first)) {
+      without_gil([&] {
+        if (!streams.first.is_capturing()) streams.second.wait(streams.first);
+      });
+    }
+    return Py_NewRef(Py_None);
+  });
+}
+
+/// The kernels that compiled graphs name by number. PyTorch does not say when it drops a graph, so
+/// they stay.
+struct TracedKernels {
+  nb::list kernels;
+  /// `_tracing_key` of each, by its native function and its signature.
+  nb::dict keys;
+};
+
+/// What torch.compile guards on: the kernel's number, an "r" or a "w" for each parameter, and how
+/// many variables the kernel uses.
+nb::object tracing_key(nb::handle self) {
+  const auto& code = backend::Handles::get(to_kernel(self), "trace a launch").description();
+  auto& traced = detail::the<TracedKernels>();
+  const nb::tuple identity =
+      nb::make_tuple(reinterpret_cast<std::uintptr_t>(code.function), self.attr("signature"),
+                     self.attr("inferred_signature").is_none());
+  if (!traced.keys.contains(identity)) {
+    std::string modes;
+    for (const Parameter& parameter : code.parameters)
+      modes += parameter.writes || parameter.form == Parameter::Form::value ? 'w' : 'r';
+    traced.keys[identity] = text("{} {} {}", traced.kernels.size(), modes, code.variables.size());
+    traced.kernels.append(self);
+  }
+  return traced.keys[identity];
 }
 
 }  // namespace
@@ -155,8 +165,9 @@ Dim3 to_dim3(nb::handle object) {
   return {dims[0], dims.size() > 1 ? dims[1] : 1, dims.size() > 2 ? dims[2] : 1};
 }
 
-bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle value,
+void set_launch_option(LaunchOptions& options, nb::handle keyword, nb::handle value,
                        Operands& operands) {
+  const auto name = nb::cast<std::string_view>(keyword);
   if (name == "shared_bytes") {
     options.shared_bytes = convert<std::size_t>(value, name);
   } else if (name == "cluster") {
@@ -170,26 +181,7 @@ bool set_launch_option(LaunchOptions& options, std::string_view name, nb::handle
   } else if (name == "retain") {
     options.retain = operands.retained(value);
   } else {
-    return false;
-  }
-  return true;
-}
-
-void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* const> values,
-                   Operands& operands) {
-  const std::size_t count =
-      backend::Handles::get(kernel, "launch").description().parameter_sizes.size();
-  if (count != values.size()) {
-    throw UsageError(text("launch '{}': it takes {} arguments, but {} were given",
-                          support::source_name(kernel.name()), count, values.size()));
-  }
-  for (std::size_t index = 0; index < values.size(); ++index) {
-    try {
-      add_argument(list, values[index], parameter_for(kernel, index), operands);
-    } catch (const UsageError& error) {
-      throw UsageError(text("launch '{}': argument {}: {}", support::source_name(kernel.name()),
-                            index, error.what()));
-    }
+    throw nb::type_error(text("launch: there is no option '{}'", name).c_str());
   }
 }
 
@@ -207,36 +199,21 @@ void bind_launch(nb::module_& module) {
                     .def("strict", &Kernel::strict, NoGil(),
                          "Typed with its inferred signature, which its launches follow anyway.");
 
-  passed_type = nb::class_<Passed>(
-      module, "Argument",
-      "The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`.");
+  // Dynamo reads a C descriptor and guards on its value. It would try to trace a `property`.
+  static PyGetSetDef key{"_tracing_key",
+                         [](PyObject* self, void* /*closure*/) {
+                           return entry_point([&] { return tracing_key(self).release().ptr(); });
+                         },
+                         nullptr, nullptr, nullptr};
+  kernel_type.attr(key.name) = nb::steal(
+      detail::checked(PyDescr_NewGetSet(reinterpret_cast<PyTypeObject*>(kernel_type.ptr()), &key))
+          .release());
   module.def(
-      "strided", [](nb::object tensor) { return Passed{Passed::How::strided, std::move(tensor)}; },
-      "tensor"_a, "Passes a tensor with its shape and strides, for a `tenure::Strided` parameter.");
-  module.def(
-      "address_of",
-      [](nb::object tensor) { return Passed{Passed::How::address, std::move(tensor)}; }, "tensor"_a,
-      "Passes the address of a tensor's first element, whatever its layout.");
-  module.def(
-      "unmanaged",
-      [](std::uintptr_t address) {
-        return Passed{.how = Passed::How::unmanaged, .address = address};
+      "_traced_kernel",
+      [](std::size_t number) -> nb::object {
+        return nb::object(detail::the<TracedKernels>().kernels)[nb::int_(number)];
       },
-      "address"_a, "Passes an address that keeps nothing alive.");
-
-  module.def(
-      "reads", [](nb::object memory) { return Passed{Passed::How::reads, std::move(memory)}; },
-      "memory"_a,
-      "Says that a command only reads an argument, or what it retains or enqueues with.");
-  module.def(
-      "writes", [](nb::object memory) { return Passed{Passed::How::writes, std::move(memory)}; },
-      "memory"_a, "Says that a command may write it, whatever the parameter's type says.");
-  module.def(
-      "as_is", [](nb::object argument) { return Passed{Passed::How::as_is, std::move(argument)}; },
-      "argument"_a, "Passes an argument's bits to a parameter of another type, on purpose.");
-  module.def("check_races", check_races, "on"_a = true,
-             "Turns the check on or off, as TENURE_CHECK=1 does, and returns whether it was on.\n\n"
-             "It reports to the error handler each race between streams.");
+      "number"_a);
 
   // Not through nanobind, which would build a tuple of the arguments.
   static PyMethodDef method{
@@ -250,6 +227,11 @@ void bind_launch(nb::module_& module) {
   type.attr("launch") = nb::steal(
       detail::checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method))
           .release());
+  static std::array<PyMethodDef, 2> functions{
+      {{"_launch_on_current_stream",
+        reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch_on_current_stream)),
+        METH_FASTCALL, nullptr}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();
 }
 
 }  // namespace tenure::python

@@ -205,8 +205,7 @@ Held hold(nb::handle object) {
 Handle to_handle(nb::handle object) {
   if (object.is_none()) return {};
   if (nb::isinstance<Handle>(object)) return nb::cast<Handle>(object);
-  const detail::Producer producer = detail::producer_of(object.ptr());
-  if (producer.table != nullptr || producer.has_method) return Operands(any_stream).tensor(object);
+  if (is_tensor(object)) return Operands(any_stream).tensor(object);
   return own_object(object, nullptr);
 }
 

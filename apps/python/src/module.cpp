@@ -107,6 +107,9 @@ NB_MODULE(_tenure, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_wait(module);
   bind_batch(module);
   bind_memory(module);
+  bind_host_data(module);
+  bind_race_check(module);
+  bind_arguments(module);
   bind_launch(module);
   bind_compile(module);
   bind_library(module);

@@ -6,21 +6,10 @@ namespace {
 
 void deallocate(PyObject* object) {
   auto* self = reinterpret_cast<TensorObject*>(object);
+  Py_XDECREF(self->interface_exports);
   std::destroy_at(&self->tensor);
   TensorObject::Recycle()(self);
   TensorObject::type().dec_ref();
-}
-
-std::int64_t to_integer(nb::handle object) {
-  const std::int64_t value = PyLong_AsLongLong(object.ptr());
-  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
-  return value;
-}
-
-nb::tuple to_tuple(const Dims& dims) {
-  nb::list list;
-  for (const std::int64_t value : dims) list.append(value);
-  return nb::tuple(list);
 }
 
 nb::object view_of(const TensorObject& self, Tensor view) {
@@ -60,7 +49,7 @@ Tensor index(Tensor view, nb::handle key) {
       if (PySlice_Unpack(item.ptr(), &begin, &end, &step) != 0) throw PythonError();
       view = view.slice(axis++, begin, end, step);
     } else if (PyIndex_Check(item.ptr()) != 0 && !PyBool_Check(item.ptr())) {
-      const std::int64_t at = to_integer(item);
+      const std::int64_t at = detail::to_integer(item.ptr());
       const std::int64_t extent = view.shape()[axis];
       if (at < -extent || at >= extent) {
         throw nb::index_error(
@@ -198,11 +187,10 @@ const Tensor& TensorObject::for_use_on(const Stream& stream) {
   return tensor;
 }
 
-Dims to_dims(nb::handle object) {
-  if (PySequence_Check(object.ptr()) == 0) return to_integer(object);
-  Dims dims = Dims::zeros(nb::len(object));
-  for (std::size_t axis = 0; axis < dims.size(); ++axis) dims[axis] = to_integer(object[axis]);
-  return dims;
+nb::tuple to_tuple(const Dims& dims) {
+  nb::list list;
+  for (const std::int64_t value : dims) list.append(value);
+  return nb::tuple(list);
 }
 
 DType to_dtype(nb::handle object) {

@@ -89,11 +89,15 @@ bool watch_thread(std::function<void()> wait) {
   return true;
 }
 
+void watch_stream(const Stream& stream) {
+  watch_event([&] { return stream.done() ? Event() : stream.record(); });
+}
+
 void bind_wait(nb::module_& module) {
   bound_class<Stream>().def(
       "synchronize",
       [](const Stream& self) {
-        watch_event([&] { return self.done() ? Event() : self.record(); });
+        watch_stream(self);
         without_gil([&] { self.synchronize(); });
       },
       "Waits for its work, then releases whatever has finished. Ctrl-C ends the wait.");
@@ -102,6 +106,7 @@ void bind_wait(nb::module_& module) {
       [](const Event& self) {
         watch_event([&] { return self; });
         without_gil([&] { self.synchronize(); });
+        share_finished(self);
       },
       "Waits for it, then releases whatever has finished. Ctrl-C ends the wait.");
   module.def(

@@ -6,8 +6,14 @@ from typing import Any, ClassVar, Literal, Protocol, Self, SupportsIndex, overlo
 
 from typing_extensions import CapsuleType
 
-class _Producer(Protocol):
+from ._arguments import Argument
+
+class _DLPackProducer(Protocol):
     def __dlpack__(self) -> Any: ...
+
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
 
 class _TorchDevice(Protocol):
     @property
@@ -15,6 +21,7 @@ class _TorchDevice(Protocol):
     @property
     def index(self) -> int | None: ...
 
+type _Producer = _DLPackProducer | _CudaArray
 type _Memory = _Producer | CapsuleType
 type _Dims = SupportsIndex | Sequence[SupportsIndex]
 type _DType = object
@@ -159,6 +166,8 @@ class Tensor:
         """
 
     def __dlpack_device__(self) -> tuple[int, int]: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
     __dlpack_c_exchange_api__: ClassVar[CapsuleType]
 
     def keep_alive(self, other: object) -> None:
@@ -174,13 +183,21 @@ class Tensor:
 
     @label.setter
     def label(self, label: str, /) -> None: ...
+    def item(self) -> Any:
+        """
+        Waits for the work that uses the tensor, and gives its one element as a number.
+        """
 
 def from_dlpack(tensor: _Memory, /, *, consumer: Stream | None = None) -> Tensor:
-    """A view of any DLPack producer."""
+    """
+    A view of any DLPack producer, or of an object with `__cuda_array_interface__`.
+    """
 
 def current_stream(tensor: _Producer) -> Stream:
     """
-    The current stream of the tensor's library: PyTorch, or one with DLPack's exchange table.
+    The current stream of the tensor's library, such as PyTorch or CuPy.
+
+    For a library that has none, such as JAX, it is the default stream.
     """
 
 def empty_like[T: _Producer](tensor: T, *, shape: _Dims | None = None, dtype: _DType = None) -> T:
@@ -550,6 +567,18 @@ class Stream(Handle):
         Moves the pages of managed memory to a place, by default this stream's device.
         """
 
+    def upload(self, values: object, dtype: _DType | None = None) -> Tensor:
+        """
+        A new tensor with the elements of anything that `numpy.asarray` takes.
+
+        The values may change as soon as this returns.
+        """
+
+    def download(self, tensor: _Memory) -> Any:
+        """
+        Waits for the stream's work so far, and gives any library's tensor as a NumPy array.
+        """
+
     @overload
     def launch(self, executable: Executable, /) -> None: ...
     @overload
@@ -740,6 +769,13 @@ def from_address(
     Nothing checks the address or the place. Strides are in elements.
     """
 
+def check_races(on: bool = True) -> bool:
+    """
+    Turns the check on or off, as TENURE_CHECK=1 does, and returns whether it was on.
+
+    It reports to the error handler each race between streams.
+    """
+
 class Kernel(Handle):
     """A loaded __global__ function."""
 
@@ -788,39 +824,23 @@ class Kernel(Handle):
         (grid, block): the block with the highest occupancy, and the least grid that fills the GPU.
         """
 
-class Argument:
-    """
-    The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`.
-    """
-
-def strided(tensor: _Memory) -> Argument:
-    """
-    Passes a tensor with its shape and strides, for a `tenure::Strided` parameter.
-    """
-
-def address_of(tensor: _Memory) -> Argument:
-    """Passes the address of a tensor's first element, whatever its layout."""
-
-def unmanaged(address: int) -> Argument:
-    """Passes an address that keeps nothing alive."""
-
-def reads(memory: object) -> Argument:
-    """
-    Says that a command only reads an argument, or what it retains or enqueues with.
-    """
-
-def writes(memory: object) -> Argument:
-    """Says that a command may write it, whatever the parameter's type says."""
-
-def as_is(argument: object) -> Argument:
-    """Passes an argument's bits to a parameter of another type, on purpose."""
-
-def check_races(on: bool = True) -> bool:
-    """
-    Turns the check on or off, as TENURE_CHECK=1 does, and returns whether it was on.
-
-    It reports to the error handler each race between streams.
-    """
+    def launch(
+        self,
+        grid: _Dims,
+        block: _Dims,
+        /,
+        *arguments: _Argument,
+        shared_bytes: int = 0,
+        cluster: _Dims | None = None,
+        cooperative: bool = False,
+        programmatic: bool = False,
+        priority: int | None = None,
+        retain: _Retained = None,
+    ) -> None:
+        """
+        As `Stream.launch`, on the current stream of PyTorch or CuPy. torch.compile can trace it.
+        """
+    _tracing_key: str
 
 class Code(Handle):
     """
@@ -1425,8 +1445,8 @@ class Communicator(Handle):
     """
     One rank's part in a set of GPUs that exchange tensors through NCCL.
 
-    All ranks must make the same calls in the same order. Each takes any library's contiguous
-    tensors, and keeps them until it has run.
+    All ranks must make the same calls in the same order. Each takes any library's tensors
+    that have no gaps, and keeps them until it has run.
     """
 
     @property
@@ -1550,3 +1570,19 @@ class Communicator(Handle):
 
         If the block raises, none of that is queued.
         """
+
+def _launch_on_current_stream(
+    kernel: Kernel,
+    grid: _Dims,
+    block: _Dims,
+    arguments: tuple[_Argument, ...],
+    options: dict[str, Any],
+    /,
+) -> None: ...
+def _traced_kernel(number: int) -> Kernel: ...
+def _note_record(ordinal: int, stream: int, event: int) -> None: ...
+def _note_wait(ordinal: int, stream: int, event: int) -> None: ...
+def _note_stream_finished(ordinal: int, stream: int) -> None: ...
+def _note_event_finished(event: int) -> None: ...
+def _note_device_finished(ordinal: int) -> None: ...
+def _forget_event(event: int) -> None: ...

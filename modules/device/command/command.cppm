@@ -89,7 +89,7 @@ struct GraphAccesses {
 class Launchable : public Owner {
  public:
   virtual void launch_on(const tenure::Stream& stream) = 0;
-  /// Called only for an ordered stream and for the race check.
+  /// Takes time in proportion to the nodes, so a plain replay does not call it.
   [[nodiscard]] virtual GraphAccesses accesses() const = 0;
 
  protected:

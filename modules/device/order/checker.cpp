@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -51,7 +52,10 @@ std::string place_of(const order::ByteAccess& access) {
 
 order::QueueId Checker::queue_of(OrderedTimeline& stream) {
   const order::QueueId queue = stream.number();
-  const StreamInfo info{.stream = &stream, .ordered = stream.is_ordered()};
+  const StreamInfo info{.stream = &stream,
+                        .device = &stream.device_owner(),
+                        .borrowed_id = stream.borrowed_id(),
+                        .ordered = stream.is_ordered()};
   if (!queues_.try_emplace(queue, info).second || stream.borrowed_id() == 0) return queue;
   const Moment before = std::exchange(borrowed_[stream.borrowed_id()], {.queue = queue});
   tracker_.follow(queue, tracker_.knows(before.queue) ? tracker_.now(before.queue) : before);
@@ -102,9 +106,7 @@ Moment Checker::command(OrderedTimeline& stream, order::Position position,
   }
   for (const order::ByteAccess& access : accesses) {
     observe(*static_cast<Owner*>(access.allocation));
-    for (const order::Entry* use : tracker_.conflicts(queue, access)) {
-      if (reports.size() < most_reports) reports.push_back(describe(queue, access, *use));
-    }
+    report_conflicts(queue, access, reports);
   }
 
   // Such a source has been read when the call returns.
@@ -126,8 +128,17 @@ Moment Checker::command(OrderedTimeline& stream, order::Position position,
 }
 
 void Checker::host_access(const order::ByteAccess& access, Reports& reports) {
-  for (const order::Entry* use : tracker_.conflicts(0, access)) {
-    if (reports.size() < most_reports) reports.push_back(describe(0, access, *use));
+  report_conflicts(0, access, reports);
+}
+
+/// Queue zero is the host.
+void Checker::report_conflicts(order::QueueId queue, const order::ByteAccess& access,
+                               Reports& reports) {
+  std::unordered_set<std::string> earlier_places;
+  for (const order::Entry* use : tracker_.conflicts(queue, access)) {
+    const auto [earlier, is_new] = earlier_places.insert(key_of(use->moment.queue, use->access));
+    if (is_new)
+      reports.push_back({*earlier + key_of(queue, access), describe(queue, access, *use)});
   }
 }
 
@@ -151,6 +162,14 @@ std::vector<Moment> Checker::awaited(Observer::Wait what, Owner* subject) {
   std::vector<Moment> moments = uses_of_exports(tracker_, *subject);
   moments.insert(moments.end(), history.producers.begin(), history.producers.end());
   moments.insert(moments.end(), history.uses.begin(), history.uses.end());
+  return moments;
+}
+
+std::vector<Moment> Checker::work_on(const Owner& device) const {
+  std::vector<Moment> moments;
+  for (const auto& [queue, info] : queues_) {
+    if (info.device == &device) moments.push_back(tracker_.now(queue));
+  }
   return moments;
 }
 
@@ -189,9 +208,15 @@ std::string Checker::label_of_queue(order::QueueId queue) const {
   return known.stream != nullptr ? label_of(*known.stream) : known.label;
 }
 
-/// Queue zero is the host.
-Report Checker::describe(order::QueueId queue, const order::ByteAccess& later,
-                         const order::Entry& earlier) const {
+/// Stands for one side of a race. A queue that is borrowed again and again is one stream.
+std::string Checker::key_of(order::QueueId queue, const order::ByteAccess& access) const {
+  if (queue == 0) return access.writes ? "host write\n" : "host read\n";
+  const std::uint64_t borrowed = queues_.at(queue).borrowed_id;
+  return text("{}\n{} {}\n", place_of(access), borrowed, borrowed != 0 ? 0 : queue);
+}
+
+std::string Checker::describe(order::QueueId queue, const order::ByteAccess& later,
+                              const order::Entry& earlier) const {
   const auto name = [this](order::QueueId of) {
     const std::string label = label_of_queue(of);
     return label.empty() ? text("stream {}", of) : text("stream '{}'", label);
@@ -206,19 +231,16 @@ Report Checker::describe(order::QueueId queue, const order::ByteAccess& later,
       std::min(later.end, first.end) - begin, begin, memory.empty() ? "" : " of '" + memory + "'");
   const std::string before =
       text("{} on {} {}", place_of(first), other, first.writes ? "writes" : "reads");
-  const std::string first_place =
-      place_of(first) + '\n' + label_of_queue(earlier.moment.queue) + '\n';
   if (queue == 0) {
-    return {first_place + (later.writes ? "host write" : "host read"),
-            text("the host {} {}, which {}, and has not waited for that; synchronize {} first{}",
-                 later.writes ? "may write" : "reads", bytes, before, other,
-                 later.writes && !first.writes ? ", or ask for const values" : "")};
+    return text("the host {} {}, which {}, and has not waited for that; synchronize {} first{}",
+                later.writes ? "may write" : "reads", bytes, before, other,
+                later.writes && !first.writes ? ", or ask for const values" : "");
   }
-  return {first_place + place_of(later) + '\n' + label_of_queue(queue),
-          text("{} on {} {} {}, which {}, and nothing orders the two; make {} wait for {} between "
-               "them, or make both ordered",
-               place_of(later), name(queue), later.writes ? "writes" : "reads", bytes, before,
-               name(queue), other)};
+  return text(
+      "{} on {} {} {}, which {}, and nothing orders the two; make {} wait for {} between them, or "
+      "make both ordered",
+      place_of(later), name(queue), later.writes ? "writes" : "reads", bytes, before, name(queue),
+      other);
 }
 
 }  // namespace tenure::detail
@@ -270,15 +292,28 @@ LockedChecker::LockedChecker() : lock_(state().mutex) {}
 Checker* LockedChecker::operator->() const noexcept { return &state().checker; }
 
 void deliver(const Reports& reports) {
+  std::size_t delivered = 0;
   for (const Report& report : reports) {
+    if (delivered == most_reports) return;
     if (const std::scoped_lock lock(state().mutex); !state().reported.insert(report.places).second)
       continue;
+    ++delivered;
     try {
       throw Error("check: " + report.message);  // So that a handler can rethrow it.
     } catch (const Error& error) {
       if (!detail::report(error) && state().printed++ == 0) on_exit(fail_exit, nullptr);
     }
   }
+}
+
+void note_foreign_wait(Owner& subject) {
+  const LockedChecker checker;
+  if (!checking) return;
+  if (dynamic_cast<backend::Device*>(&subject) != nullptr)
+    return checker->settle(checker->work_on(subject));
+  const bool is_stream = dynamic_cast<OrderedTimeline*>(&subject) != nullptr;
+  checker->settle(
+      checker->awaited(is_stream ? Observer::Wait::timeline : Observer::Wait::producers, &subject));
 }
 
 void report_empty_handle(const char* operation) {

@@ -40,6 +40,13 @@ const Title& title_of(const backend::Command& command) {
   return (*titles)[command.operation.index()];
 }
 
+constinit thread_local const std::string* call_site = nullptr;
+
+Title with_call_site(Title title) {
+  if (call_site == nullptr) return title;
+  return std::make_shared<std::string>(*title + " (" + *call_site + ")");
+}
+
 bool uses_variables(const backend::Kernel& kernel) noexcept {
   const backend::Kernel::Description& code = kernel.description();
   return !code.variables.empty() || (code.library && code.library->has_globals());
@@ -68,13 +75,18 @@ std::shared_ptr<const order::Lattice> lattice_of(const Layout& layout) {
 
 Anchored::~Anchored() = default;
 
+CallSite::CallSite(std::string where) noexcept
+    : where_(std::move(where)), outer_(std::exchange(call_site, &where_)) {}
+
+CallSite::~CallSite() { call_site = outer_; }
+
 Footprint::Footprint(const backend::Command& given, bool exact) : command(given), is_exact(exact) {
   spans_.reserve(usual_uses);
   if (const auto* replay = command.as<backend::Replay>()) {
     add_nodes(*replay->graph);
     return;
   }
-  if (exact) title_ = title_of(command);
+  if (exact) title_ = with_call_site(title_of(command));
   const auto* launch = command.as<backend::Launch>();
   add_all(launch != nullptr ? launch->kernel : nullptr, command.accesses);
 }
@@ -87,8 +99,8 @@ void Footprint::add_nodes(const backend::Launchable& graph) {
   std::span<const backend::Access> rest = all.accesses;
   for (const auto [kernel, count] : all.nodes) {
     if (is_exact) {
-      title_ = std::make_shared<std::string>(
-          kernel != nullptr ? *kernel->description().title + " in " + replay : replay);
+      title_ = with_call_site(std::make_shared<std::string>(
+          kernel != nullptr ? *kernel->description().title + " in " + replay : replay));
     }
     add_all(kernel, rest.first(count));
     rest = rest.subspan(count);

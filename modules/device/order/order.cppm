@@ -2,6 +2,7 @@
 module;
 #include <atomic>
 #include <cstdint>
+#include <string>
 export module tenure.device:order;
 
 import tenure.tensor;
@@ -49,6 +50,24 @@ struct Anchored {
   virtual ~Anchored();
   Handle anchor;
 };
+
+/// While one exists, the race check's reports name `where` as the source of this thread's commands.
+/// An interpreter gives its file and line.
+class CallSite {
+ public:
+  explicit CallSite(std::string where) noexcept;
+  CallSite(const CallSite&) = delete;
+  CallSite& operator=(const CallSite&) = delete;
+  ~CallSite();
+
+ private:
+  std::string where_;
+  const std::string* outer_;
+};
+
+/// Tells the race check that another library has made the host wait for the work so far of
+/// `subject`, which is a stream or a device, or else for the latest record of `subject`.
+void note_foreign_wait(Owner& subject);
 
 /// If the check is on, reports that `operation` was given an empty handle to retain.
 void report_empty_handle(const char* operation);

@@ -77,13 +77,13 @@ class Footprint {
 };
 
 struct Report {
-  /// Equal for two reports about one pair of places in the program.
+  /// Equal for two reports about one pair of places in the program, on one pair of streams.
   std::string places;
   std::string message;
 };
 using Reports = std::vector<Report>;
 
-/// Gives each report to the error handler, unless it has had one about those places. Hold no lock.
+/// Gives the error handler up to 16 reports about places that it has not heard of. Hold no lock.
 void deliver(const Reports& reports);
 
 /// The race check of the running streams, or of one capture. It has no lock of its own.
@@ -100,6 +100,8 @@ class Checker {
 
   /// What has ended once such a wait, if it begins now, returns.
   [[nodiscard]] std::vector<order::Moment> awaited(Observer::Wait what, Owner* subject);
+  /// The end of the work so far on each of a device's streams.
+  [[nodiscard]] std::vector<order::Moment> work_on(const Owner& device) const;
   void settle(const std::vector<order::Moment>& moments) noexcept;
 
   /// `heirs` are the owners that `owner` held, if they take over its unfinished work.
@@ -112,6 +114,10 @@ class Checker {
     OrderedTimeline* stream;
     /// The label that the stream had when it was released.
     std::string label{};
+    /// Only to be compared.
+    const Owner* device;
+    /// See `OrderedTimeline::borrowed_id`.
+    std::uint64_t borrowed_id;
     bool ordered = false;
   };
 
@@ -126,8 +132,10 @@ class Checker {
   void keep_latest(std::vector<order::Moment>& moments, const order::Moment& moment);
   void follow_producers(order::QueueId queue, const Owner& owner);
   [[nodiscard]] std::string label_of_queue(order::QueueId queue) const;
-  [[nodiscard]] Report describe(order::QueueId queue, const order::ByteAccess& later,
-                                const order::Entry& earlier) const;
+  void report_conflicts(order::QueueId queue, const order::ByteAccess& access, Reports& reports);
+  [[nodiscard]] std::string key_of(order::QueueId queue, const order::ByteAccess& access) const;
+  [[nodiscard]] std::string describe(order::QueueId queue, const order::ByteAccess& later,
+                                     const order::Entry& earlier) const;
 
   order::Tracker tracker_;
   std::map<order::QueueId, StreamInfo> queues_;

@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from helpers import SIMULATED, Driver
+from helpers import SAXPY, SIMULATED, Driver
 
 import tenure
 
@@ -44,6 +44,21 @@ def real_gpu(gpu):
 @pytest.fixture(params=["host", "gpu"])
 def device(request):
     return tenure.Device.host() if request.param == "host" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(scope="module")
+def saxpy(gpu):
+    return tenure.compile(SAXPY, gpu).kernel("saxpy")
+
+
+@pytest.fixture
+def reports():
+    found = []
+    handler = tenure.set_error_handler(lambda error: found.append(str(error)))
+    was_on = tenure.check_races(True)
+    yield found
+    tenure.check_races(was_on)
+    tenure.set_error_handler(handler)
 
 
 @pytest.fixture(autouse=True)

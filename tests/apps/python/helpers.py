@@ -24,6 +24,11 @@ extern "C" __global__ void twice(float* to, const float* from, int n) {
     to[i] = 2 * from[i];
 }
 """
+# The simulated driver knows this kernel by name.
+SAXPY = """
+extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
+  for (int i = 0; i < n; ++i) y[i] += a * x[i];
+}"""
 
 
 def framework(name):
@@ -87,6 +92,14 @@ class Foreign:
 
     def __dlpack_device__(self):
         return self.tensor.__dlpack_device__()
+
+
+class Interface:
+    """A producer with only `__cuda_array_interface__`, as an attribute of the instance."""
+
+    def __init__(self, tensor, **changes):
+        self.tensor = tensor
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__ | changes
 
 
 def upload(device, array):

@@ -3,7 +3,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import Foreign, download, eventually, still, upload
+from helpers import Foreign, Interface, Foreign, download, eventually, still, upload
 
 import tenure
 
@@ -115,3 +115,27 @@ def test_reuse_is_an_option_of_pools_and_captures(gpu):
 def test_retain_says_what_to_do_with_any_other_object(gpu):
     with pytest.raises(TypeError, match=r"tenure\.own"):
         gpu.create_stream().retain([object()])
+
+
+class Unrelated(Foreign):
+    """Exports an alias each time, since an export of the tensor itself would end the run."""
+
+    def __dlpack__(self, **keywords):
+        t = self.tensor
+        alias = tenure.from_address(t.address, t.shape, t.dtype, place=t.place, owner=None)
+        return alias.__dlpack__(**keywords)
+
+
+@pytest.mark.parametrize("producer", [Unrelated, Interface])
+def test_another_librarys_array_neither_stops_a_batch_nor_ends_later_ones(gpu, saxpy, producer):
+    stream, y = gpu.create_stream(), upload(gpu, np.zeros(2, "float32"))
+    x = producer(upload(gpu, np.ones(2, "float32")))
+    stream.launch(saxpy, 1, 1, 1, x, y, 2)
+    for _ in range(4):
+        with stream.batch():
+            for _ in range(4):
+                stream.launch(saxpy, 1, 1, 1, x, y, 2)
+    statistics = stream.batch_statistics()
+    assert statistics.why_direct.exposed_stream == 0
+    assert statistics.replayed + statistics.patched >= 8
+    assert stream.download(y).tolist() == [17, 17]

@@ -435,3 +435,14 @@ def test_pytorchs_tensors_and_its_copy_of_nccl_are_used(real_gpu):
     assert y.tolist() == [2] * 4
     with open("/proc/self/maps") as maps:
         assert len({line.split()[-1] for line in maps if "libnccl.so" in line}) == 1
+
+
+def test_a_channels_last_gradient_is_reduced(real_gpu):
+    torch = framework("torch")
+    world = tenure.Communicator.from_environment(real_gpu)
+    x = torch.randn(2, 3, 4, 5, device="cuda")
+    gradient, out = x.to(memory_format=torch.channels_last), torch.empty_like(x)
+    world.all_reduce(tenure.current_stream(x), gradient)
+    world.all_reduce(tenure.current_stream(x), out, gradient)
+    assert torch.equal(gradient, x)
+    assert torch.equal(out, x)

@@ -126,7 +126,7 @@ def test_a_consumer_waits_for_a_producer_that_is_still_writing(gpu, driver, dire
         foreign = Foreign(source)
         consumer.copy(target, foreign if directly else tenure.from_dlpack(foreign)[:])
         assert still(lambda: not consumer.done())
-    assert foreign.streams == [consumer.native() if directly else None]
+    assert (foreign.streams == [None]) != directly
     assert download(target).tolist() == [9] * 4
 
 

@@ -130,6 +130,159 @@ def test_an_earlier_import_can_first_be_used_while_a_blocking_stream_is_captured
     assert download(out).min() == 6
 
 
+@pytest.mark.parametrize("whose", ["default", "blocking", "non-blocking"])
+def test_a_kernel_launches_on_cupys_current_stream(cupy, gpu, driver, twice, whose):
+    x, out = cupy.ones(N, "float32"), cupy.zeros(N, "float32")
+    x.fill(1)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(null=whose == "default", non_blocking=whose == "non-blocking") as theirs:
+        stream = tenure.current_stream(x)
+        assert stream.native() == (theirs.ptr or 1)
+        with driver.holding(stream):
+            x.fill(4)
+            twice.launch(64, 256, out, x, N)
+            x.fill(0)
+        assert (out.min().item(), out.max().item()) == (8, 8)
+
+
+def test_a_cupy_array_is_kept_for_a_late_kernel_and_no_longer(cupy, gpu, driver, twice):
+    pool, side, out = cupy.get_default_memory_pool(), gpu.create_stream(), cupy.zeros(N, "float32")
+    spare = [cupy.full(N, 1, "float32") for _ in range(4)]
+    del spare
+    gc.collect()
+    before = pool.used_bytes()
+    x = cupy.full(N, 3, "float32")
+    side.launch(twice, 64, 256, out, x, N)
+    with driver.holding(side):
+        side.launch(twice, 64, 256, out, x, N)
+        del x
+        assert still(lambda: pool.used_bytes() == before + 4 * N)
+        cupy.full(N, -1, "float32")
+    side.synchronize()
+    assert pool.used_bytes() == before
+    assert out.min().item() == 6
+
+
+def test_a_cupy_array_that_its_memorys_owner_holds_is_freed(cupy, twice):
+    class Owner:
+        def __init__(self):
+            self.block = cupy.zeros(4, "float32")
+            memory = cupy.cuda.UnownedMemory(self.block.data.ptr, 16, self)
+            self.view = cupy.ndarray(4, "float32", cupy.cuda.MemoryPointer(memory, 0))
+
+    owner = Owner()
+    twice.launch(1, 4, owner.view, owner.view, 4)
+    owner = weakref.ref(owner)
+    tenure.synchronize()
+    gc.collect()
+    assert owner() is None
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cupy_array_that_is_reshaped_in_place_is_imported_again(cupy, gpu):
+    stream, x = gpu.create_stream(), cupy.arange(6)
+    assert stream.download(x).shape == (6,)
+    x.shape = (2, 3)
+    assert stream.download(x).tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("default", [True, False])
+def test_a_batch_replays_on_cupys_arrays_and_waits_for_cupys_work(
+    cupy, gpu, driver, twice, default
+):
+    side = gpu.create_stream()
+    with cupy.cuda.Stream(null=default):
+        x, y = cupy.ones(N, "float32"), cupy.ones(N, "float32")
+        current = tenure.current_stream(x)
+
+        def step():
+            with side.batch():
+                twice.launch(1, 1, x, x, 0)
+                side.launch(twice, 64, 256, y, x, N)
+                side.launch(twice, 64, 256, x, y, N)
+            current.wait(side)
+
+        for _ in range(4):
+            x.fill(1)
+            step()
+        assert x.min().item() == 4
+        with driver.holding(current):
+            x.fill(3)
+            step()
+            assert still(lambda: not side.done())
+        assert x.min().item() == 12
+    statistics = side.batch_statistics()
+    assert (statistics.why_direct.exposed_stream, statistics.replayed > 0) == (0, True)
+
+
+def test_the_simulation_has_the_same_bits_in_a_batch(cupy):
+    batched, plain = (framework("heat").Plate() for _ in range(2))
+    stream = tenure.current_stream(plain.temperature)
+    before = stream.batch_statistics().replayed
+    for _ in range(3):
+        batched.advance(100)
+        for _ in range(100):
+            plain.step()
+        assert batched.residual() == plain.residual() > 0
+    assert (batched.temperature == plain.temperature).all()
+    assert stream.batch_statistics().replayed - before > 1000
+
+
+def test_both_libraries_see_a_launch_on_the_tensors_of_both(torch, cupy, gpu, driver, twice):
+    x, out = torch.ones(N, device="cuda"), cupy.zeros(N, "float32")
+    (out + 1).min().item()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True):
+        (out + 1).min().item()
+        with driver.holding(tenure.current_stream(x)):
+            twice.launch(64, 256, tenure.writes(x), x, N)
+            twice.launch(64, 256, out, x, N)
+            x.fill_(0)
+        assert out.min().item() == 4
+
+
+@pytest.mark.parametrize("consumer", ["default", "non-blocking"])
+def test_cupy_takes_a_tensor_and_may_drop_it_under_its_work(cupy, gpu, driver, consumer):
+    side = gpu.create_stream()
+    with cupy.cuda.Stream(null=consumer == "default", non_blocking=consumer != "default") as theirs:
+        (cupy.ones(N, "float32") + 1).min().item()
+        tensor = side.empty(N, "float32")
+        side.fill(tensor, 2)
+        array = cupy.asarray(tensor)
+        assert array.data.ptr == tensor.address
+        with driver.holding(tenure.Stream.borrow(gpu, theirs)):
+            result = array + 1
+            del array, tensor
+            side.fill(side.empty(N, "float32"), -1)
+            side.synchronize()
+        assert result.min().item() == 3
+
+
+def test_numbas_arrays_come_in_and_go_out(real_gpu, driver, twice):
+    cuda = framework("numba.cuda")
+    theirs, side = cuda.stream(), real_gpu.create_stream()
+    x = cuda.to_device(np.arange(12, dtype="float32").reshape(3, 4), stream=theirs)
+    assert tenure.current_stream(x).native() == tenure.Stream.borrow(real_gpu, theirs).native()
+    out = side.empty((3, 4), "float32")
+    side.launch(twice, 1, 32, out, x, 12)
+    assert side.download(x[:, 1]).tolist() == [1, 5, 9]
+    assert cuda.as_cuda_array(out[1:, ::2]).copy_to_host().tolist() == [[8, 12], [16, 20]]
+
+
+def test_jaxs_arrays_have_the_default_stream_and_batch(jax, gpu, twice):
+    x, side = jax.numpy.ones(N), gpu.create_stream()
+    assert tenure.current_stream(x).native() == 1
+    out = gpu.empty(N, "float32")
+    for _ in range(3):
+        with side.batch():
+            side.launch(twice, 64, 256, out, x + 1, N)
+            side.launch(twice, 64, 256, out, out, N)
+    assert side.download(out).min() == 8
+    assert side.batch_statistics().why_direct.exposed_stream == 0
+    with pytest.raises(tenure.UsageError, match="no current stream"):
+        twice.launch(64, 256, out, x, N)
+
+
 def test_jax_round_trips(jax, gpu, twice):
     array = np.arange(24, dtype="float32").reshape(4, 6)
     x = jax.device_put(array)

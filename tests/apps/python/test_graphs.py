@@ -69,7 +69,8 @@ def test_a_producer_is_not_told_to_order_a_stream_that_is_being_captured(gpu):
     with stream.capture() as capture:
         assert stream.is_capturing()
         stream.copy(target, source)
-    assert source.streams == [stream.native(), None]
+    assert len(source.streams) == 2
+    assert stream.native() not in source.streams
     stream.fill(target, 0)
     stream.launch(capture.graph.instantiate())
     stream.synchronize()

@@ -1,4 +1,5 @@
 import pickle
+import re
 import time
 
 import numpy as np
@@ -6,26 +7,6 @@ import pytest
 from helpers import download, framework, run_script, upload
 
 import tenure
-
-SOURCE = """
-extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
-  for (int i = 0; i < n; ++i) y[i] += a * x[i];
-}"""
-
-
-@pytest.fixture(scope="module")
-def saxpy(gpu):
-    return tenure.compile(SOURCE, gpu).kernel("saxpy")
-
-
-@pytest.fixture
-def reports():
-    found = []
-    handler = tenure.set_error_handler(lambda error: found.append(str(error)))
-    was_on = tenure.check_races(True)
-    yield found
-    tenure.check_races(was_on)
-    tenure.set_error_handler(handler)
 
 
 def ones(gpu):
@@ -92,6 +73,25 @@ def test_the_check_knows_a_storage_across_imports_and_not_at_a_recycled_address(
     fill_and_let_go(second, kept[1:])
     assert len(reports) == 1
     assert "12 bytes" in reports[0]
+
+
+def test_a_report_has_both_lines_and_hides_none_from_other_lines(gpu, reports):
+    first, second = gpu.create_stream(), gpu.create_stream()
+    x = ones(gpu)
+
+    def fill(stream):
+        stream.fill(x, 0)
+
+    inner = fill.__code__.co_firstlineno + 1
+    for _ in range(3):
+        fill(first)
+        fill(second)
+        tenure.synchronize()
+    fill(first)
+    fill(second)
+    pattern = rf"test_ordering.py:{inner}, called from \S*test_ordering.py:(\d+)\)"
+    lines = [[int(line) - inner for line in re.findall(pattern, each)] for each in reports]
+    assert lines == [[5, 4], [8, 7]]
 
 
 def test_a_report_that_no_handler_takes_fails_the_run():

@@ -12,13 +12,10 @@ example = framework("rms_norm")
 STEPS = 200
 
 
-def test_its_fake_kernels_give_the_shapes_with_no_gpu():
-    x = torch.empty(3, 5, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    weight = torch.empty(8, device="meta", requires_grad=True)
-    example.rms_norm(x.transpose(0, 1), weight).sum().backward()
-    assert (x.grad.shape, x.grad.dtype, weight.grad.shape) == (x.shape, x.dtype, (8,))
-    with pytest.raises(RuntimeError, match="last axis"):
-        example.rms_norm(x, weight[1:])
+@pytest.fixture
+def real_gpu(real_gpu):
+    torch._dynamo.reset()
+    return real_gpu
 
 
 @pytest.mark.parametrize("name", example.TYPES.values())
@@ -28,17 +25,33 @@ def test_its_kernels_compile(name):
 
 @pytest.mark.parametrize("dtype", example.TYPES)
 @pytest.mark.parametrize("shape", [(7, 300), (0, 300), "transposed"])
-def test_it_passes_opcheck_and_agrees_with_pytorch(real_gpu, dtype, shape):
+def test_it_agrees_with_pytorch(real_gpu, dtype, shape):
     x = torch.randn((300, 7) if shape == "transposed" else shape, dtype=dtype, device="cuda")
     x = (x.T if shape == "transposed" else x).requires_grad_()
-    weight = torch.randn(300, device="cuda", requires_grad=True)
-    torch.library.opcheck(example.forward, (x, weight, 1e-6))
-    dy = torch.randn_like(x)
-    ours, theirs = (
-        (y := norm(x, weight), *torch.autograd.grad(y, (x, weight), dy))
-        for norm in (example.rms_norm, example.pytorchs_rms_norm)
-    )
+    norms, dy = (example.RMSNorm(300), example.PyTorchRMSNorm(300)), torch.randn_like(x)
+    torch.nn.init.normal_(norms[0].weight)
+    norms[1].load_state_dict(norms[0].state_dict())
+    ours, theirs = ((y := norm(x), *torch.autograd.grad(y, (x, norm.weight), dy)) for norm in norms)
     torch.testing.assert_close(ours, theirs, rtol=2e-2 if dtype.itemsize == 2 else 1e-4, atol=1e-4)
+
+
+def test_one_graph_serves_every_batch_size(real_gpu):
+    norm, reference = example.RMSNorm(300), example.PyTorchRMSNorm(300)
+    compiled = torch.compile(norm, fullgraph=True, dynamic=True)
+    for rows in (7, 20, 33):
+        x = torch.randn(rows, 300, device="cuda", requires_grad=True)
+        with torch._dynamo.config.patch(error_on_recompile=rows != 7):
+            results = compiled(x), reference(x)
+        ours, theirs = ((y, *torch.autograd.grad(y, x, x)) for y in results)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["eager", "default", "reduce-overhead"])
+def test_a_wrong_dtype_is_refused(real_gpu, mode):
+    norm = example.RMSNorm(8).to(torch.bfloat16)
+    run = norm if mode == "eager" else torch.compile(norm, mode=mode, fullgraph=True)
+    with pytest.raises(tenure.UsageError, match=r"'forward'.*argument 3 is memory of bfloat16"):
+        run(torch.ones(2, 8, device="cuda"))
 
 
 def graphed(step, tokens):
@@ -87,8 +100,8 @@ def losses(norm, mode, steps=STEPS):
     "mode", ["eager", "autocast", "checkpoint", "graph", "default", "reduce-overhead"]
 )
 def test_its_loss_follows_pytorchs(real_gpu, mode):
-    ours = losses(example.rms_norm, mode)
-    theirs = losses(example.pytorchs_rms_norm, mode if mode in ("autocast", "graph") else "eager")
+    ours = losses(example.RMSNorm, mode)
+    theirs = losses(example.PyTorchRMSNorm, mode if mode in ("autocast", "graph") else "eager")
     assert ours[-1] < ours[0] / 4
     torch.testing.assert_close(ours, theirs, rtol=0.03 if mode == "autocast" else 0.01, atol=0.002)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
@@ -102,15 +115,15 @@ def test_training_takes_the_memory_of_bare_pointers(real_gpu, monkeypatch, mode)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        losses(example.rms_norm, mode, 20)
+        losses(example.RMSNorm, mode, 20)
         return torch.cuda.max_memory_reserved() - before
 
-    def on_bare_pointers(name, x, blocks, *arguments, launch=example.launch):
+    def on_bare_pointers(kernel, grid, block, *arguments):
         bare = (tenure.unmanaged(a.data_ptr()) if torch.is_tensor(a) else a for a in arguments)
-        launch(name, x, blocks, *bare)
+        tenure.current_stream(arguments[0]).launch(kernel, grid, block, *bare)
 
     ours = peak()
-    monkeypatch.setattr(example, "launch", on_bare_pointers)
+    monkeypatch.setattr(tenure.Kernel, "launch", on_bare_pointers)
     bare = peak()
     print(f"peak reserved, training, {mode}: {ours >> 20} MiB for {bare >> 20}")
     assert ours <= 1.1 * bare

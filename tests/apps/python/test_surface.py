@@ -66,7 +66,6 @@ LACKED = {
     "Vocabulary": "its calls are the methods of Stream, GraphPosition and NodeChange",
     "DType DTypeOf dtype_of Place Space to_string": "dtypes and places are strings",
     "Dims Dim3 Strings max_rank": "they are tuples and lists",
-    "cover": "a grid is a number or a tuple, and `-(-n // block)` gives it",
     "to_c from_c": "they are for C++ that meets C",
     "unlimited": "it is None",
     "report_current_exception": "what a host call or a release raises is reported by itself",
@@ -128,7 +127,7 @@ def parameters_of(function):
         text = re.sub(r"\\=?\d+", "...", function.__nb_signature__[-1][0])
         text = re.sub(r"(\barg: [^,]*)\) ->", r"\1, /) ->", text)  # It has no name to pass it by.
     else:
-        text = f"def f{inspect.signature(function)}"
+        text = f"def f{inspect.signature(function)}".replace("self: tenure._tenure.Kernel", "self")
     return ast.parse(re.sub(r"\(self,( /,?)?", "(", text) + ": ...").body[0].args
 
 

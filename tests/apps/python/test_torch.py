@@ -97,6 +97,82 @@ def test_autograd_learns_of_a_write_to_what_it_has_saved(host, write, through_vi
         loss.backward()
 
 
+@pytest.fixture
+def on_gpu(real_gpu):
+    return lambda: torch.ones(2, device="cuda")
+
+
+def versions_raised(action, *tensors):
+    before = [each._version for each in tensors]
+    action()
+    return [each._version > old for each, old in zip(tensors, before, strict=True)]
+
+
+def test_a_launch_raises_the_version_of_what_it_is_known_to_write(gpu, saxpy, on_gpu):
+    stream, x, y = gpu.create_stream(), on_gpu(), on_gpu()
+
+    def raised(*arguments, kernel=saxpy, **options):
+        return versions_raised(lambda: stream.launch(kernel, 1, 1, *arguments, **options), x, y)
+
+    assert raised(2, x, y, 2) == [False, True]
+    assert raised(2, x, tenure.from_dlpack(y)[:], 2) == [False, True]
+    assert raised(2, x, tenure.as_is(y), 2) == [False, True]
+    assert raised(2, x, tenure.address_of(y), 2) == [False, True]
+    assert raised(2, tenure.writes(x), tenure.reads(y), 0) == [True, False]
+    assert raised(2, None, None, 0, retain=[tenure.writes([x]), y]) == [True, False]
+    unknown = tenure.Kernel.borrow(gpu, saxpy.native(), owner=saxpy)
+    assert raised(np.float32(2), x, y, np.int32(2), kernel=unknown) == [False, False]
+
+
+def test_a_replay_raises_the_version_of_what_it_writes_now(gpu, saxpy, on_gpu):
+    stream, graph, tensors = gpu.create_stream(), tenure.Graph(gpu), [on_gpu() for _ in range(4)]
+    x, y, z, filled = tensors
+    node = graph.launch(saxpy, 1, 1, 2, x, y, 2)
+    graph.fill(filled, 0)
+    executable = graph.instantiate()
+
+    def raised():
+        return versions_raised(lambda: stream.launch(executable), *tensors)
+
+    assert raised() == raised() == [False, True, False, True]
+    executable.change(node).set_argument(2, z)
+    assert raised() == [False, False, True, True]
+    executable.update(graph)
+    assert raised() == [False, True, False, True]
+
+
+def test_other_work_raises_the_version_of_what_it_is_said_to_write(gpu):
+    place = "cuda" if torch.cuda.is_available() else "cpu"
+    stream, x, y = gpu.create_stream(), torch.ones(2, device=place), torch.ones(2, device=place)
+    uses = x, tenure.writes(y)
+
+    def enqueue():
+        with stream.enqueue(*uses):
+            pass
+
+    assert versions_raised(enqueue, x, y) == [False, True]
+    assert versions_raised(lambda: stream.call(int, retain=uses), x, y) == [False, True]
+    if x.is_cuda:
+        assert versions_raised(lambda: stream.invoke(lambda *_: None, *uses), x, y) == [False, True]
+
+
+def test_pytorchs_internals_are_as_expected_and_a_surprise_is_safe():
+    source = """
+        import warnings, torch, tenure
+        if {surprise}:
+            torch.Tensor._cdata = 8
+        x = torch.ones(2)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                tenure.Device.host().create_stream().fill(x, 2)
+        print(x._version, [str(each.message).split(".")[0] for each in seen])
+    """
+    assert run_script(source.format(surprise=False)) == "2 []\n"
+    warning = "Tenure does not know this PyTorch's layout of a tensor"
+    assert run_script(source.format(surprise=True)) == f"2 {[warning]}\n"
+
+
 def test_an_inference_tensor_can_be_written(host):
     with torch.inference_mode():
         x = torch.zeros(2)

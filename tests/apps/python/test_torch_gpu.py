@@ -5,7 +5,7 @@ import gc
 import weakref
 
 import pytest
-from helpers import KERNELS, Foreign, eventually, framework, still
+from helpers import KERNELS, Foreign, eventually, framework, run_script, still
 
 import tenure
 
@@ -28,7 +28,7 @@ def warm(real_gpu):
 
 def doubled(twice, x):
     out = torch.empty_like(x)
-    tenure.current_stream(x).launch(twice, 256, 256, out, x, x.numel())
+    twice.launch(256, 256, out, x, x.numel())
     return out
 
 
@@ -84,6 +84,134 @@ def test_a_late_kernel_reads_what_it_was_given(gpu, driver, twice, whose, change
     side.synchronize()
     assert (out.min().item(), out.max().item(), following[0][0].item()) == (2, 2, 7)
     assert change == "resize" or eventually(lambda: storage() is None)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("allocated_on", ["default", "another"])
+def test_a_block_of_another_stream_is_not_reused_early(driver, twice, allocated_on, batched):
+    """The launch is on the current stream, and only `record_stream` protects the block."""
+    home = torch.cuda.Stream() if allocated_on == "another" else torch.cuda.default_stream()
+    with torch.cuda.stream(home):
+        sevens()
+        x, out = torch.ones(N, device="cuda"), torch.zeros(N, device="cuda")
+    torch.cuda.synchronize()
+    storage, address = weakref.ref(x.untyped_storage()), x.data_ptr()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stream = tenure.current_stream(x)
+        with driver.holding(stream):
+            with stream.batch(exclusive=True) if batched else contextlib.nullcontext():
+                twice.launch(64, 256, out, x, N)
+                del x
+            assert storage() is None
+            with torch.cuda.stream(home):
+                following = sevens()
+            home.synchronize()
+        assert (out.min().item(), out.max().item()) == (2, 2)
+    assert address not in [each.data_ptr() for each in following]
+
+
+def test_a_kernel_launches_on_the_current_stream_whichever_that_is(gpu, driver, twice):
+    x, own = torch.ones(N, device="cuda"), gpu.create_stream()
+    external = torch.cuda.ExternalStream(own.native())
+    for theirs in (torch.cuda.Stream(), torch.cuda.default_stream(), external) * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(theirs):
+            x.fill_(1)
+            with driver.holding(tenure.Stream.borrow(gpu, theirs.cuda_stream)):
+                x.fill_(4)
+                out = doubled(twice, x)
+                x.fill_(0)
+            assert (out.min().item(), out.max().item()) == (8, 8)
+
+
+def shrunk():
+    view = torch.ones(2048, device="cuda")[1024:]
+    view.untyped_storage().resize_(4096)
+    return view
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: torch.ones(4, device="cuda")._neg_view(), "resolve_neg"),
+        (lambda: torch.ones(4, device="cuda", dtype=torch.complex64).conj(), "resolve_conj"),
+        (shrunk, "resized"),
+        (lambda: torch.ones(2, 2, device="cuda").to_sparse(), "not strided"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]).cuda(), "nested"),
+        (lambda: torch.ones(4, device="cuda").double(), "memory of float64"),
+        (lambda: torch.ones(8, device="cuda")[::2], "not contiguous"),
+        (lambda: torch.ones(4), "host memory"),
+    ],
+)
+def test_a_launch_refuses_what_is_not_a_plain_tensor_of_its_type(twice, make, words):
+    out = torch.zeros(4, device="cuda")
+    with pytest.raises((BufferError, RuntimeError), match=words):
+        twice.launch(1, 4, out, make(), 4)
+    assert out._version == 0
+
+
+def test_a_launch_that_overwrites_what_autograd_has_saved_is_an_error(twice):
+    saved = torch.ones(4, device="cuda", requires_grad=True).exp()
+    twice.launch(1, 4, torch.empty_like(saved), saved, 4)
+    saved.sum().backward(retain_graph=True)
+    twice.launch(1, 4, saved, torch.zeros(4, device="cuda"), 4)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+def test_a_launch_inside_a_custom_op_compiles(twice):
+    @torch.library.custom_op("tests::doubled", mutates_args=(), device_types="cuda")
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        tenure.current_stream(x).launch(twice, 1, 32, out, x, x.numel())
+        return doubled(twice, out)
+
+    operator.register_fake(torch.empty_like)
+    x = torch.arange(5.0, device="cuda")
+    torch.library.opcheck(operator, (x,))
+    compiled = torch.compile(lambda x: operator(x + 1) - 1, fullgraph=True)
+    assert torch.equal(compiled(x), 4 * x + 3)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_keeps_a_launchs_writes_to_views_and_inputs(twice, mode):
+    def step(cache, x):
+        twice.launch(*tenure.cover(x.numel(), 32), cache[1], x + 1, x.numel())
+        before = cache * 1
+        twice.launch(1, 32, cache[1], tenure.reads(cache[1]), x.numel())
+        return before + cache
+
+    compiled = torch.compile(step, mode=mode, fullgraph=True)
+    ours, theirs = torch.zeros(2, 3, 50, device="cuda")
+    torch._dynamo.mark_static_address(ours)
+    for _ in range(4):
+        x = torch.randn(50, device="cuda")
+        assert torch.equal(compiled(ours, x), step(theirs, x))
+        assert torch.equal(ours, theirs)
+
+
+def test_a_generic_stream_and_event_can_be_borrowed(gpu):
+    stream, event = torch.Stream(device="cuda"), torch.Event(device="cuda")
+    with stream:
+        assert tenure.Stream.borrow(gpu, stream).native() == torch.cuda.current_stream().cuda_stream
+    event.record(stream)
+    stream.synchronize()
+    assert tenure.Event.borrow(gpu, event).done()
+
+
+def test_a_tensor_that_is_pinned_before_cuda_has_started_is_pinned():
+    source = """
+        import os, torch, tenure
+        plain = tenure.from_dlpack(torch.ones(4)).place
+        pinned = torch.ones(4).pin_memory()
+        print(plain, torch.cuda.is_initialized(), tenure.from_dlpack(pinned).place, flush=True)
+        if os.fork() == 0:
+            print(tenure.from_dlpack(torch.ones(4)).place, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(source, PYTHONWARNINGS="ignore") == "host False pinned\nhost\n"
 
 
 def test_memory_that_pytorch_only_wraps_is_held_on_its_streams_too(gpu, driver, twice):

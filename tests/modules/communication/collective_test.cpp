@@ -135,6 +135,34 @@ TEST_F(Collectives, OtherTypesAndReductionsWorkInPlace) {
   EXPECT_EQ(stream.download<std::int16_t>(whole), (std::vector<std::int16_t>{1, 2}));
 }
 
+TEST_F(Collectives, MatchElementsByIndexWhereTheRanksOrderTheirAxesDifferently) {
+  const auto square = [&](const Ints& values, bool by_columns) {
+    const Tensor rows = stream.empty<int>({2, 2});
+    const Tensor laid_out = by_columns ? rows.permute({1, 0}) : rows;
+    stream.copy(laid_out, values);
+    return laid_out;
+  };
+  const Ints mine = by_rank({1, 2, 3, 4}, {10, 20, 30, 40});
+  const Tensor both = square(mine, rank == 0);
+  world.all_reduce(stream, both, both);
+  EXPECT_EQ(down(both), (Ints{11, 22, 33, 44}));
+
+  const Tensor from = square({0, 0, 0, 0}, rank == 1);
+  const Tensor to = square({0, 0, 0, 0}, true);
+  Communicator::group([&] {
+    world.send(stream, from, 1 - rank);
+    world.receive(stream, to, 1 - rank);
+    stream.copy(from, mine);  // It is queued before the group's calls are.
+  });
+  EXPECT_EQ(down(to), by_rank({10, 20, 30, 40}, {1, 2, 3, 4}));
+
+  const auto twice = [&] {
+    world.all_reduce(stream, to, to);
+    world.all_reduce(stream, from, to);
+  };
+  EXPECT_TRUE(refuses([&] { Communicator::group(twice); }, {"writes memory that"}));
+}
+
 TEST_F(Collectives, OrderedStreamsWaitForThemAndBatchesDoNotOvertakeThem) {
   const Stream compute = device.create_stream({.ordered = true});
   const Stream exchange = device.create_stream({.ordered = true});

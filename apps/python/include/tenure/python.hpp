@@ -4,4 +4,5 @@
 #pragma once
 
 #include "tenure/python/export.hpp"
-#include "tenure/python/import.hpp"
+#include "tenure/python/foreign_streams.hpp"
+#include "tenure/python/loan.hpp"

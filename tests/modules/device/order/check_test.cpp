@@ -82,6 +82,21 @@ TEST_F(Check, NamesBothCommandsAndStreamsTheBytesAndTheCureOnce) {
                         "make stream 'compute' wait for stream 'upload'"}));
 }
 
+TEST_F(Check, OneReportHidesNoneAboutOtherStreamsAndSixteenHideNoSeventeenth) {
+  std::vector<Stream> readers(20);
+  for (Stream& reader : readers) {
+    reader = device.create_stream();
+    reader.call([] {}, {.retain = reads(x)});
+  }
+  stream.fill(x, 2);
+  EXPECT_EQ(take_errors().size(), 16U);
+  stream.fill(x, 2);
+  EXPECT_EQ(take_errors().size(), 4U);
+  stream.fill(x, 2);
+  EXPECT_EQ(take_errors().size(), 0U);
+  synchronize();
+}
+
 TEST_F(Check, FollowsEventsAndTheUsersWaitsButNoPoll) {
   EXPECT_TRUE(races([] {}));
   EXPECT_TRUE(races([&] {

@@ -3,12 +3,88 @@
 #pragma once
 
 #include "tenure/python/streams.hpp"
+#include "tenure/python/weak_map.hpp"
 
 namespace tenure::python::detail::cupy {
 
-inline Writer name_of(PyObject* cuda, PyObject* stream) {
-  return {std::max<std::uintptr_t>(to_number(get(stream, "ptr")), legacy_stream),
-          static_cast<int>(to_number(invoke_method(cuda, "get_device_id")))};
+/// What each import calls, looked up once.
+struct Library {
+  Object cuda = get(loaded_module("cupy"), "cuda");
+  Object get_current_stream = get(cuda.get(), "get_current_stream");
+  Object pooled_memory = get(get(cuda.get(), "memory").get(), "PooledMemory");
+  Object ptr = checked(PyUnicode_InternFromString("ptr"));
+  Object data = checked(PyUnicode_InternFromString("data"));
+  Object shape = checked(PyUnicode_InternFromString("shape"));
+};
+
+/// CuPy's object for its current stream on a device.
+inline Object current_stream_object(int ordinal) {
+  return invoke(the<Library>().get_current_stream.get(),
+                to_object(static_cast<std::size_t>(ordinal)).get());
+}
+
+inline std::uintptr_t number_of(PyObject* stream) {
+  return std::max(to_number(checked(PyObject_GetAttr(stream, the<Library>().ptr.get()))),
+                  legacy_stream);
+}
+
+inline Writer current_writer(int ordinal) {
+  return {number_of(current_stream_object(ordinal).get()), ordinal};
+}
+
+/// CuPy's current stream on a device. CuPy's object keeps its handle valid, so the driver is asked
+/// only once for each.
+inline Stream current_stream(int ordinal) {
+  const Object object = current_stream_object(ordinal);
+  auto& known = the<WeakMap<Stream>>();
+  // The default stream has one object for all devices.
+  if (const Stream* stream = known.find(object.get());
+      stream != nullptr && stream->device().place().ordinal == ordinal) {
+    return *stream;
+  }
+  Stream stream = borrow(Device::cuda(ordinal), number_of(object.get()));
+  if (is_identified(stream)) known.set(object.get(), stream);
+  return stream;
+}
+
+/// An array that has been imported. Asking CuPy takes 430 ns, and a program passes the same arrays
+/// at every step, so the import is kept while the array lives. The import holds the array's memory,
+/// and not the array.
+struct Import {
+  /// Empty unless `array` has been imported, and has not been given another shape or memory since.
+  [[nodiscard]] static Tensor find(PyObject* array) {
+    const Library& cupy = the<Library>();
+    const Object memory = checked(PyObject_GetAttr(array, cupy.data.get()));
+    const Object shape = checked(PyObject_GetAttr(array, cupy.shape.get()));
+    const Import* known = the<WeakMap<Import>>().find(array);
+    const bool is_current = known != nullptr && known->memory == memory.get() &&
+                            known->tensor.shape() == to_dims(shape.get());
+    return is_current ? known->tensor : Tensor();
+  }
+
+  /// `imported` holds `array`. Returns the tensor to use in its place.
+  static Tensor remember(PyObject* array, const Tensor& imported) {
+    const Library& cupy = the<Library>();
+    Object memory = checked(PyObject_GetAttr(array, cupy.data.get()));
+    // Other memory has an owner, which may hold the array. Neither would then ever be freed.
+    if (type_of(get(memory.get(), "mem").get()) != cupy.pooled_memory.get()) return imported;
+    PyObject* const identity = memory.get();
+    const OwnOptions options{.memory = imported.owner()->memory_range()};
+    Tensor tensor =
+        with_owner(imported, own(Reference(std::move(memory)), options), imported.place());
+    the<WeakMap<Import>>().set(array, {tensor, identity});
+    return tensor;
+  }
+
+  Tensor tensor;
+  /// The array's `data`, which `tensor` holds.
+  PyObject* memory;
+};
+
+/// The stream that CuPy queues its work on now, on its current device.
+inline Writer current_writer() {
+  return current_writer(
+      static_cast<int>(to_number(invoke_method(the<Library>().cuda.get(), "get_device_id"))));
 }
 
 /// CuPy's pinned arrays are NumPy's, over memory of its own. If `array` is one, gives CuPy's
@@ -23,16 +99,15 @@ inline std::optional<Writer> writer_if_pinned(PyObject* array) {
     base = attribute(base.get(), PyMemoryView_Check(base.get()) ? "obj" : "base");
   }
   if (!base) return {};
-  return name_of(cuda, invoke_method(cuda, "get_current_stream").get());
+  return current_writer();
 }
 
 /// CuPy names its current stream when it imports, but its array does not keep that stream alive.
 /// This does, if it is the stream with this number, and is otherwise empty.
 inline Handle hold_stream(std::uintptr_t number) {
-  PyObject* cuda = number > per_thread_stream ? loaded_module("cupy.cuda") : nullptr;
-  if (cuda == nullptr) return {};
-  Object stream = invoke_method(cuda, "get_current_stream");
-  if (to_number(get(stream.get(), "ptr")) != number) return {};
+  if (number <= per_thread_stream || loaded_module("cupy.cuda") == nullptr) return {};
+  Object stream = invoke(the<Library>().get_current_stream.get());
+  if (number_of(stream.get()) != number) return {};
   return own(Reference(std::move(stream)));
 }
 

@@ -2,7 +2,7 @@
 /// <tenure/python.hpp>.
 #pragma once
 
-#include "tenure/python/producers.hpp"
+#include "tenure/python/foreign_streams.hpp"
 
 namespace tenure::python {
 namespace detail {
@@ -79,17 +79,16 @@ inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {
 /// A new reference to `tensor` as a tensor of the library of `like`, which must be PyTorch or have
 /// the C exchange table. That library's current stream waits for the work that has used it so far.
 inline PyObject* from_tensor(const Tensor& tensor, PyObject* like) {
-  const DLPackExchangeAPI& table =
-      detail::table_of(like, "export a tensor: %R has no DLPack exchange table");
-  Stream consumer;
-  if (detail::has_streams(tensor.place())) {
-    consumer = detail::borrow(Device::of(tensor.place()),
-                              detail::work_stream(table, tensor.place().ordinal));
-  }
-  return detail::wrap(table, without_gil([&] {
-                        if (!consumer) wait_until_unused(tensor);
-                        return detail::for_python(to_dlpack(tensor, {.consumer = consumer}));
-                      }));
+  const detail::Producer producer = detail::producer_of(like);
+  if (producer.table == nullptr)
+    detail::refuse_type("export a tensor: %R has no DLPack exchange table", like);
+  const Stream consumer = detail::has_streams(tensor.place())
+                              ? detail::current_stream_of(producer, tensor.place().ordinal)
+                              : Stream();
+  return detail::wrap(*producer.table, without_gil([&] {
+    if (!consumer) wait_until_unused(tensor);
+    return detail::for_python(to_dlpack(tensor, {.consumer = consumer}));
+  }));
 }
 
 }  // namespace tenure::python

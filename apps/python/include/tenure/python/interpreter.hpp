@@ -1,8 +1,9 @@
-/// References, exceptions and the GIL. Part of <tenure/python.hpp>. Standard headers must come
+/// References, exceptions and calls. Part of <tenure/python.hpp>. Standard headers must come
 /// before an import, so this includes those of all the parts.
 #pragma once
 
 #include <Python.h>
+#include <dlfcn.h>
 #include <dlpack/dlpack.h>
 #include <unistd.h>
 
@@ -14,12 +15,13 @@
 #include <cstdint>
 #include <cstring>
 #include <exception>
-#include <map>
 #include <memory>
 #include <new>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -55,21 +57,6 @@ auto call(Function function, Arguments... arguments) noexcept {
     for (;;) pause();
   }
 }
-
-}  // namespace detail
-
-/// Runs `action` with the GIL released. Do this round every enqueue and wait: either may wait for a
-/// release, and a producer's deleter may need the GIL.
-template <class Action>
-decltype(auto) without_gil(const Action& action) {
-  const struct Released {
-    ~Released() { detail::call(PyEval_RestoreThread, state); }
-    PyThreadState* state;
-  } released{PyEval_SaveThread()};
-  return action();
-}
-
-namespace detail {
 
 struct Decref {
   void operator()(PyObject* object) const noexcept { Py_DECREF(object); }
@@ -119,6 +106,22 @@ inline std::size_t to_number(const Object& object) {
   return number;
 }
 
+inline std::int64_t to_integer(PyObject* object) {
+  const std::int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+  return value;
+}
+
+/// From an integer, or a sequence of them.
+inline Dims to_dims(PyObject* object) {
+  if (PySequence_Check(object) == 0) return to_integer(object);
+  const Object items = checked(PySequence_Tuple(object));
+  Dims dims = Dims::zeros(static_cast<std::size_t>(PyTuple_Size(items.get())));
+  for (std::size_t axis = 0; axis < dims.size(); ++axis)
+    dims[axis] = to_integer(PyTuple_GetItem(items.get(), static_cast<Py_ssize_t>(axis)));
+  return dims;
+}
+
 inline std::string to_text(PyObject* object) {
   const Object text = checked(PyObject_Str(object));
   const char* characters = PyUnicode_AsUTF8AndSize(text.get(), nullptr);
@@ -159,23 +162,6 @@ T& the() {
   }
   return *made;
 }
-
-/// Releases may need the interpreter, so the threads that run them must end before it does.
-struct State {
-  State() {
-    static PyMethodDef stop{"stop_background_collection",
-                            [](PyObject* /*self*/, PyObject* /*none*/) {
-                              without_gil(tenure::detail::finish_host_work);
-                              without_gil(stop_background_collection);
-                              return Py_NewRef(Py_None);
-                            },
-                            METH_NOARGS, nullptr};
-    checked(PyObject_CallMethod(checked(PyImport_ImportModule("atexit")).get(), "register", "N",
-                                PyCFunction_New(&stop, nullptr)));
-  }
-};
-
-inline State& state() { return the<State>(); }
 
 /// Runs `action`, which must not throw, with the GIL held, on any thread. False, with nothing done,
 /// once the interpreter has gone.

@@ -1,20 +1,34 @@
-/// DLPack's two ways to get a tensor: the C exchange table, and `__dlpack__`. Part of
-/// <tenure/python.hpp>.
+/// The ways to ask an object for its tensor: DLPack's C exchange table, `__dlpack__`, and
+/// `__cuda_array_interface__`. Part of <tenure/python.hpp>.
 #pragma once
 
+#include "tenure/python/array_interface.hpp"
+#include "tenure/python/cupy.hpp"
 #include "tenure/python/torch_table.hpp"
 
 namespace tenure::python::detail {
 
+/// The frameworks that Tenure knows more of than their protocols say.
+enum class Framework : std::uint8_t { other, torch, cupy, numpy };
+
 /// What a type offers.
 struct Producer {
+  [[nodiscard]] bool has_dlpack() const noexcept { return table != nullptr || has_method; }
+  /// `object` is of this type.
+  [[nodiscard]] bool offers_tensor(PyObject* object) const {
+    return has_dlpack() || has_interface ||
+           (has_instance_attributes && attribute(object, array_interface_name));
+  }
+
   PyObject* type = nullptr;
   const DLPackExchangeAPI* table = nullptr;
-  bool has_method = false;
   /// Its `__dlpack__`, if that cannot be replaced and so needs no look-up. The type holds it.
   PyObject* fixed_method = nullptr;
-  bool is_torch = false;
-  bool is_numpy = false;
+  bool has_method = false;
+  /// The type itself has `__cuda_array_interface__`.
+  bool has_interface = false;
+  bool has_instance_attributes = false;
+  Framework framework = Framework::other;
 };
 
 struct Producers {
@@ -42,21 +56,38 @@ inline const DLPackExchangeAPI* find_table(PyObject* type) {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
+inline Framework framework_of(PyObject* type) {
+  const auto derives_from = [type](const char* module_name, const char* name) {
+    PyObject* module = loaded_module(module_name);
+    const Object base = module != nullptr ? attribute(module, name) : nullptr;
+    return base && PyType_Check(base.get()) &&
+           PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type),
+                            reinterpret_cast<PyTypeObject*>(base.get())) != 0;
+  };
+  if (derives_from("torch", "Tensor")) return Framework::torch;
+  if (derives_from("cupy", "ndarray")) return Framework::cupy;
+  PyObject* numpy = loaded_module("numpy");
+  const bool is_numpy = numpy != nullptr && attribute(numpy, "ndarray").get() == type;
+  return is_numpy ? Framework::numpy : Framework::other;
+}
+
 inline Producer learn_producer(PyObject* type) {
   const Object method = attribute(type, "__dlpack__");
   const bool fixed =
       method && Py_TYPE(method.get()) == &PyMethodDescr_Type &&
       (PyType_GetFlags(reinterpret_cast<PyTypeObject*>(type)) & Py_TPFLAGS_IMMUTABLETYPE) != 0;
-  PyObject* numpy = loaded_module("numpy");
-  const bool is_torch = torch::is_tensor_type(type);
+  const Framework framework = framework_of(type);
+  const bool is_torch = framework == Framework::torch;
   if (is_torch) (void)the<torch::Library>();  // It refuses a version that is too old.
   const DLPackExchangeAPI* table = find_table(type);
-  const Producer found{.type = type,
-                       .table = table == nullptr && is_torch ? &torch::substitute_table : table,
-                       .has_method = method != nullptr,
-                       .fixed_method = fixed ? method.get() : nullptr,
-                       .is_torch = is_torch,
-                       .is_numpy = numpy != nullptr && attribute(numpy, "ndarray").get() == type};
+  const Producer found{
+      .type = type,
+      .table = table == nullptr && is_torch ? &torch::substitute_table : table,
+      .fixed_method = fixed ? method.get() : nullptr,
+      .has_method = method != nullptr,
+      .has_interface = attribute(type, array_interface_name) != nullptr,
+      .has_instance_attributes = to_integer(get(type, "__dictoffset__").get()) != 0,
+      .framework = framework};
   auto& known = the<Producers>();
   Py_INCREF(type);  // So that no other type gets its address.
   Py_DecRef(
@@ -69,12 +100,6 @@ inline Producer producer_of(PyObject* object) {
     if (producer.type == type_of(object)) return producer;
   }
   return learn_producer(type_of(object));
-}
-
-inline const DLPackExchangeAPI& table_of(PyObject* object, const char* refusal) {
-  const DLPackExchangeAPI* table = producer_of(object).table;
-  if (table == nullptr) refuse_type(refusal, object);
-  return *table;
 }
 
 inline DLDevice device_of(Place place) noexcept {
@@ -100,18 +125,15 @@ inline Tensor consume(PyObject* capsule) {
     return from_dlpack(static_cast<DLManagedTensor*>(managed));
   }
   PyErr_Clear();
-  refuse_type("import a tensor: %R is neither a DLPack producer nor an unused DLPack capsule",
-              capsule);
+  refuse_type(
+      "import a tensor: %R is neither a DLPack producer nor an unused DLPack capsule, and has no "
+      "__cuda_array_interface__",
+      capsule);
 }
 
 /// The stream to name to `object`, or zero to leave it the default.
 inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   if (number_of(consumer) <= legacy_stream) return 0;
-  // The producer would make it wait for work outside the capture, which is illegal.
-  if (!backend::Handles::get(consumer, "import a tensor").is_borrowed() &&
-      capture_of(consumer) != 0) {
-    return 0;
-  }
   const Object device =
       checked(call(PyObject_CallMethodObjArgs, object, the<Producers>().dlpack_device.get(),
                    static_cast<PyObject*>(nullptr)));
@@ -123,22 +145,26 @@ inline std::uintptr_t stream_to_name(PyObject* object, const Stream& consumer) {
   if (type == kDLCUDA ? id != place.ordinal : type != kDLCUDAManaged) {
     return 0;
   }
-  return without_gil([&] { return consumer.native<std::uintptr_t>(); });
+  return without_gil([&] {
+    const bool is_borrowed = backend::Handles::get(consumer, "import a tensor").is_borrowed();
+    return is_borrowed ? consumer.native<std::uintptr_t>() : Relay::number_for(consumer);
+  });
 }
 
-/// `named` is the stream to pass, or zero for the default one. That is passed as None, since
-/// PyTorch takes a missing stream to mean that it need order nothing.
-inline Object call_method(PyObject* object, const Producer& library, std::uintptr_t named) {
+/// `named` is the stream to pass, -1 for none, or zero for the default one. Zero is passed as None,
+/// since PyTorch takes a missing stream to mean that it need order nothing.
+inline Object call_method(PyObject* object, const Producer& producer, std::intptr_t named) {
   const auto& known = the<Producers>();
-  const Object stream = named != 0 ? to_object(named) : Object(Py_NewRef(Py_None));
+  const Object stream = checked(named != 0 ? PyLong_FromSsize_t(named) : Py_NewRef(Py_None));
   const auto ask = [&](const Object& keywords, auto*... values) {
     const std::array<PyObject*, 1 + sizeof...(values)> arguments{object, values...};
-    return library.fixed_method != nullptr ? call(PyObject_Vectorcall, library.fixed_method,
-                                                  arguments.data(), 1, keywords.get())
-                                           : call(PyObject_VectorcallMethod, known.dlpack.get(),
-                                                  arguments.data(), 1, keywords.get());
+    return producer.fixed_method != nullptr ? call(PyObject_Vectorcall, producer.fixed_method,
+                                                   arguments.data(), 1, keywords.get())
+                                            : call(PyObject_VectorcallMethod, known.dlpack.get(),
+                                                   arguments.data(), 1, keywords.get());
   };
-  if (library.is_numpy) {  // It has no streams, and reads a keyword in a tenth of an import's time.
+  // NumPy has no streams, and reads a keyword in a tenth of an import's time.
+  if (producer.framework == Framework::numpy) {
     if (PyObject* capsule = ask(known.version_keyword, known.version.get())) return Object(capsule);
     PyErr_Clear();
   }
@@ -158,37 +184,59 @@ inline Object call_method(PyObject* object, const Producer& library, std::uintpt
 
 /// Where imports come from. One of these may serve all the tensors of one call.
 struct Provenance {
+  /// Sets `writer` to the current stream of a producer that is CuPy or has an exchange table.
+  void ask(const Producer& producer, int ordinal) {
+    if (framework != Framework::other && framework == producer.framework &&
+        writer.ordinal == ordinal)
+      return;
+    writer = producer.framework == Framework::cupy
+                 ? cupy::current_writer(ordinal)
+                 : Writer{work_stream(*producer.table, ordinal), ordinal};
+    framework = producer.framework;
+  }
+
   /// Of the latest import.
   Writer writer;
-  /// Set if `writer` is this table's answer for that device, and need not be asked for again.
-  const DLPackExchangeAPI* table = nullptr;
+  /// Unless it is `other`, `writer` is this framework's current stream, and is not asked for again.
+  Framework framework = Framework::other;
 };
 
-/// What `object` says of itself through DLPack, with no fence.
-inline Tensor ask_for_tensor(PyObject* object, const Producer& library, const Stream& consumer,
+inline Tensor ask_table(PyObject* object, const Producer& producer) {
+  DLManagedTensorVersioned* managed = nullptr;
+  if (call(producer.table->managed_tensor_from_py_object_no_sync, object, &managed) != 0) {
+    if (producer.framework == Framework::torch) torch::explain_refusal(object);
+    throw PythonError();
+  }
+  return from_dlpack(managed);
+}
+
+/// What `object` says of itself, with no fence.
+inline Tensor ask_for_tensor(PyObject* object, const Producer& producer, const Stream& consumer,
                              Provenance& from) {
-  if (library.table != nullptr) {
-    DLManagedTensorVersioned* managed = nullptr;
-    if (call(library.table->managed_tensor_from_py_object_no_sync, object, &managed) != 0) {
-      if (library.is_torch) torch::explain_refusal(object);
-      throw PythonError();
-    }
-    Tensor tensor = from_dlpack(managed);
-    const Place place = tensor.place();
-    if (!has_streams(place)) {
+  if (producer.table != nullptr || producer.framework == Framework::cupy) {
+    Tensor tensor = producer.table != nullptr ? ask_table(object, producer)
+                                              : consume(call_method(object, producer, -1).get());
+    if (has_streams(tensor.place())) {
+      from.ask(producer, tensor.place().ordinal);
+    } else {
       from = {};
-    } else if (from.table != library.table || from.writer.ordinal != place.ordinal) {
-      from = {{work_stream(*library.table, place.ordinal), place.ordinal}, library.table};
     }
     return tensor;
   }
   from = {};
-  if (!library.has_method) return consume(object);
-  const std::uintptr_t named = consumer ? stream_to_name(object, consumer) : 0;
-  Tensor tensor = consume(call_method(object, library, named).get());
-  if (has_streams(tensor.place())) {
-    from.writer = {std::max(named, legacy_stream), tensor.place().ordinal};
+  if (producer.has_method) {
+    const std::uintptr_t named = consumer ? stream_to_name(object, consumer) : 0;
+    Tensor tensor = consume(call_method(object, producer, static_cast<std::intptr_t>(named)).get());
+    if (has_streams(tensor.place()))
+      from.writer = {std::max(named, legacy_stream), tensor.place().ordinal};
+    return tensor;
   }
+  if (!producer.offers_tensor(object)) return consume(object);
+  const ArrayInterface array(object);
+  const bool has_gpu = consumer && number_of(consumer) != 0;
+  const Device near = has_gpu ? consumer.device() : without_gil([] { return Device::cuda(0); });
+  Tensor tensor = array.tensor(near);
+  from.writer = {array.stream(), (has_streams(tensor.place()) ? tensor.place() : near).ordinal};
   return tensor;
 }
 

@@ -1,7 +1,7 @@
 /// Other libraries' streams, which DLPack names by number. Part of <tenure/python.hpp>.
 #pragma once
 
-#include "tenure/python/interpreter.hpp"
+#include "tenure/python/gil.hpp"
 
 namespace tenure::python::detail {
 
@@ -27,24 +27,6 @@ inline std::uint64_t capture_of(const Stream& stream) {
   return without_gil([&] { return backend::Handles::get(stream, "use a stream").capture_id(); });
 }
 
-struct BorrowedStreams {
-  BorrowedStreams() { (void)state(); }
-  std::array<Stream, 16> streams{};
-  std::size_t next = 0;
-};
-
-/// Keeps the latest streams' timelines, which are dear to make. The driver is still asked each
-/// time, since a new stream may have a dead one's handle.
-inline Stream borrow(const Device& device, std::uintptr_t number) {
-  auto* native = reinterpret_cast<void*>(number);  // NOLINT(performance-no-int-to-ptr)
-  Stream stream = without_gil([&] { return Stream::borrow(device, native); });
-  auto& known = the<BorrowedStreams>();
-  for (const Stream& kept : known.streams) {
-    if (kept.owner() == stream.owner()) return stream;
-  }
-  return known.streams[known.next++ % known.streams.size()] = stream;
-}
-
 /// The stream that may still be writing an import.
 struct Writer {
   /// Zero if there is none.
@@ -52,6 +34,92 @@ struct Writer {
   int ordinal = 0;
 
   bool operator==(const Writer&) const = default;
+};
+
+struct BorrowedStreams {
+  BorrowedStreams() { (void)state(); }
+
+  /// Null unless `lasting_stream` has kept one.
+  [[nodiscard]] const Stream* find_lasting(Writer name) const noexcept {
+    for (const auto& [known, stream] : lasting) {
+      if (known == name) return &stream;
+    }
+    return nullptr;
+  }
+
+  std::array<Stream, 16> latest{};
+  std::size_t next = 0;
+  /// PyTorch has a fixed number of streams on each device.
+  std::vector<std::pair<Writer, Stream>> lasting;
+};
+
+/// Keeps the latest streams' timelines, which are dear to make. The driver is still asked each
+/// time, since a new stream may have a dead one's handle.
+inline Stream borrow(const Device& device, std::uintptr_t number) {
+  auto& known = the<BorrowedStreams>();
+  // Asking about the legacy stream also shows whether it may be used now.
+  if (const Stream* stream = known.find_lasting({number, device.place().ordinal});
+      stream != nullptr && number != legacy_stream && stream->device() == device) {
+    return *stream;
+  }
+  auto* native = reinterpret_cast<void*>(number);  // NOLINT(performance-no-int-to-ptr)
+  Stream stream = without_gil([&] { return Stream::borrow(device, native); });
+  for (const Stream& kept : known.latest) {
+    if (kept.owner() == stream.owner()) return stream;
+  }
+  return known.latest[known.next++ % known.latest.size()] = stream;
+}
+
+/// Whether borrowing its queue again would give this very stream. The driver does not identify a
+/// queue during a capture.
+inline bool is_identified(const Stream& stream) noexcept {
+  const auto& queue = static_cast<const backend::Stream&>(*stream.owner());
+  return queue.borrowed_id() != 0 || !queue.is_borrowed();
+}
+
+/// Borrows a stream that is never destroyed, and so need not be asked about again.
+inline Stream lasting_stream(Writer name) {
+  auto& known = the<BorrowedStreams>();
+  if (const Stream* stream = known.find_lasting(name)) return *stream;
+  Stream stream = borrow(Device::cuda(name.ordinal), name.stream);
+  if (is_identified(stream)) known.lasting.emplace_back(name, stream);
+  return stream;
+}
+
+/// Whether the legacy stream of a device has no work left. False if it may not be asked now.
+inline bool is_legacy_stream_idle(int ordinal) try {
+  const Stream stream = lasting_stream({legacy_stream, ordinal});
+  backend::Stream& queue = backend::Handles::get(stream, "query a stream");
+  return !tenure::detail::Track::of(queue).has_pending_batch() &&
+         without_gil([&] { return queue.done(); });
+} catch (const Error&) {
+  return false;
+}
+
+/// A stream that producers are told to order in place of one of Tenure's own. Once another library
+/// has a stream's handle, the stream cannot batch, and records an event after each command.
+class Relay final : public Owner {
+ public:
+  explicit Relay(const Stream& stream) : Owner(kind(), Handle(stream)) {}
+
+  /// The handle of the relay that `consumer` keeps, which the first call makes.
+  static std::uintptr_t number_for(const Stream& consumer) {
+    try {
+      return consumer.native<std::uintptr_t>(kind().name());
+    } catch (const UsageError&) {
+      const Handle relay = make_owner<Relay>(consumer.device().create_stream());
+      consumer.keep_alive(relay);
+      return relay.native<std::uintptr_t>();
+    }
+  }
+
+  void* native() override { return origin()->native(); }
+
+ private:
+  static Kind kind() {
+    static const Kind kind("python.relay");
+    return kind;
+  }
 };
 
 /// A stream whose next work comes after all that `writer` has been given.

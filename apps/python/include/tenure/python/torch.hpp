@@ -3,28 +3,20 @@
 #pragma once
 
 #include "tenure/python/streams.hpp"
+#include "tenure/python/torch_internals.hpp"
 #include "tenure/python/torch_resize.hpp"
+#include "tenure/python/weak_map.hpp"
 
 namespace tenure::python::detail::torch {
 
-/// Whether `type` is PyTorch's tensor, or derives from it.
-inline bool is_tensor_type(PyObject* type) {
-  PyObject* module = loaded_module("torch");
-  const Object tensor = module != nullptr ? attribute(module, "Tensor") : nullptr;
-  return tensor && PyType_Check(tensor.get()) &&
-         PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type),
-                          reinterpret_cast<PyTypeObject*>(tensor.get())) != 0;
-}
-
-/// The module `torch`. Throws `Unavailable` if it is older than any that Tenure is tested with.
-inline Object supported_module() {
-  Object module(Py_NewRef(loaded_module("torch")));
-  const std::string version = to_text(get(module.get(), "__version__").get());
+/// Throws `Unavailable` if PyTorch is older than any that Tenure is tested with.
+inline std::pair<int, int> supported_version(PyObject* module) {
+  const std::string version = to_text(get(module, "__version__").get());
   const char* const end = version.data() + version.size();
   std::pair<int, int> number;
   const char* dot = std::from_chars(version.data(), end, number.first).ptr;
   if (dot != end) std::from_chars(dot + 1, end, number.second);
-  if (number >= std::pair(2, 4)) return module;
+  if (number >= std::pair(2, 4)) return number;
   throw Unavailable("use a PyTorch tensor: this is PyTorch " + version +
                     ", but Tenure needs 2.4 or later; upgrade PyTorch");
 }
@@ -33,7 +25,8 @@ inline Object supported_module() {
 struct Library {
   Library() { wrap_replacing_methods(storage.get()); }
 
-  Object module = supported_module();
+  Object module{Py_NewRef(loaded_module("torch"))};
+  std::pair<int, int> version = supported_version(module.get());
   Object native = get(module.get(), "_C");
   Object cuda = get(module.get(), "cuda");
   Object tensor = get(module.get(), "Tensor");
@@ -41,12 +34,10 @@ struct Library {
   Object is_neg = get(tensor.get(), "is_neg");
   Object is_conj = get(tensor.get(), "is_conj");
   Object is_pinned = get(tensor.get(), "is_pinned");
-  Object record_stream = get(tensor.get(), "record_stream");
   Object untyped_storage = get(tensor.get(), "untyped_storage");
   Object storage = get(module.get(), "UntypedStorage");
   Object data_ptr = get(storage.get(), "data_ptr");
   Object nbytes = get(storage.get(), "nbytes");
-  Object resizable = get(storage.get(), "resizable");
 };
 
 /// While it lasts, a subclass cannot intercept calls on its tensor.
@@ -102,6 +93,14 @@ inline void explain_refusal(PyObject* object) {
   PyErr_SetRaisedException(Py_NewRef(raised.get()));
 }
 
+/// Whether a storage has all the elements of a tensor. PyTorch's strides are never negative.
+inline bool holds(const void* storage, std::size_t bytes, const void* data,
+                  const Layout& layout) noexcept {
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(storage);
+  return storage != nullptr && offset <= bytes && layout.span_bytes() <= bytes - offset;
+}
+
 /// The storage of `object`, which was imported as `tensor`. Throws if that is not the whole truth
 /// about it.
 inline Object checked_storage(PyObject* object, const Tensor& tensor) {
@@ -119,54 +118,54 @@ inline Object checked_storage(PyObject* object, const Tensor& tensor) {
     PyErr_Clear();
     refuse("it wraps other tensors, and has no storage of its own; pass one of those");
   }
-  // PyTorch's strides are never negative.
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(tensor.data()) - to_number(address);
   const std::size_t bytes = to_number(invoke(torch.nbytes.get(), storage.get()));
-  if (offset == reinterpret_cast<std::uintptr_t>(tensor.data()) || offset > bytes ||
-      tensor.layout().span_bytes() > bytes - offset) {
+  if (!holds(PyLong_AsVoidPtr(address.get()), bytes, tensor.data(), tensor.layout())) {
     refuse("its storage does not hold all its elements; it is fake, or has been resized");
   }
   return storage;
 }
 
-/// What the race check knows each storage by, for as long as that lives.
-class Anchors {
- public:
-  Handle of(PyObject* storage) {
-    if (const auto known = anchors_.find(storage); known != anchors_.end())
-      return known->second.anchor;
-    static PyMethodDef gone{"forget_storage",
-                            [](PyObject* address, PyObject* /*reference*/) {
-                              const auto entry =
-                                  the<Anchors>().anchors_.extract(PyLong_AsVoidPtr(address));
-                              return Py_NewRef(Py_None);
-                            },
-                            METH_O, nullptr};
-    const Object callback =
-        checked(PyCFunction_New(&gone, checked(PyLong_FromVoidPtr(storage)).get()));
-    Entry entry{own(0), checked(PyWeakref_NewRef(storage, callback.get()))};
-    return anchors_.try_emplace(storage, std::move(entry)).first->second.anchor;
+/// What the race check knows a storage by, for as long as the storage lives.
+struct Anchor {
+  static Handle of(PyObject* storage) {
+    if (const Anchor* known = the<WeakMap<Anchor>>().find(storage)) return known->handle;
+    Handle handle = own(0);
+    the<WeakMap<Anchor>>().set(storage, {handle});
+    return handle;
+  }
+
+  Handle handle;
+};
+
+/// An owner of a storage's memory that the race check knows again in the next command.
+class AnchoredOwner : public Owner, public tenure::detail::Anchored {
+ protected:
+  AnchoredOwner(Kind kind, Handle origin, PyObject* storage) : Owner(kind, std::move(origin)) {
+    if (tenure::detail::checking) anchor = Anchor::of(storage);
   }
 
  private:
-  struct Entry {
-    Handle anchor;
-    Object weak_reference;
-  };
-
-  std::map<const void*, Entry> anchors_;
+  void for_each_owner(const Visitor& visit) const final {
+    if (anchor) visit(*anchor.owner());
+  }
 };
 
 /// PyTorch's export holds the tensor, whose storage `module.half()` or `p.data = other` replaces.
 /// This holds the storage's memory as well.
-class Storage final : public Owner, public tenure::detail::Anchored {
+class Storage final : public AnchoredOwner {
  public:
   Storage(Handle import, PyObject* object, const Object& storage)
-      : Owner(storage_kind(), std::move(import)),
-        tensor(Object(Py_NewRef(object))),
+      : AnchoredOwner(storage_kind(), std::move(import), storage.get()),
+        tensor_(Object(Py_NewRef(object))),
         hold_(Object(Py_NewRef(storage.get()))) {
     stay_out_of_routes();
-    if (tenure::detail::checking) anchor = the<Anchors>().of(storage.get());
+  }
+
+  /// The tensor of PyTorch's that `owner` is the import of, or null.
+  [[nodiscard]] static PyObject* tensor_of(const Owner* owner) noexcept {
+    // Unlike a type, a kind is one object in every extension module.
+    const bool is_import = owner != nullptr && &owner->kind().name() == &storage_kind().name();
+    return is_import ? static_cast<const Storage*>(owner)->tensor_.get() : nullptr;
   }
 
   void* native() override { return origin()->native(); }
@@ -174,35 +173,63 @@ class Storage final : public Owner, public tenure::detail::Anchored {
     return origin()->memory_range();
   }
 
-  const Reference tensor;
-
  private:
-  void for_each_owner(const Visitor& visit) const override {
-    if (anchor) visit(*anchor.owner());
-  }
-
   static Kind storage_kind() {
     static const Kind kind("torch.storage");
     return kind;
   }
 
+  Reference tensor_;
   Hold hold_;
 };
 
-/// Tells autograd that one of PyTorch's tensors has been written.
+/// Tells autograd that one of PyTorch's tensors has been written. An inference tensor has no
+/// version to raise.
 inline void note_write(PyObject* object) {
-  const Object graph = get(get(the<Library>().module.get(), "autograd").get(), "graph");
-  try {
+  const Directly directly(object);
+  if (const Internals* internals = Internals::get(object)) {
+    const NativeTensor& tensor = internals->tensor(object);
+    if (!internals->is_inference(tensor)) internals->bump_version(tensor);
+  } else if (!is_true(invoke_method(object, "is_inference"))) {
+    const Object graph = get(get(the<Library>().module.get(), "autograd").get(), "graph");
     invoke_method(graph.get(), "increment_version", object);
-  } catch (const PythonError&) {
-    // An inference tensor has no version, which older versions of PyTorch take for an error.
-    if (!is_true(invoke_method(object, "is_inference"))) throw;
   }
 }
 
-/// The same if `view` was imported from one.
-inline void note_write(const Tensor& view) {
-  if (const auto* held = dynamic_cast<const Storage*>(view.owner())) note_write(held->tensor.get());
+/// If `object` is pinned, gives the stream that may be writing it.
+inline std::optional<Writer> writer_if_pinned(PyObject* object) {
+  const Library& torch = the<Library>();
+  if (is_true(invoke_method(torch.cuda.get(), "is_initialized"))) {
+    if (!is_true(invoke(torch.is_pinned.get(), object))) return {};
+    const Object stream = invoke_method(torch.cuda.get(), "current_stream");
+    return Writer{std::max(to_number(get(stream.get(), "cuda_stream")), legacy_stream),
+                  static_cast<int>(to_number(get(stream.get(), "device_index")))};
+  }
+  // Pinning starts CUDA behind the back of `torch.cuda`. Older versions would start CUDA to answer,
+  // and a child that was forked afterwards could not use a GPU.
+  if (torch.version < std::pair(2, 7)) return {};
+  try {
+    return is_true(invoke(torch.is_pinned.get(), object)) ? std::optional(Writer()) : std::nullopt;
+  } catch (const PythonError&) {
+    return {};  // This is a forked child, such as a data loader's, where CUDA may not be asked.
+  }
+}
+
+/// A `torch.Stream` of a GPU as a `torch.cuda.Stream`, which has a handle. Any other object is
+/// itself.
+inline Object as_cuda_stream(PyObject* object) {
+  PyObject* module = loaded_module("torch");
+  if (type_of(object) != get(module, "Stream").get() ||
+      to_text(get(get(object, "device").get(), "type").get()) != "cuda") {
+    return Object(Py_NewRef(object));
+  }
+  const Object keywords = checked(PyDict_New());
+  for (const char* field : {"stream_id", "device_index", "device_type"}) {
+    if (PyDict_SetItemString(keywords.get(), field, get(object, field).get()) != 0)
+      throw PythonError();
+  }
+  const Object type = get(get(module, "cuda").get(), "Stream");
+  return checked(call(PyObject_Call, type.get(), checked(PyTuple_New(0)).get(), keywords.get()));
 }
 
 /// Whether it is `torch.from_dlpack` that has called into Tenure.

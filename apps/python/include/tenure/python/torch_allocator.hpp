@@ -24,6 +24,8 @@ class LastingStreams {
     }
   }
 
+  [[nodiscard]] bool has(Writer name) const noexcept { return find(name) != nullptr; }
+
   /// PyTorch's object for `stream`, or null. `current` is PyTorch's current stream.
   PyObject* find(const Stream& stream, Writer name, Writer current) {
     if (PyObject* known = find(name)) return known;
@@ -121,77 +123,120 @@ class GraphPool {
   Segments segments_;
 };
 
-/// The storages that `record_stream` heeds. It ignores memory that PyTorch only wraps, and memory
-/// that has been sent to another process.
-class Recordable {
- public:
-  Recordable() { Sending::install(the<Library>().storage.get()); }
+/// A tensor on a GPU that is just what DLPack says it is.
+struct Plain {
+  std::byte* data;
+  Layout layout;
+  Object storage;
+  /// The function that will free the storage's memory.
+  const void* deleter;
+};
 
-  /// `data` is an address in `storage`.
-  bool has(PyObject* storage, const void* data) {
-    if (!is_true(invoke(the<Library>().resizable.get(), storage))) return false;
-    // Asking at each launch would add 4% to its cost. Only a send changes an address's answer.
-    const void*& known = unsent_[reinterpret_cast<std::uintptr_t>(data) / block % unsent_.size()];
-    if (known == data) return true;
-    if (!has_standard_deleter_ ||
-        !is_true(invoke(has_standard_deleter_.get(), get(storage, "_cdata").get()))) {
-      return false;
-    }
-    known = data;
-    return true;
+/// Empty unless `object` is a plain tensor with elements, on the GPU `ordinal`. The caller turns a
+/// subclass's interception off.
+inline std::optional<Plain> describe_plain(PyObject* object, const DLPackExchangeAPI& table,
+                                           int ordinal) {
+  const Internals* internals = Internals::get(object);
+  if (internals == nullptr) return {};
+  DLTensor view;
+  DLManagedTensorVersioned* managed = nullptr;  // Before 2.10, every export is an owning one.
+  if (table.dltensor_from_py_object_no_sync != nullptr
+          ? call(table.dltensor_from_py_object_no_sync, object, &view) != 0
+          : call(table.managed_tensor_from_py_object_no_sync, object, &managed) != 0) {
+    PyErr_Clear();
+    return {};
   }
+  const auto release = [](DLManagedTensorVersioned* used) { call(used->deleter, used); };
+  const std::unique_ptr<DLManagedTensorVersioned, decltype(release)> guard(managed, release);
+  if (managed != nullptr) view = managed->dl_tensor;
+  const NativeTensor& tensor = internals->tensor(object);
+  if (view.device.device_type != kDLCUDA || view.device.device_id != ordinal ||
+      view.data == nullptr || internals->is_neg(tensor) || internals->is_conj(tensor)) {
+    return {};
+  }
+  const auto rank = static_cast<std::size_t>(view.ndim);
+  std::optional<Plain> plain(std::in_place, static_cast<std::byte*>(view.data) + view.byte_offset,
+                             Layout(std::span(view.shape, rank), std::span(view.strides, rank),
+                                    {.code = static_cast<DType::Code>(view.dtype.code),
+                                     .bits = view.dtype.bits,
+                                     .lanes = view.dtype.lanes}));
+  plain->storage = invoke(the<Library>().untyped_storage.get(), object);
+  const NativeStorage storage = internals->storage(plain->storage.get());
+  plain->deleter = storage.deleter;
+  if (plain->layout.size() == 0 || !holds(storage.data, storage.bytes, plain->data, plain->layout))
+    plain.reset();
+  return plain;
+}
+
+/// For the race check, the owner of memory that PyTorch keeps. It does not hold the storage.
+class Checked final : public AnchoredOwner {
+ public:
+  explicit Checked(const Plain& plain)
+      : AnchoredOwner(checked_kind(), {}, plain.storage.get()),
+        memory_{plain.data, plain.layout.span_bytes()} {}
+
+  [[nodiscard]] MemoryRange memory_range() const noexcept override { return memory_; }
 
  private:
-  /// The allocator's unit, in bytes.
-  static constexpr std::size_t block = 512;
-  static constexpr char send_name[] = "_share_cuda_";
-
-  static PyObject* send(PyObject* /*storage*/, PyObject* /*arguments*/, const Original& original) {
-    Recordable& self = the<Recordable>();
-    PyObject* result = original();
-    self.unsent_ = {};
-    return result;
+  static Kind checked_kind() {
+    static const Kind kind("torch.argument");
+    return kind;
   }
-  using Sending = Wrapped<send_name, send>;
 
-  /// Null in a build without CUDA.
-  Object has_standard_deleter_ = attribute(the<Library>().native.get(), "_has_Standard_Deleter");
-  /// Addresses that had the allocator's own deleter after the latest send. The size is a prime, so
-  /// that large blocks spread out too.
-  std::array<const void*, 4093> unsent_{};
+  MemoryRange memory_;
 };
+
+/// Whether `record_stream` heeds the tensor. It ignores memory that PyTorch only wraps, and memory
+/// that has been sent to another process. Both have other deleters than the allocator's own.
+inline bool is_recordable(const Plain& plain) {
+  static const void* own_deleter = nullptr;
+  if (own_deleter == nullptr &&
+      is_true(invoke_method(the<Library>().native.get(), "_has_Standard_Deleter",
+                            get(plain.storage.get(), "_cdata").get()))) {
+    own_deleter = plain.deleter;
+  }
+  return own_deleter != nullptr && plain.deleter == own_deleter;
+}
 
 /// One enqueue on one stream.
 class Allocator {
  public:
   /// `name` is that of `stream`, and `current` is PyTorch's current stream.
-  Allocator(const Stream& stream, Writer name, Writer current)
-      : stream_(the<LastingStreams>().find(stream, name, current)),
+  Allocator(const Internals& internals, const Stream& stream, Writer name, Writer current)
+      : internals_(internals),
+        stream_(the<LastingStreams>().find(stream, name, current)),
         ordinal_(name.ordinal),
-        is_current_(name == current),
-        capture_(stream_ != nullptr && name.stream != legacy_stream ? capture_of(stream) : 0) {}
+        is_current_(name == current) {
+    if (stream_ == nullptr) return;
+    // PyTorch calls the legacy stream null.
+    const bool is_legacy = name.stream == legacy_stream;
+    backend::Stream& queue = backend::Handles::get(stream, "enqueue");
+    native_ = internals.stream(is_legacy ? nullptr : queue.queue(), ordinal_);
+    if (!is_legacy && tenure::detail::Track::of(queue).may_be_capturing())
+      capture_ = capture_of(stream);
+  }
 
   [[nodiscard]] bool is_capturing() const noexcept { return capture_ != 0; }
 
   /// Has PyTorch keep the memory of `object` for the work that is about to be queued. False if it
   /// cannot. The caller holds the storage until the work is queued.
-  bool keep(PyObject* object, PyObject* storage, const Tensor& tensor) const {
-    if (stream_ == nullptr) return false;
-    const Library& torch = the<Library>();
-    const bool recordable = the<Recordable>().has(storage, tensor.data());
+  bool keep(PyObject* object, const Plain& plain) const {
+    if (!native_) return false;
     const bool kept = capture_ == 0
-                          ? recordable
-                          : (recordable || is_current_) &&
-                                the<GraphPool>().has(tensor.data(), capture_, stream_, ordinal_);
-    if (kept) invoke(torch.record_stream.get(), object, stream_);
+                          ? is_recordable(plain)
+                          : (is_recordable(plain) || is_current_) &&
+                                the<GraphPool>().has(plain.data, capture_, stream_, ordinal_);
+    if (kept) internals_.record_stream(internals_.tensor(object), *native_);
     return kept;
   }
 
  private:
+  const Internals& internals_;
   PyObject* stream_;
+  std::optional<NativeStream> native_;
   int ordinal_;
   bool is_current_;
-  std::uint64_t capture_;
+  std::uint64_t capture_ = 0;
 };
 
 }  // namespace tenure::python::detail::torch

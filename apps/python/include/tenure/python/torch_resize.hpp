@@ -3,6 +3,7 @@
 /// of it. Part of <tenure/python.hpp>.
 #pragma once
 
+#include "tenure/python/gil.hpp"
 #include "tenure/python/torch_holds.hpp"
 #include "tenure/python/wrapped.hpp"
 

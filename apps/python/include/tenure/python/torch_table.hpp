@@ -68,6 +68,7 @@ inline DLManagedTensorVersioned* allocate_like(const DLTensor& prototype) {
 }
 
 inline void* current_stream_handle(int ordinal) {
+  if (!attribute(the<Library>().native.get(), "_cuda_getCurrentRawStream")) return nullptr;
   const Object number = invoke_method(the<Library>().native.get(), "_cuda_getCurrentRawStream",
                                       to_object(static_cast<std::size_t>(ordinal)).get());
   return PyLong_AsVoidPtr(number.get());

@@ -1,0 +1,134 @@
+/// Other libraries' tensors, for the length of one enqueue. Part of <tenure/python.hpp>.
+#pragma once
+
+#include "tenure/python/import.hpp"
+#include "tenure/python/torch_allocator.hpp"
+
+namespace tenure::python {
+
+/// Takes tensors for work on one stream, which is queued while this lives. Unlike `to_tensor` it
+/// need not hold PyTorch's memory on PyTorch's streams, so that can be reused as early as with bare
+/// pointers. Make and destroy it with the GIL held.
+///
+///     Loan loan(stream);
+///     const Tensor x = loan.take(x_object);
+///     without_gil([&] { stream.launch(kernel, shape, x); });
+class Loan {
+ public:
+  /// With an empty stream, it gives what `to_tensor` does. The caller keeps `stream`.
+  explicit Loan(const Stream& stream) : Loan(stream, detail::Framework::other) {}
+  /// For a stream that is known to be the current one of `framework`.
+  Loan(const Stream& stream, detail::Framework framework) : stream_(stream) {
+    if (!stream) return;
+    backend::Stream& queue = backend::Handles::get(stream, "enqueue");
+    batcher_ = &queue.batcher();
+    name_ = {reinterpret_cast<std::uintptr_t>(queue.queue()), queue.device().place().ordinal};
+    from_ = {name_, framework};
+  }
+  explicit Loan(Stream&&) = delete;
+  Loan(Loan&&) noexcept = default;
+  ~Loan() {
+    if (!holds_.empty()) hold_until_submitted();
+    end_all(holds_);
+  }
+
+  /// The result is only for work on the loan's stream, and only until the loan ends.
+  [[nodiscard]] Tensor take(PyObject* object) {
+    const detail::Producer producer = detail::producer_of(object);
+    Tensor tensor =
+        producer.framework == detail::Framework::torch  ? take_from_torch(object, producer)
+        : producer.framework == detail::Framework::cupy ? take_from_cupy(object, producer)
+                                                        : take_and_hold(object);
+    // The stream's own work is in order, and one wait serves all of another's tensors.
+    const detail::Writer writer = from_.writer;
+    if (writer.stream == 0 || writer == name_ || writer == awaited_) return tensor;
+    if (!needs_no_wait(writer)) detail::mark_ready(tensor, writer, stream_);
+    if (stream_) awaited_ = writer;
+    return tensor;
+  }
+
+ private:
+  using Holds = std::vector<detail::torch::Hold>;
+  /// Most kernels take no more.
+  static constexpr std::size_t usual_tensors = 8;
+
+  static void end_all(Holds& holds) noexcept {
+    for (detail::torch::Hold& hold : holds) hold.end();
+  }
+
+  Tensor take_and_hold(PyObject* object) { return detail::import_tensor(object, stream_, from_); }
+
+  Tensor take_from_cupy(PyObject* array, const detail::Producer& producer) {
+    // The race check would remember a kept import's uses past the waits of CuPy's that it misses.
+    if (!stream_ || tenure::detail::checking) return take_and_hold(array);
+    Tensor tensor = detail::cupy::Import::find(array);
+    if (!tensor) return detail::cupy::Import::remember(array, take_and_hold(array));
+    from_.ask(producer, tensor.place().ordinal);
+    return tensor;
+  }
+
+  /// Leaves the memory to PyTorch's allocator if that will keep it. Anything else, and anything
+  /// that must be refused, goes the way of `to_tensor`.
+  Tensor take_from_torch(PyObject* object, const detail::Producer& producer) {
+    namespace torch = detail::torch;
+    if (name_.stream == 0) return take_and_hold(object);
+    const torch::Directly directly(object);
+    std::optional<torch::Plain> plain =
+        torch::describe_plain(object, *producer.table, name_.ordinal);
+    if (!plain) return take_and_hold(object);
+    from_.ask(producer, name_.ordinal);
+    if (!allocator_)
+      allocator_.emplace(*torch::Internals::get(object), stream_, name_, from_.writer);
+    if (!allocator_->keep(object, *plain)) return take_and_hold(object);
+
+    Handle owner = stand_in_for(*plain);
+    if (holds_.empty()) holds_.reserve(usual_tensors);
+    holds_.emplace_back(std::move(plain->storage));
+    bytes_ += plain->layout.span_bytes();
+    return {tenure::detail::KeptElsewhere(), std::move(owner), plain->data,
+            std::move(plain->layout), Place{Space::cuda, name_.ordinal}};
+  }
+
+  /// An owner for memory that PyTorch keeps.
+  [[nodiscard]] Handle stand_in_for(const detail::torch::Plain& plain) const {
+    // The race check must know whose memory it is. It does not look into PyTorch's captures.
+    if (tenure::detail::checking && !allocator_->is_capturing())
+      return make_owner<detail::torch::Checked>(plain);
+    // Another stream's work needs an owner to be marked as the producer of.
+    return from_.writer == name_ ? Handle(stream_) : Handle(own(0));
+  }
+
+  /// In a batch, a wait for another stream costs more than all the rest of a launch. The race check
+  /// must hear of each wait, whatever the timing.
+  [[nodiscard]] bool needs_no_wait(detail::Writer writer) const {
+    return batcher_ != nullptr && batcher_->is_open() && !tenure::detail::checking &&
+           writer.stream == detail::legacy_stream && detail::is_legacy_stream_idle(writer.ordinal);
+  }
+
+  /// PyTorch marks a stream when it frees, and that mark would come before a batch's commands.
+  void hold_until_submitted() noexcept {
+    if (batcher_ == nullptr || !batcher_->is_open()) return;
+    Owned<Holds> held;
+    try {
+      // Taking the GIL once is cheaper than once for each.
+      held = own(Holds(), [](Holds& all) { detail::with_gil([&] { end_all(all); }); });
+      held->swap(holds_);
+      if (batcher_->hold(held, bytes_)) without_gil([&] { batcher_->release_held(); });
+    } catch (...) {
+      report_current_exception();
+      (void)new (std::nothrow) std::pair(std::move(held), std::move(holds_));  // Leaking is safe.
+    }
+  }
+
+  const Stream& stream_;
+  backend::Batcher* batcher_ = nullptr;
+  detail::Writer name_;
+  detail::Writer awaited_;
+  detail::Provenance from_;
+  std::optional<detail::torch::Allocator> allocator_;
+  /// Or another thread could free them before the work is queued.
+  Holds holds_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace tenure::python

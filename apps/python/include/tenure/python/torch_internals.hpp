@@ -1,0 +1,134 @@
+/// All that Tenure assumes about PyTorch's C++ side, and the checks of those assumptions. A launch
+/// goes there directly, because each of these steps takes 100 to 600 ns through Python. Part of
+/// <tenure/python.hpp>.
+#pragma once
+
+#include "tenure/python/interpreter.hpp"
+
+namespace tenure::python::detail::torch {
+
+/// An `at::Tensor`, which is one pointer.
+struct NativeTensor {
+  void* implementation;
+};
+
+/// A `c10::Stream`, whose fields only PyTorch reads.
+struct NativeStream {
+  std::array<std::uint64_t, 2> words;
+};
+
+/// The start of a `c10::StorageImpl`.
+struct NativeStorage {
+  const void* virtual_table;
+  std::uint64_t reference_counts;
+  const std::byte* data;
+  const void* deleter;
+  const void* deleter_argument;
+  std::uint64_t device;
+  std::size_t bytes;
+};
+
+/// Functions are found by their mangled names, which spell their parameters' types. Fields are
+/// compared with what PyTorch's Python API says of them.
+class Internals {
+ public:
+  /// Null if this PyTorch is not as Tenure expects, which gives one warning. `tensor` is any of
+  /// PyTorch's, with its subclass's interception turned off.
+  [[nodiscard]] static const Internals* get(PyObject* tensor) {
+    static const Internals* verified = nullptr;
+    static bool is_checked = false;
+    if (is_checked) return verified;
+    auto found = std::make_unique<Internals>();
+    const char* surprise = found->check(tensor);
+    if (std::exchange(is_checked, true)) return verified;  // Another thread was quicker.
+    if (surprise == nullptr) return verified = found.release();
+    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1,
+                         "Tenure does not know this PyTorch's %s. Launches will hold each tensor "
+                         "until they have run, which is safe, but slower and takes more memory",
+                         surprise) != 0) {
+      throw PythonError();
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] const NativeTensor& tensor(PyObject* object) const noexcept {
+    return *reinterpret_cast<const NativeTensor*>(word_of(object, tensor_word_));
+  }
+  /// A copy, since the fields are not Tenure's to alias.
+  [[nodiscard]] NativeStorage storage(PyObject* object) const noexcept {
+    NativeStorage fields{};
+    std::memcpy(&fields, *word_of(object, storage_word_), sizeof fields);
+    return fields;
+  }
+
+  /// Empty if PyTorch has no CUDA, or does not give the same handle back.
+  [[nodiscard]] std::optional<NativeStream> stream(void* handle, int ordinal) const {
+    if (record_stream == nullptr) return {};
+    const NativeStream wrapped = wrap_stream_(handle, static_cast<signed char>(ordinal));
+    return handle_of_(&wrapped) == handle ? std::optional(wrapped) : std::nullopt;
+  }
+
+  bool (*is_neg)(const NativeTensor&) = nullptr;
+  bool (*is_conj)(const NativeTensor&) = nullptr;
+  bool (*is_inference)(const NativeTensor&) = nullptr;
+  void (*bump_version)(const NativeTensor&) = nullptr;
+  /// Null if PyTorch has no CUDA.
+  void (*record_stream)(const NativeTensor&, NativeStream) = nullptr;
+
+ private:
+  static void* const* word_of(PyObject* object, std::size_t index) noexcept {
+    return reinterpret_cast<void* const*>(object + 1) + index;
+  }
+
+  /// Finds the C++ object in a Python one. Older versions have a flag before the pointer.
+  static bool find_word(PyObject* object, std::size_t& index) {
+    const void* wanted = PyLong_AsVoidPtr(detail::get(object, "_cdata").get());
+    index = *word_of(object, 0) == wanted ? 0 : 1;
+    return *word_of(object, index) == wanted;
+  }
+
+  /// Returns what is not as expected, or null.
+  const char* check(PyObject* tensor) {
+    PyObject* module = loaded_module("torch");
+    const Object native = detail::get(module, "_C");
+    if (!find_functions(native.get())) return "C++ functions";
+    if (!find_word(tensor, tensor_word_)) return "layout of a tensor";
+
+    constexpr std::size_t size = 77;
+    const Object probe = invoke_method(module, "UntypedStorage", to_object(size).get());
+    if (!find_word(probe.get(), storage_word_)) return "layout of a storage";
+    const NativeStorage fields = storage(probe.get());
+    const void* data = PyLong_AsVoidPtr(invoke_method(probe.get(), "data_ptr").get());
+    Dl_info code{};
+    const bool is_expected = fields.data == data && fields.deleter_argument == data &&
+                             fields.bytes == size && dladdr(fields.deleter, &code) != 0;
+    return is_expected ? nullptr : "layout of a storage";
+  }
+
+  bool find_functions(PyObject* native) {
+    const Object path = checked(PyUnicode_EncodeFSDefault(detail::get(native, "__file__").get()));
+    // The search covers the libraries that the module links.
+    void* library = dlopen(PyBytes_AsString(path.get()), RTLD_LAZY | RTLD_NOLOAD);
+    const auto find = [library]<class Function>(Function*& function, const char* symbol) {
+      function = reinterpret_cast<Function*>(dlsym(library, symbol));
+      return function != nullptr;
+    };
+    const bool has_cuda = attribute(native, "_cuda_getCurrentRawStream") != nullptr;
+    return library != nullptr && find(is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
+           find(is_conj, "_ZN2at6native7is_conjERKNS_6TensorE") &&
+           find(is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
+           find(bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
+           (!has_cuda ||
+            (find(record_stream, "_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE") &&
+             find(wrap_stream_, "_ZN3c104cuda21getStreamFromExternalEP11CUstream_sta") &&
+             find(handle_of_, "_ZNK3c104cuda10CUDAStream6streamEv")));
+  }
+
+  /// Where the pointer to the C++ object is, in words after Python's header.
+  std::size_t tensor_word_ = 0;
+  std::size_t storage_word_ = 0;
+  NativeStream (*wrap_stream_)(void*, signed char) = nullptr;
+  void* (*handle_of_)(const NativeStream*) = nullptr;
+};
+
+}  // namespace tenure::python::detail::torch
