@@ -325,6 +325,21 @@ class Stream : public backend::Stream {
     work.commit();
   }
 
+  void wait_for_legacy_stream() override {
+    constexpr const char* operation = "wait for the default stream";
+    const RelaxedScope api(context_);
+    // The legacy stream may not be touched while a blocking stream is being captured. The
+    // per-thread stream may, and it waits for the legacy one.
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const bool is_barred =
+        api->cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    CUevent event = gpu_.context.take_event();
+    const Undo give_back([&] { gpu_.context.return_event(event); });
+    check(api->cuEventRecord(event, is_barred ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY),
+          operation);
+    check(api->cuStreamWaitEvent(stream_, event, 0), operation);
+  }
+
   Device& gpu_;
   CUcontext context_;
   /// The context that must be current for a call on the stream. Null if the stream brings its own.

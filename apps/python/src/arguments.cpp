@@ -35,21 +35,39 @@ struct Wrapper {
   static inline nb::handle value_name;
 };
 
+/// Adds an `int` or a `float` that plainly fits a parameter of 32 bits, as most do.
+bool add_usual_number(Arguments& list, PyObject* value, const Parameter& parameter) {
+  if (parameter.form != Parameter::Form::value) return false;
+  if (PyLong_CheckExact(value) && parameter.dtype == dtype::int32) {
+    int overflow = 0;
+    const long long whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow != 0 || !std::in_range<std::int32_t>(whole)) return false;
+    list.add(static_cast<std::int32_t>(whole));
+    return true;
+  }
+  if (!PyFloat_CheckExact(value) || parameter.dtype != dtype::float32) return false;
+  const double real = PyFloat_AsDouble(value);
+  if (!(std::abs(real) <= std::numeric_limits<float>::max())) return false;
+  list.add(static_cast<float>(real));
+  return true;
+}
+
 /// `mode` is what an enclosing `reads` or `writes` has said.
 void add_argument(Arguments& list, nb::handle value, const Parameter* parameter, Mode mode,
                   Operands& operands) {
-  const auto take = [&](nb::handle object) {
-    Tensor tensor = operands.tensor(object);
+  const auto take = [&](nb::handle object, detail::Need need = detail::Need::layout) {
+    Tensor tensor = operands.tensor(object, need);
     if (is_known_write(mode, parameter)) operands.will_write(object);
     return tensor;
   };
+  if (parameter != nullptr && add_usual_number(list, value.ptr(), *parameter)) return;
   if (value.is_none()) {
     list.add(nullptr);
   } else if (is_tensor(value)) {
     if (parameter != nullptr && parameter->form == Parameter::Form::strided) {
       list.add(strided(take(value)));
     } else {
-      list.add(take(value));
+      list.add(take(value, detail::Need::address));
     }
   } else if (value.type().is(tensor_map_type)) {
     list.add(nb::cast<const TensorMap&>(value));
@@ -134,9 +152,9 @@ void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* co
 Operands::Operands(const Stream& stream, Last last, detail::Framework current_in)
     : stream_(stream), last_(last), loan_(stream, current_in) {}
 
-Tensor Operands::tensor(nb::handle object) {
+Tensor Operands::tensor(nb::handle object, detail::Need need) {
   if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
-  return last_ == Last::yes ? to_tensor(object.ptr(), stream_) : loan_.take(object.ptr());
+  return last_ == Last::yes ? to_tensor(object.ptr(), stream_) : loan_.take(object.ptr(), need);
 }
 
 Handle Operands::retained(nb::handle object, Mode mode) {

@@ -120,7 +120,7 @@ void Batcher::close(BatchOptions options) {
   }
   if (recorder_ == nullptr) return;
   // Any enqueue flushes, and queues the frees that were waiting for that.
-  (void)Work(stream_, std::span<Owner* const>());
+  if (const Work work(stream_, std::span<Owner* const>()); !work.capturing()) queue_legacy_wait();
   hold({}, 0);
   throw_any_failure();
 }
@@ -128,6 +128,25 @@ void Batcher::close(BatchOptions options) {
 bool Batcher::keeps_commands() const noexcept {
   return thread_ == std::this_thread::get_id() && recorder_ != nullptr && pauses_ == 0 &&
          (exclusive_depth_ != 0 || !detail::Track::of(stream_).exposed());
+}
+
+bool Batcher::follow_legacy_stream() {
+  // The race check must hear of each wait, and a graph must wait at each replay.
+  if (detail::checking || !keeps_commands() || detail::Track::of(stream_).may_be_capturing())
+    return false;
+  owes_legacy_wait_ = true;
+  return true;
+}
+
+void Batcher::queue_legacy_wait() {
+  assert(holds(detail::Lock::timeline));
+  if (!owes_legacy_wait_.exchange(false)) return;
+  try {
+    stream_.wait_for_legacy_stream();
+  } catch (...) {
+    owes_legacy_wait_ = true;
+    throw;
+  }
 }
 
 CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
@@ -153,7 +172,10 @@ bool Batcher::ends_run(std::uintptr_t name) noexcept {
 
 bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   assert(holds(detail::Lock::timeline));
-  if (command.as<Nothing>() != nullptr) return true;
+  if (command.as<Nothing>() != nullptr) {
+    if (!detail::Track::of(stream_).has_pending_batch()) queue_legacy_wait();
+    return true;
+  }
   // Asked under the lock, since another thread may close the batch or expose the stream.
   if (name != 0 && keeps_commands() && record(command, name)) {
     work.add_to(*this);
@@ -162,6 +184,7 @@ bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   }
   count_direct(command);
   work.flush();
+  queue_legacy_wait();
   return false;
 }
 
@@ -211,6 +234,7 @@ void Batcher::flush() noexcept {
   const auto issue = [&](const Command& command) {
     attempt([&] { stream_.issue_behind_last(command, failed, false); });
   };
+  attempt([&] { queue_legacy_wait(); });
   const BatchStatistics run = recorder_.load()->flush(stream_.queue(), batches_, std::cref(issue));
   attempt([&] { stream_.end_overlap(false); });
 

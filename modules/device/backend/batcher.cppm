@@ -129,6 +129,11 @@ class Batcher final : private detail::PendingBatch {
   /// `keeps_commands`, and then submit the command.
   [[nodiscard]] CallOutcome capture(Invocation& invocation, const Command& command);
 
+  /// Makes this thread's next commands wait for the work so far on the device's legacy stream. One
+  /// wait serves a whole run, since it is queued only as the run is. False, with nothing done,
+  /// unless commands are kept back now.
+  [[nodiscard]] bool follow_legacy_stream();
+
   /// Reusing memory that was last used after this tick could cost the pending run a branch.
   [[nodiscard]] inline detail::Tick reusable_through() const noexcept { return reusable_through_; }
 
@@ -161,6 +166,8 @@ class Batcher final : private detail::PendingBatch {
   [[nodiscard]] bool add(Work& work, const Command& command, std::uintptr_t name);
   [[nodiscard]] bool record(const Command& command, std::uintptr_t name);
   void flush() noexcept override;
+  /// Queues the wait that `follow_legacy_stream` has promised, if any. Needs the timeline's lock.
+  void queue_legacy_wait();
   void note_failure() noexcept;
   void throw_any_failure();
   void count(const BatchStatistics& more) noexcept;
@@ -179,6 +186,7 @@ class Batcher final : private detail::PendingBatch {
   /// Made with the first command that is kept back. Guarded by the timeline's lock.
   std::unique_ptr<Plan> plan_;
   std::atomic<detail::Tick> reusable_through_{detail::any_tick};
+  std::atomic<bool> owes_legacy_wait_{false};
   /// Changed under the stream's capture lock.
   std::atomic<bool> watching_{false};
   /// The latest that has not been reported yet.

@@ -241,6 +241,8 @@ class Stream : public detail::OrderedTimeline, public Sink {
   /// reverse. `relay` is a stream of that other device, and has just been made to wait for `point`.
   /// If the awaited work fails, this stream must fail too.
   virtual void wait_across(Stream& relay, const detail::Point& point) = 0;
+  /// Makes later work wait for the work so far on the legacy stream. Only a batch calls it.
+  virtual void wait_for_legacy_stream() = 0;
 
   bool capturing() final;
   void for_each_owner(const Visitor& visit) const final;
@@ -301,6 +303,10 @@ class HostStream : public Stream {
 
  protected:
   using Stream::Stream;
+
+ private:
+  /// The host has no legacy stream.
+  inline void wait_for_legacy_stream() final {}
 };
 
 /// A host function. A back end calls `run` with its address, on a thread of its own. The call is

@@ -1,9 +1,10 @@
+import contextlib
 import ctypes
 import weakref
 
 import numpy as np
 import pytest
-from helpers import Foreign, Interface, Foreign, download, eventually, still, upload
+from helpers import Foreign, Interface, download, eventually, still, upload
 
 import tenure
 
@@ -139,3 +140,21 @@ def test_another_librarys_array_neither_stops_a_batch_nor_ends_later_ones(gpu, s
     assert statistics.why_direct.exposed_stream == 0
     assert statistics.replayed + statistics.patched >= 8
     assert stream.download(y).tolist() == [17, 17]
+
+
+@pytest.mark.parametrize("work", ["a run", "a direct command", "a capture"])
+def test_a_batch_waits_for_an_arrays_default_stream(gpu, driver, saxpy, work):
+    stream, default = gpu.create_stream(), tenure.Stream.borrow(gpu, 1)
+    memory, y = (upload(gpu, np.zeros(2, "float32")) for _ in range(2))
+    x = Interface(memory)
+    stream.launch(saxpy, 1, 1, 0, y, y, 2, priority=0)
+    with driver.holding(default):
+        default.fill(memory, 3)
+        with stream.batch():
+            with stream.capture() if work == "a capture" else contextlib.nullcontext() as capture:
+                for _ in range(2):
+                    stream.launch(saxpy, 1, 1, 1, x, y, 2, priority=0 if "direct" in work else None)
+            if capture:
+                stream.launch(capture.graph.instantiate())
+        assert still(lambda: not stream.done())
+    assert stream.download(y).tolist() == [6, 6]

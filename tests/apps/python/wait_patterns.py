@@ -48,6 +48,12 @@ def read_back(side, _):
         torch.ones(1, device="cuda").item()
 
 
+def by_autograd(side, _):
+    with torch.cuda.stream(side):
+        loss = torch.ones(1, device="cuda", requires_grad=True).exp()
+    loss.backward()
+
+
 def by_tenure(side, main):
     gpu = tenure.Device.cuda(0)
     tenure.Stream.borrow(gpu, main).wait(tenure.Event.borrow(gpu, side.record_event()))
@@ -62,6 +68,7 @@ handover("torch.cuda.synchronize", lambda *_: torch.cuda.synchronize())
 handover("Event.query", lambda side, _: poll(side.record_event()))
 handover("Stream.query", lambda side, _: poll(side))
 handover("item", read_back)
+handover("backward", by_autograd)
 handover("PyTorch's event, awaited by Tenure", by_tenure)
 
 

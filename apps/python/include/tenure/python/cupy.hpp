@@ -5,6 +5,14 @@
 #include "tenure/python/streams.hpp"
 #include "tenure/python/weak_map.hpp"
 
+namespace tenure::python::detail {
+
+/// What a command reads of a tensor's description. A kernel's pointer needs only the address, the
+/// dtype and the bytes that are spanned.
+enum class Need : std::uint8_t { layout, address };
+
+}  // namespace tenure::python::detail
+
 namespace tenure::python::detail::cupy {
 
 /// What each import calls, looked up once.
@@ -13,8 +21,6 @@ struct Library {
   Object get_current_stream = get(cuda.get(), "get_current_stream");
   Object pooled_memory = get(get(cuda.get(), "memory").get(), "PooledMemory");
   Object ptr = checked(PyUnicode_InternFromString("ptr"));
-  Object data = checked(PyUnicode_InternFromString("data"));
-  Object shape = checked(PyUnicode_InternFromString("shape"));
 };
 
 /// CuPy's object for its current stream on a device.
@@ -51,34 +57,30 @@ inline Stream current_stream(int ordinal) {
 /// at every step, so the import is kept while the array lives. The import holds the array's memory,
 /// and not the array.
 struct Import {
-  /// Empty unless `array` has been imported, and has not been given another shape or memory since.
-  [[nodiscard]] static Tensor find(PyObject* array) {
-    const Library& cupy = the<Library>();
-    const Object memory = checked(PyObject_GetAttr(array, cupy.data.get()));
-    const Object shape = checked(PyObject_GetAttr(array, cupy.shape.get()));
+  /// Empty unless `array` has been imported. Of all that describes an array, a program can change
+  /// only the shape, and then not the bytes that the array spans.
+  [[nodiscard]] static Tensor find(PyObject* array, Need need) {
     const Import* known = the<WeakMap<Import>>().find(array);
-    const bool is_current = known != nullptr && known->memory == memory.get() &&
-                            known->tensor.shape() == to_dims(shape.get());
-    return is_current ? known->tensor : Tensor();
+    Tensor tensor = known != nullptr ? known->tensor : Tensor();
+    if (tensor && need == Need::layout && tensor.shape() != to_dims(get(array, "shape").get()))
+      tensor = {};
+    return tensor;
   }
 
   /// `imported` holds `array`. Returns the tensor to use in its place.
   static Tensor remember(PyObject* array, const Tensor& imported) {
     const Library& cupy = the<Library>();
-    Object memory = checked(PyObject_GetAttr(array, cupy.data.get()));
+    Object memory = get(array, "data");
     // Other memory has an owner, which may hold the array. Neither would then ever be freed.
     if (type_of(get(memory.get(), "mem").get()) != cupy.pooled_memory.get()) return imported;
-    PyObject* const identity = memory.get();
     const OwnOptions options{.memory = imported.owner()->memory_range()};
     Tensor tensor =
         with_owner(imported, own(Reference(std::move(memory)), options), imported.place());
-    the<WeakMap<Import>>().set(array, {tensor, identity});
+    the<WeakMap<Import>>().set(array, {tensor});
     return tensor;
   }
 
   Tensor tensor;
-  /// The array's `data`, which `tensor` holds.
-  PyObject* memory;
 };
 
 /// The stream that CuPy queues its work on now, on its current device.

@@ -33,16 +33,18 @@ class Loan {
   }
 
   /// The result is only for work on the loan's stream, and only until the loan ends.
-  [[nodiscard]] Tensor take(PyObject* object) {
+  [[nodiscard]] Tensor take(PyObject* object) { return take(object, detail::Need::layout); }
+
+  [[nodiscard]] Tensor take(PyObject* object, detail::Need need) {
     const detail::Producer producer = detail::producer_of(object);
     Tensor tensor =
         producer.framework == detail::Framework::torch  ? take_from_torch(object, producer)
-        : producer.framework == detail::Framework::cupy ? take_from_cupy(object, producer)
+        : producer.framework == detail::Framework::cupy ? take_from_cupy(object, producer, need)
                                                         : take_and_hold(object);
     // The stream's own work is in order, and one wait serves all of another's tensors.
     const detail::Writer writer = from_.writer;
     if (writer.stream == 0 || writer == name_ || writer == awaited_) return tensor;
-    if (!needs_no_wait(writer)) detail::mark_ready(tensor, writer, stream_);
+    if (!leave_wait_to_batch(tensor, writer)) detail::mark_ready(tensor, writer, stream_);
     if (stream_) awaited_ = writer;
     return tensor;
   }
@@ -58,10 +60,10 @@ class Loan {
 
   Tensor take_and_hold(PyObject* object) { return detail::import_tensor(object, stream_, from_); }
 
-  Tensor take_from_cupy(PyObject* array, const detail::Producer& producer) {
+  Tensor take_from_cupy(PyObject* array, const detail::Producer& producer, detail::Need need) {
     // The race check would remember a kept import's uses past the waits of CuPy's that it misses.
     if (!stream_ || tenure::detail::checking) return take_and_hold(array);
-    Tensor tensor = detail::cupy::Import::find(array);
+    Tensor tensor = detail::cupy::Import::find(array, need);
     if (!tensor) return detail::cupy::Import::remember(array, take_and_hold(array));
     from_.ask(producer, tensor.place().ordinal);
     return tensor;
@@ -72,13 +74,10 @@ class Loan {
   Tensor take_from_torch(PyObject* object, const detail::Producer& producer) {
     namespace torch = detail::torch;
     if (name_.stream == 0) return take_and_hold(object);
-    const torch::Directly directly(object);
-    std::optional<torch::Plain> plain =
-        torch::describe_plain(object, *producer.table, name_.ordinal);
+    std::optional<torch::Plain> plain = torch::describe_plain(object, name_.ordinal);
     if (!plain) return take_and_hold(object);
     from_.ask(producer, name_.ordinal);
-    if (!allocator_)
-      allocator_.emplace(*torch::Internals::get(object), stream_, name_, from_.writer);
+    if (!allocator_) allocator_.emplace(*torch::internals_of(object), stream_, name_, from_.writer);
     if (!allocator_->keep(object, *plain)) return take_and_hold(object);
 
     Handle owner = stand_in_for(*plain);
@@ -98,11 +97,17 @@ class Loan {
     return from_.writer == name_ ? Handle(stream_) : Handle(own(0));
   }
 
-  /// In a batch, a wait for another stream costs more than all the rest of a launch. The race check
-  /// must hear of each wait, whatever the timing.
-  [[nodiscard]] bool needs_no_wait(detail::Writer writer) const {
-    return batcher_ != nullptr && batcher_->is_open() && !tenure::detail::checking &&
-           writer.stream == detail::legacy_stream && detail::is_legacy_stream_idle(writer.ordinal);
+  /// In a batch, a wait for another stream would cost more than all the rest of a launch. The
+  /// legacy stream cannot be destroyed or captured, so the batch can wait for it later, once for
+  /// each run.
+  [[nodiscard]] bool leave_wait_to_batch(const Tensor& tensor, detail::Writer writer) const {
+    if (batcher_ == nullptr || !batcher_->is_open() || !detail::has_streams(tensor.place()) ||
+        writer != detail::Writer{detail::legacy_stream, name_.ordinal}) {
+      return false;
+    }
+    const Stream legacy = detail::lasting_stream(writer);
+    const auto& track = tenure::detail::Track::of(backend::Handles::get(legacy, "enqueue"));
+    return !track.has_pending_batch() && batcher_->follow_legacy_stream();
   }
 
   /// PyTorch marks a stream when it frees, and that mark would come before a batch's commands.

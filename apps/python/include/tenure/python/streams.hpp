@@ -86,16 +86,6 @@ inline Stream lasting_stream(Writer name) {
   return stream;
 }
 
-/// Whether the legacy stream of a device has no work left. False if it may not be asked now.
-inline bool is_legacy_stream_idle(int ordinal) try {
-  const Stream stream = lasting_stream({legacy_stream, ordinal});
-  backend::Stream& queue = backend::Handles::get(stream, "query a stream");
-  return !tenure::detail::Track::of(queue).has_pending_batch() &&
-         without_gil([&] { return queue.done(); });
-} catch (const Error&) {
-  return false;
-}
-
 /// A stream that producers are told to order in place of one of Tenure's own. Once another library
 /// has a stream's handle, the stream cannot batch, and records an event after each command.
 class Relay final : public Owner {

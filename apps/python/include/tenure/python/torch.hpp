@@ -59,6 +59,32 @@ class Directly {
   Object guard_;
 };
 
+/// Null if this PyTorch is not as Tenure expects, which gives one warning. The first `tensor` that
+/// has a storage serves to check that.
+inline const Internals* internals_of(PyObject* tensor) {
+  static const Internals* verified = nullptr;
+  static bool is_checked = false;
+  if (is_checked) return verified;
+  const Directly directly(tensor);
+  const Object storage(call(PyObject_CallFunctionObjArgs, the<Library>().untyped_storage.get(),
+                            tensor, static_cast<PyObject*>(nullptr)));
+  if (!storage) {
+    PyErr_Clear();
+    return nullptr;
+  }
+  auto found = std::make_unique<Internals>();
+  const char* surprise = found->check(tensor, storage.get());
+  if (std::exchange(is_checked, true)) return verified;  // Another thread was quicker.
+  if (surprise == nullptr) return verified = found.release();
+  if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1,
+                       "Tenure does not know this PyTorch's %s. Launches will hold each tensor "
+                       "until they have run, which is safe, but slower and takes more memory",
+                       surprise) != 0) {
+    throw PythonError();
+  }
+  return nullptr;
+}
+
 [[noreturn]] inline void refuse(const char* cause) {
   PyErr_Format(PyExc_BufferError, "import a PyTorch tensor: %s", cause);
   throw PythonError();
@@ -186,14 +212,15 @@ class Storage final : public AnchoredOwner {
 /// Tells autograd that one of PyTorch's tensors has been written. An inference tensor has no
 /// version to raise.
 inline void note_write(PyObject* object) {
-  const Directly directly(object);
-  if (const Internals* internals = Internals::get(object)) {
+  if (const Internals* internals = internals_of(object)) {
     const NativeTensor& tensor = internals->tensor(object);
     if (!internals->is_inference(tensor)) internals->bump_version(tensor);
-  } else if (!is_true(invoke_method(object, "is_inference"))) {
-    const Object graph = get(get(the<Library>().module.get(), "autograd").get(), "graph");
-    invoke_method(graph.get(), "increment_version", object);
+    return;
   }
+  const Directly directly(object);
+  if (is_true(invoke_method(object, "is_inference"))) return;
+  const Object graph = get(get(the<Library>().module.get(), "autograd").get(), "graph");
+  invoke_method(graph.get(), "increment_version", object);
 }
 
 /// If `object` is pinned, gives the stream that may be writing it.

@@ -2,7 +2,7 @@
 /// would only hoard. Part of <tenure/python.hpp>.
 #pragma once
 
-#include "tenure/python/torch.hpp"
+#include "tenure/python/torch_table.hpp"
 
 namespace tenure::python::detail::torch {
 
@@ -132,24 +132,24 @@ struct Plain {
   const void* deleter;
 };
 
-/// Empty unless `object` is a plain tensor with elements, on the GPU `ordinal`. The caller turns a
-/// subclass's interception off.
-inline std::optional<Plain> describe_plain(PyObject* object, const DLPackExchangeAPI& table,
-                                           int ordinal) {
-  const Internals* internals = Internals::get(object);
+/// Empty unless `object` is a plain tensor with elements, on the GPU `ordinal`.
+inline std::optional<Plain> describe_plain(PyObject* object, int ordinal) {
+  const Internals* internals = internals_of(object);
   if (internals == nullptr) return {};
+  const NativeTensor& tensor = internals->tensor(object);
   DLTensor view;
-  DLManagedTensorVersioned* managed = nullptr;  // Before 2.10, every export is an owning one.
-  if (table.dltensor_from_py_object_no_sync != nullptr
-          ? call(table.dltensor_from_py_object_no_sync, object, &view) != 0
-          : call(table.managed_tensor_from_py_object_no_sync, object, &managed) != 0) {
-    PyErr_Clear();
+  const auto release = [](DLManagedTensorVersioned* used) { call(used->deleter, used); };
+  std::unique_ptr<DLManagedTensorVersioned, decltype(release)> exported;
+  try {
+    if (internals->describe != nullptr) {
+      internals->describe(tensor, &view);
+    } else {
+      exported.reset(export_object(object));
+      view = exported->dl_tensor;
+    }
+  } catch (const std::exception&) {
     return {};
   }
-  const auto release = [](DLManagedTensorVersioned* used) { call(used->deleter, used); };
-  const std::unique_ptr<DLManagedTensorVersioned, decltype(release)> guard(managed, release);
-  if (managed != nullptr) view = managed->dl_tensor;
-  const NativeTensor& tensor = internals->tensor(object);
   if (view.device.device_type != kDLCUDA || view.device.device_id != ordinal ||
       view.data == nullptr || internals->is_neg(tensor) || internals->is_conj(tensor)) {
     return {};
@@ -160,8 +160,8 @@ inline std::optional<Plain> describe_plain(PyObject* object, const DLPackExchang
                                     {.code = static_cast<DType::Code>(view.dtype.code),
                                      .bits = view.dtype.bits,
                                      .lanes = view.dtype.lanes}));
-  plain->storage = invoke(the<Library>().untyped_storage.get(), object);
-  const NativeStorage storage = internals->storage(plain->storage.get());
+  plain->storage = internals->storage(tensor);
+  const NativeStorage storage = internals->fields_of(plain->storage.get());
   plain->deleter = storage.deleter;
   if (plain->layout.size() == 0 || !holds(storage.data, storage.bytes, plain->data, plain->layout))
     plain.reset();

@@ -32,30 +32,35 @@ struct NativeStorage {
 /// compared with what PyTorch's Python API says of them.
 class Internals {
  public:
-  /// Null if this PyTorch is not as Tenure expects, which gives one warning. `tensor` is any of
-  /// PyTorch's, with its subclass's interception turned off.
-  [[nodiscard]] static const Internals* get(PyObject* tensor) {
-    static const Internals* verified = nullptr;
-    static bool is_checked = false;
-    if (is_checked) return verified;
-    auto found = std::make_unique<Internals>();
-    const char* surprise = found->check(tensor);
-    if (std::exchange(is_checked, true)) return verified;  // Another thread was quicker.
-    if (surprise == nullptr) return verified = found.release();
-    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1,
-                         "Tenure does not know this PyTorch's %s. Launches will hold each tensor "
-                         "until they have run, which is safe, but slower and takes more memory",
-                         surprise) != 0) {
-      throw PythonError();
+  /// Checks the assumptions on `tensor` and its `storage`. Returns what is not as expected, or
+  /// null.
+  const char* check(PyObject* tensor, PyObject* storage) {
+    PyObject* module = loaded_module("torch");
+    if (!find_functions(get(module, "_C").get())) return "C++ functions";
+    if (!find_word(tensor, tensor_word_) ||
+        *storage_of(this->tensor(tensor)) != PyLong_AsVoidPtr(get(storage, "_cdata").get())) {
+      return "layout of a tensor";
     }
-    return nullptr;
+    constexpr std::size_t size = 77;
+    const Object probe = invoke_method(module, "UntypedStorage", to_object(size).get());
+    if (!find_word(probe.get(), storage_word_)) return "layout of a storage";
+    const NativeStorage fields = fields_of(probe.get());
+    const void* data = PyLong_AsVoidPtr(invoke_method(probe.get(), "data_ptr").get());
+    Dl_info code{};
+    const bool is_expected = fields.data == data && fields.deleter_argument == data &&
+                             fields.bytes == size && dladdr(fields.deleter, &code) != 0;
+    return is_expected ? nullptr : "layout of a storage";
   }
 
   [[nodiscard]] const NativeTensor& tensor(PyObject* object) const noexcept {
     return *reinterpret_cast<const NativeTensor*>(word_of(object, tensor_word_));
   }
+  /// As `tensor.untyped_storage()`, for a tensor that has a storage.
+  [[nodiscard]] Object storage(const NativeTensor& tensor) const {
+    return checked(wrap_storage_(storage_of(tensor)));
+  }
   /// A copy, since the fields are not Tenure's to alias.
-  [[nodiscard]] NativeStorage storage(PyObject* object) const noexcept {
+  [[nodiscard]] NativeStorage fields_of(PyObject* object) const noexcept {
     NativeStorage fields{};
     std::memcpy(&fields, *word_of(object, storage_word_), sizeof fields);
     return fields;
@@ -68,6 +73,8 @@ class Internals {
     return handle_of_(&wrapped) == handle ? std::optional(wrapped) : std::nullopt;
   }
 
+  /// Null before PyTorch 2.10. It throws if DLPack cannot describe the tensor.
+  void (*describe)(const NativeTensor&, DLTensor*) = nullptr;
   bool (*is_neg)(const NativeTensor&) = nullptr;
   bool (*is_conj)(const NativeTensor&) = nullptr;
   bool (*is_inference)(const NativeTensor&) = nullptr;
@@ -80,33 +87,20 @@ class Internals {
     return reinterpret_cast<void* const*>(object + 1) + index;
   }
 
+  /// A `c10::TensorImpl` begins with its virtual table, its reference counts and its storage.
+  static void* const* storage_of(const NativeTensor& tensor) noexcept {
+    return static_cast<void* const*>(tensor.implementation) + 2;
+  }
+
   /// Finds the C++ object in a Python one. Older versions have a flag before the pointer.
   static bool find_word(PyObject* object, std::size_t& index) {
-    const void* wanted = PyLong_AsVoidPtr(detail::get(object, "_cdata").get());
+    const void* wanted = PyLong_AsVoidPtr(get(object, "_cdata").get());
     index = *word_of(object, 0) == wanted ? 0 : 1;
     return *word_of(object, index) == wanted;
   }
 
-  /// Returns what is not as expected, or null.
-  const char* check(PyObject* tensor) {
-    PyObject* module = loaded_module("torch");
-    const Object native = detail::get(module, "_C");
-    if (!find_functions(native.get())) return "C++ functions";
-    if (!find_word(tensor, tensor_word_)) return "layout of a tensor";
-
-    constexpr std::size_t size = 77;
-    const Object probe = invoke_method(module, "UntypedStorage", to_object(size).get());
-    if (!find_word(probe.get(), storage_word_)) return "layout of a storage";
-    const NativeStorage fields = storage(probe.get());
-    const void* data = PyLong_AsVoidPtr(invoke_method(probe.get(), "data_ptr").get());
-    Dl_info code{};
-    const bool is_expected = fields.data == data && fields.deleter_argument == data &&
-                             fields.bytes == size && dladdr(fields.deleter, &code) != 0;
-    return is_expected ? nullptr : "layout of a storage";
-  }
-
   bool find_functions(PyObject* native) {
-    const Object path = checked(PyUnicode_EncodeFSDefault(detail::get(native, "__file__").get()));
+    const Object path = checked(PyUnicode_EncodeFSDefault(get(native, "__file__").get()));
     // The search covers the libraries that the module links.
     void* library = dlopen(PyBytes_AsString(path.get()), RTLD_LAZY | RTLD_NOLOAD);
     const auto find = [library]<class Function>(Function*& function, const char* symbol) {
@@ -114,7 +108,10 @@ class Internals {
       return function != nullptr;
     };
     const bool has_cuda = attribute(native, "_cuda_getCurrentRawStream") != nullptr;
-    return library != nullptr && find(is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
+    if (library == nullptr) return false;
+    find(describe, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor");
+    return find(wrap_storage_, "_ZN5torch14createPyObjectERKN3c107StorageE") &&
+           find(is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
            find(is_conj, "_ZN2at6native7is_conjERKNS_6TensorE") &&
            find(is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
            find(bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
@@ -127,6 +124,7 @@ class Internals {
   /// Where the pointer to the C++ object is, in words after Python's header.
   std::size_t tensor_word_ = 0;
   std::size_t storage_word_ = 0;
+  PyObject* (*wrap_storage_)(void* const*) = nullptr;
   NativeStream (*wrap_stream_)(void*, signed char) = nullptr;
   void* (*handle_of_)(const NativeStream*) = nullptr;
 };
