@@ -5,10 +5,12 @@ module;
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <optional>
 #include <stop_token>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "modules/communication/launcher.hpp"
 #include "modules/support/text.hpp"
@@ -125,6 +127,23 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.layout().span_bytes()
 
 std::byte* lowest_address(const Tensor& tensor) {
   return static_cast<std::byte*>(tensor.data()) + tensor.layout().lowest_byte();
+}
+
+/// Whether some order of its axes makes the tensor contiguous.
+bool is_dense(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return true;
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape()[axis] != 1)
+      axes.emplace_back(std::abs(tensor.strides()[axis]), tensor.shape()[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t inner_elements = 1;
+  for (const auto [stride, extent] : axes) {
+    if (stride != inner_elements) return false;
+    inner_elements *= extent;
+  }
+  return true;
 }
 
 /// One call, while it is checked.
@@ -249,8 +268,7 @@ class Call {
  private:
   void check(const char* role, const Tensor& tensor) const {
     if (!tensor) refuse(text("{} is an empty handle", role));
-    if (!tensor.is_contiguous() &&
-        bytes_of(tensor) != Layout(tensor.shape(), tensor.dtype()).span_bytes()) {
+    if (!is_dense(tensor)) {
       refuse(text("{} is {}, which is not contiguous in any order of axes; use stream.contiguous",
                   role, to_string(tensor)));
     }

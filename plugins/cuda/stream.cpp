@@ -328,11 +328,16 @@ class Stream : public backend::Stream {
   void wait_for_legacy_stream() override {
     constexpr const char* operation = "wait for the default stream";
     const RelaxedScope api(context_);
-    // The legacy stream may not be touched while a blocking stream is being captured. The
-    // per-thread stream may, and it waits for the legacy one.
+    // While a blocking stream is being captured, only the per-thread stream can stand in.
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     const bool is_barred =
         api->cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    if (is_barred) check(api->cuStreamIsCapturing(CU_STREAM_PER_THREAD, &status), operation);
+    if (is_barred && status != CU_STREAM_CAPTURE_STATUS_NONE) {
+      throw UsageError(
+          "wait for the default stream: the per-thread stream is being captured; end the batch "
+          "before that capture begins");
+    }
     CUevent event = gpu_.context.take_event();
     const Undo give_back([&] { gpu_.context.return_event(event); });
     check(api->cuEventRecord(event, is_barred ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY),

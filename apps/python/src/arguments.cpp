@@ -55,8 +55,8 @@ bool add_usual_number(Arguments& list, PyObject* value, const Parameter& paramet
 /// `mode` is what an enclosing `reads` or `writes` has said.
 void add_argument(Arguments& list, nb::handle value, const Parameter* parameter, Mode mode,
                   Operands& operands) {
-  const auto take = [&](nb::handle object, detail::Need need = detail::Need::layout) {
-    Tensor tensor = operands.tensor(object, need);
+  const auto take = [&](nb::handle object, bool as_pointer = false) {
+    Tensor tensor = as_pointer ? operands.pointer(object) : operands.tensor(object);
     if (is_known_write(mode, parameter)) operands.will_write(object);
     return tensor;
   };
@@ -67,7 +67,7 @@ void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
     if (parameter != nullptr && parameter->form == Parameter::Form::strided) {
       list.add(strided(take(value)));
     } else {
-      list.add(take(value, detail::Need::address));
+      list.add(take(value, true));
     }
   } else if (value.type().is(tensor_map_type)) {
     list.add(nb::cast<const TensorMap&>(value));
@@ -152,9 +152,14 @@ void add_arguments(Arguments& list, const Kernel& kernel, std::span<PyObject* co
 Operands::Operands(const Stream& stream, Last last, detail::Framework current_in)
     : stream_(stream), last_(last), loan_(stream, current_in) {}
 
-Tensor Operands::tensor(nb::handle object, detail::Need need) {
+Tensor Operands::tensor(nb::handle object) {
   if (TensorObject* own = TensorObject::of(object)) return own->for_use_on(stream_);
-  return last_ == Last::yes ? to_tensor(object.ptr(), stream_) : loan_.take(object.ptr(), need);
+  return last_ == Last::yes ? to_tensor(object.ptr(), stream_) : loan_.take(object.ptr());
+}
+
+Tensor Operands::pointer(nb::handle object) {
+  const bool is_lent = last_ == Last::no && TensorObject::of(object) == nullptr;
+  return is_lent ? loan_.take_pointer(object.ptr()) : tensor(object);
 }
 
 Handle Operands::retained(nb::handle object, Mode mode) {

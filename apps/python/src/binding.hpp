@@ -119,7 +119,10 @@ class Operands {
   explicit Operands(const Stream& stream, Last last = Last::no,
                     detail::Framework current_in = detail::Framework::other);
 
-  [[nodiscard]] Tensor tensor(nb::handle object, detail::Need need = detail::Need::layout);
+  [[nodiscard]] Tensor tensor(nb::handle object);
+  /// See `Loan::take_pointer`.
+  [[nodiscard]] Tensor pointer(nb::handle object);
+  void record_uses() { loan_.record_uses(); }
   /// A tensor, any other Tenure object, a list or tuple of those, or None. `mode` is what an
   /// enclosing `reads` or `writes` has said.
   [[nodiscard]] Handle retained(nb::handle object,

@@ -31,7 +31,10 @@ void launch_kernel(const Stream& stream, const Kernel& kernel, const LaunchOptio
                    std::span<PyObject* const> values, Operands& operands) {
   Arguments list = std::move(spare_list);
   add_arguments(list, kernel, values, operands);
-  without_gil([&] { stream.launch(kernel, options, list); });
+  without_gil([&] {
+    operands.record_uses();
+    stream.launch(kernel, options, list);
+  });
   list.clear();
   spare_list = std::move(list);
   operands.note_writes();
@@ -134,7 +137,8 @@ struct TracedKernels {
 };
 
 /// What torch.compile guards on: the kernel's number, an "r" or a "w" for each parameter, and how
-/// many variables the kernel uses.
+/// many variables the kernel uses. None until the kernel is traced, so that a failing guard or a
+/// debugger keeps no kernel.
 nb::object tracing_key(nb::handle self) {
   const auto& code = backend::Handles::get(to_kernel(self), "trace a launch").description();
   auto& traced = detail::the<TracedKernels>();
@@ -142,6 +146,8 @@ nb::object tracing_key(nb::handle self) {
       nb::make_tuple(reinterpret_cast<std::uintptr_t>(code.function), self.attr("signature"),
                      self.attr("inferred_signature").is_none());
   if (!traced.keys.contains(identity)) {
+    const nb::handle guards = detail::loaded_module("torch._guards");
+    if (!guards || guards.attr("TracingContext").attr("try_get")().is_none()) return nb::none();
     std::string modes;
     for (const Parameter& parameter : code.parameters)
       modes += parameter.writes || parameter.form == Parameter::Form::value ? 'w' : 'r';

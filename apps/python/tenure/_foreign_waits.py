@@ -14,16 +14,17 @@ def follow(name: str) -> None:
 
 
 def _after(owner: type, name: str, tell: Callable[..., object]) -> None:
-    """Has each call of a method go on to `tell(result, *arguments)`."""
-    method = getattr(owner, name)
+    """Has each use of a method or a property go on to `tell(result, *arguments)`."""
+    member = getattr(owner, name)
+    method = member.__get__ if isinstance(member, property) else member
 
-    @functools.wraps(method)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         result = method(*arguments, **keywords)
         tell(result, *arguments, *keywords.values())
         return result
 
-    setattr(owner, name, wrapper)
+    wrapped = functools.wraps(member)(wrapper)
+    setattr(owner, name, property(wrapped) if isinstance(member, property) else wrapped)
 
 
 def _follow_pytorch(torch: Any) -> None:
@@ -77,4 +78,6 @@ def _follow_cupy(cupy: Any) -> None:
     _after(streams, "wait_event", lambda _, on, event: _tenure._note_wait(*name_of(on), event.ptr))
     _after(streams, "synchronize", lambda _, on: _tenure._note_stream_finished(*name_of(on)))
     _after(events, "synchronize", lambda _, event: _tenure._note_event_finished(event.ptr))
+    _after(streams, "done", lambda done, on: done and _tenure._note_stream_finished(*name_of(on)))
+    _after(events, "done", lambda done, event: done and _tenure._note_event_finished(event.ptr))
     _after(events, "__del__", lambda _, event, forget=_tenure._forget_event: forget(event.ptr))

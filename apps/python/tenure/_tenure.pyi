@@ -840,7 +840,7 @@ class Kernel(Handle):
         """
         As `Stream.launch`, on the current stream of PyTorch or CuPy. torch.compile can trace it.
         """
-    _tracing_key: str
+    _tracing_key: str | None
 
 class Code(Handle):
     """

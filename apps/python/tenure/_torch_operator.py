@@ -34,13 +34,15 @@ class Encoder:
         self.lists: dict[str, list[Any]] = {"written": [], "read": [], "int": [], "float": []}
         self.is_complete = True
 
-    def add(self, value: Any, is_written: bool | None = None) -> None:
-        """`is_written` is None where a tensor has no place."""
+    def add(self, value: Any, is_written: bool | None = None, is_marked: bool = False) -> None:
+        """`is_written` is None where a tensor has no place. The outermost mark decides."""
         if isinstance(value, torch.Tensor) and is_written is not None:
             self.append("written" if is_written else "read", value)
         elif isinstance(value, Argument) and value._how != "unmanaged":
             self.words.append(value._how)
-            self.add(value._value, {"reads": False, "writes": True}.get(value._how, is_written))
+            if value._how in ("reads", "writes") and not is_marked:
+                is_written, is_marked = value._how == "writes", True
+            self.add(value._value, is_written, is_marked)
         elif isinstance(value, (tuple, list)):
             self.words.append(f"tuple:{len(value)}")
             for item in value:
@@ -95,9 +97,35 @@ def run(
     _launch_on_current_stream(kernel, grid, block, arguments, options)
 
 
+def prepare(
+    plan: str,
+    written: list[torch.Tensor],
+    read: list[torch.Tensor],
+    integers: list[int],
+    floats: list[float],
+) -> None:
+    """Runs as PyTorch traces the graph, and leaves only `launch` in it."""
+    # So that overwriting a tensor that autograd has saved is an error, as in eager mode.
+    torch.autograd.graph.increment_version(written)
+    # PyTorch may give the kernel copies, and keeps tensors aliased only if all are mutated.
+    given = {"written": iter(written), "read": iter(read)}
+    lists: dict[str, list[torch.Tensor]] = {"written": [], "read": []}
+    words = plan.split(SEPARATOR)
+    for index, word in enumerate(words):
+        if word in given:
+            tensor = next(given[word])
+            if any(torch._C._is_alias_of(tensor, each) for each in written):
+                words[index] = "written"
+            lists[words[index]].append(tensor)
+    torch.ops.tenure.launch(SEPARATOR.join(words), *lists.values(), integers, floats)
+
+
+SCHEMA = "(str plan, Tensor(a!)[] written, Tensor[] read, SymInt[] integers, float[] floats) -> ()"
 library = torch.library.Library("tenure", "DEF")
+library.define("prepare" + SCHEMA)
+library.impl("prepare", prepare, "CompositeImplicitAutograd")
 library.define(
-    "launch(str plan, Tensor(a!)[] written, Tensor[] read, SymInt[] integers, float[] floats) -> ()",
+    "launch" + SCHEMA,
     # Or Inductor could give the kernel a tensor with other strides than the program's.
     tags=[getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)],
 )
@@ -114,6 +142,9 @@ def launch_that_a_graph_cannot_describe(*launch: Any) -> None:
 def trace_launch(
     kernel: Kernel, grid: Any, block: Any, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
+    if kernel._tracing_key is None:  # Dynamo has given up, and runs this function as it is.
+        launch_that_a_graph_cannot_describe(kernel, grid, block, arguments, options)
+        return
     number, modes, variables = kernel._tracing_key.split(" ")
     encoder = Encoder()
     encoder.add(grid)
@@ -130,4 +161,4 @@ def trace_launch(
         launch_that_a_graph_cannot_describe(kernel, grid, block, arguments, options)
         return
     with torch.no_grad():  # As in eager mode, autograd does not record a launch.
-        torch.ops.tenure.launch(SEPARATOR.join([number, *encoder.words]), *encoder.lists.values())
+        torch.ops.tenure.prepare(SEPARATOR.join([number, *encoder.words]), *encoder.lists.values())

@@ -120,7 +120,13 @@ void Batcher::close(BatchOptions options) {
   }
   if (recorder_ == nullptr) return;
   // Any enqueue flushes, and queues the frees that were waiting for that.
-  if (const Work work(stream_, std::span<Owner* const>()); !work.capturing()) queue_legacy_wait();
+  if (const Work work(stream_, std::span<Owner* const>()); !work.capturing()) {
+    try {
+      queue_legacy_wait();
+    } catch (...) {
+      note_failure();
+    }
+  }
   hold({}, 0);
   throw_any_failure();
 }

@@ -7,9 +7,10 @@ module;
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,8 @@ using order::Moment;
 
 /// One command can race with a great many.
 constexpr std::size_t most_reports = 16;
+/// A loop that makes new streams would otherwise report one race for ever.
+constexpr std::size_t most_pairs_of_streams = 32;
 /// Nothing tells when a borrowed queue has been destroyed.
 constexpr std::size_t most_borrowed = 4096;
 
@@ -134,11 +137,16 @@ void Checker::host_access(const order::ByteAccess& access, Reports& reports) {
 /// Queue zero is the host.
 void Checker::report_conflicts(order::QueueId queue, const order::ByteAccess& access,
                                Reports& reports) {
-  std::unordered_set<std::string> earlier_places;
-  for (const order::Entry* use : tracker_.conflicts(queue, access)) {
-    const auto [earlier, is_new] = earlier_places.insert(key_of(use->moment.queue, use->access));
-    if (is_new)
-      reports.push_back({*earlier + key_of(queue, access), describe(queue, access, *use)});
+  const std::span<const order::Entry* const> conflicts = tracker_.conflicts(queue, access);
+  if (conflicts.empty()) return;
+  const std::string place = queue != 0 ? place_of(access) : access.writes ? "write" : "read";
+  std::set<std::pair<order::QueueId, std::string>> seen;
+  for (const order::Entry* use : conflicts) {
+    const auto [earlier, is_new] = seen.emplace(use->moment.queue, place_of(use->access));
+    if (!is_new) continue;
+    reports.push_back({.places = earlier->second + '\n' + place,
+                       .message = describe(queue, access, *use),
+                       .streams = identity_of(earlier->first) + ' ' + identity_of(queue)});
   }
 }
 
@@ -208,11 +216,10 @@ std::string Checker::label_of_queue(order::QueueId queue) const {
   return known.stream != nullptr ? label_of(*known.stream) : known.label;
 }
 
-/// Stands for one side of a race. A queue that is borrowed again and again is one stream.
-std::string Checker::key_of(order::QueueId queue, const order::ByteAccess& access) const {
-  if (queue == 0) return access.writes ? "host write\n" : "host read\n";
-  const std::uint64_t borrowed = queues_.at(queue).borrowed_id;
-  return text("{}\n{} {}\n", place_of(access), borrowed, borrowed != 0 ? 0 : queue);
+/// A queue that is borrowed again and again is one stream.
+std::string Checker::identity_of(order::QueueId queue) const {
+  const std::uint64_t borrowed = queue != 0 ? queues_.at(queue).borrowed_id : 0;
+  return borrowed != 0 ? text("borrowed {}", borrowed) : text("own {}", queue);
 }
 
 std::string Checker::describe(order::QueueId queue, const order::ByteAccess& later,
@@ -252,7 +259,8 @@ namespace {
 struct State {
   Mutex<Lock::order> mutex;
   Checker checker;
-  std::unordered_set<std::string> reported;
+  /// For each pair of places, the pairs of streams that have been reported.
+  std::unordered_map<std::string, std::set<std::string>> reported;
   /// How many reports were printed, because no error handler took them.
   std::atomic<std::size_t> printed{0};
 };
@@ -295,8 +303,11 @@ void deliver(const Reports& reports) {
   std::size_t delivered = 0;
   for (const Report& report : reports) {
     if (delivered == most_reports) return;
-    if (const std::scoped_lock lock(state().mutex); !state().reported.insert(report.places).second)
-      continue;
+    {
+      const std::scoped_lock lock(state().mutex);
+      std::set<std::string>& known = state().reported[report.places];
+      if (known.size() == most_pairs_of_streams || !known.insert(report.streams).second) continue;
+    }
     ++delivered;
     try {
       throw Error("check: " + report.message);  // So that a handler can rethrow it.

@@ -77,13 +77,16 @@ class Footprint {
 };
 
 struct Report {
-  /// Equal for two reports about one pair of places in the program, on one pair of streams.
+  /// Equal for two reports about one pair of places in the program.
   std::string places;
   std::string message;
+  /// Equal for two reports about one pair of streams.
+  std::string streams{};
 };
 using Reports = std::vector<Report>;
 
-/// Gives the error handler up to 16 reports about places that it has not heard of. Hold no lock.
+/// Gives the error handler the reports that are new, within the limits of checker.cpp. Hold no
+/// lock.
 void deliver(const Reports& reports);
 
 /// The race check of the running streams, or of one capture. It has no lock of its own.
@@ -133,7 +136,7 @@ class Checker {
   void follow_producers(order::QueueId queue, const Owner& owner);
   [[nodiscard]] std::string label_of_queue(order::QueueId queue) const;
   void report_conflicts(order::QueueId queue, const order::ByteAccess& access, Reports& reports);
-  [[nodiscard]] std::string key_of(order::QueueId queue, const order::ByteAccess& access) const;
+  [[nodiscard]] std::string identity_of(order::QueueId queue) const;
   [[nodiscard]] std::string describe(order::QueueId queue, const order::ByteAccess& later,
                                      const order::Entry& earlier) const;
 

@@ -130,6 +130,18 @@ def test_a_consumer_waits_for_a_producer_that_is_still_writing(gpu, driver, dire
     assert download(target).tolist() == [9] * 4
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_launch_waits_for_the_producer_of_each_argument(gpu, driver, saxpy, late):
+    producer, consumer = gpu.create_stream(), gpu.create_stream()
+    tensors = [upload(gpu, np.ones(2, "float32")) for _ in range(2)]
+    consumer.launch(saxpy, 1, 1, 0, *map(Foreign, tensors), 2)
+    with driver.holding(producer):
+        producer.fill(tensors[late], 5)
+        consumer.launch(saxpy, 1, 1, 1, *map(Foreign, tensors), 2)
+        assert still(lambda: not consumer.done())
+    assert consumer.download(tensors[1]).tolist() == [6, 6]
+
+
 def test_back_pressure_lets_other_threads_run(gpu, driver):
     run_script("""
         import threading, numpy as np, tenure

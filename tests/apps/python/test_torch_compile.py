@@ -10,6 +10,10 @@ torch = framework("torch")
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs PyTorch 2.11")
 
 
+def unwrapped(value):
+    return unwrapped(value._value) if isinstance(value, tenure.Argument) else value
+
+
 @pytest.fixture(autouse=True)
 def launches(gpu, monkeypatch):
     """Runs each launch on copies of its tensors, and lists the launches."""
@@ -18,7 +22,7 @@ def launches(gpu, monkeypatch):
     @torch.compiler.disable
     def launch(kernel, grid, block, arguments, options):
         seen.append((kernel, grid, block, arguments, options))
-        plain = [getattr(each, "_value", each) for each in arguments]
+        plain = [unwrapped(each) for each in arguments]
         copies = [stream.upload(x.detach()) if torch.is_tensor(x) else x for x in plain]
         stream.launch(kernel, 1, 1, *copies)
         plain[2].data.copy_(torch.from_numpy(stream.download(copies[2])))
@@ -66,6 +70,33 @@ def test_the_signature_and_the_marks_say_what_is_mutated(saxpy):
     assert written(lambda x, y: saxpy.launch(1, 1, 2, x, y, 2)) == ["l_y_"]
     marked = written(lambda x, y: saxpy.launch(1, 1, 2, tenure.writes(x), tenure.reads(y), 0))
     assert marked == ["l_x_"]
+    nested = written(lambda x, y: saxpy.launch(1, 1, 2, x, tenure.writes(tenure.reads(y)), 2))
+    assert nested == ["l_y_"]
+
+
+def test_overwriting_what_autograd_has_saved_is_an_error(saxpy):
+    def loss(x):
+        saved = x.exp()
+        saxpy.launch(1, 1, 1, torch.ones(2), saved, 2)
+        return saved.sum()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        compiled(loss)(torch.ones(2, requires_grad=True)).backward()
+
+
+def test_arguments_that_overlap_still_do(saxpy, launches):
+    def launch(x):
+        y = x + 1
+        saxpy.launch(1, 1, 1, y[:-1], y[1:], 3)
+        return y
+
+    compiled(launch)(torch.zeros(4))
+    _, read, written, _ = launches[0][3]
+    assert written.data_ptr() - read.data_ptr() == 4
+
+
+def test_only_tracing_keeps_a_kernel(gpu):
+    assert tenure.compile(SAXPY + "// Untraced.", gpu).kernel("saxpy")._tracing_key is None
 
 
 def test_a_write_to_an_input_is_kept_and_a_wrong_dtype_is_refused(saxpy):

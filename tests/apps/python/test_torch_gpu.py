@@ -110,6 +110,24 @@ def test_a_block_of_another_stream_is_not_reused_early(driver, twice, allocated_
     assert address not in [each.data_ptr() for each in following]
 
 
+def test_a_launch_beside_empty_cache_lets_a_host_call_have_the_gil():
+    source = """
+        import threading, time, torch, tenure
+        from helpers import KERNELS
+        x, gpu = torch.ones(4, device="cuda"), tenure.Device.cuda(0)
+        twice = tenure.compile(KERNELS, gpu).kernel("twice")
+        twice.launch(1, 4, x, x, 4)
+        torch.empty(1 << 26, device="cuda")
+        gpu.create_stream().call(lambda: time.sleep(0.5))
+        # It holds the allocator's mutex in cudaFree, which waits for the host call.
+        threading.Thread(target=torch.cuda.empty_cache).start()
+        time.sleep(0.1)
+        twice.launch(1, 4, x, x, 4)
+        print(x.tolist())
+    """
+    assert run_script(source) == "[4.0, 4.0, 4.0, 4.0]\n"
+
+
 def test_a_kernel_launches_on_the_current_stream_whichever_that_is(gpu, driver, twice):
     x, own = torch.ones(N, device="cuda"), gpu.create_stream()
     external = torch.cuda.ExternalStream(own.native())

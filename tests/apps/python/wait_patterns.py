@@ -136,6 +136,13 @@ def by_event(side, _):
     event.synchronize()
 
 
+def until_done(subject):
+    while not subject.done:
+        pass
+
+
+cupy_handover("CuPy's Stream.done", lambda side, _: until_done(side))
+cupy_handover("CuPy's Event.done", lambda side, _: until_done(side.record()))
 cupy_handover("CuPy's wait_event", lambda side, main: main.wait_event(side.record()))
 cupy_handover("CuPy's Event.synchronize", by_event)
 cupy_handover("CuPy's Stream.synchronize", lambda side, _: side.synchronize())

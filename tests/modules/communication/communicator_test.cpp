@@ -33,6 +33,8 @@ TEST_F(OneRank, WrongArgumentsAreRefusedBeforeNcclSeesThem) {
   EXPECT_TRUE(refused(x.reinterpret(dtype::float32), x, {"all_reduce", "int32", "float32"}));
   EXPECT_TRUE(refused(x.reshape({2, 2}), x, {"[4]", "[2, 2]"}));
   EXPECT_TRUE(refused(x.slice(0, 0, 2), x.slice(0, 0, 4, 2), {"source", "not contiguous"}));
+  const Tensor repeated(x, x.data(), Layout({2, 2}, {0, 3}, x.dtype()), {.place = x.place()});
+  EXPECT_TRUE(refused(repeated, x.reshape({2, 2}), {"destination", "not contiguous"}));
   EXPECT_TRUE(refused(x.slice(0, 0, 2), x.slice(0, 1, 3), {"overlap"}));
   EXPECT_TRUE(refused(x.as_read_only(), x, {"read-only"}));
   EXPECT_TRUE(refused({}, x, {"destination", "empty"}));

@@ -97,6 +97,16 @@ TEST_F(Check, OneReportHidesNoneAboutOtherStreamsAndSixteenHideNoSeventeenth) {
   synchronize();
 }
 
+TEST_F(Check, ALoopThatMakesStreamsRepeatsItsReportOnlySoOften) {
+  for (int turn = 0; turn < 40; ++turn) {
+    stream.fill(x, 2);
+    const Stream reader = device.create_stream();
+    reader.copy(y, x);
+    synchronize();
+  }
+  EXPECT_EQ(take_errors().size(), 32U);
+}
+
 TEST_F(Check, FollowsEventsAndTheUsersWaitsButNoPoll) {
   EXPECT_TRUE(races([] {}));
   EXPECT_TRUE(races([&] {

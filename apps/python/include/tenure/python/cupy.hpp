@@ -5,14 +5,6 @@
 #include "tenure/python/streams.hpp"
 #include "tenure/python/weak_map.hpp"
 
-namespace tenure::python::detail {
-
-/// What a command reads of a tensor's description. A kernel's pointer needs only the address, the
-/// dtype and the bytes that are spanned.
-enum class Need : std::uint8_t { layout, address };
-
-}  // namespace tenure::python::detail
-
 namespace tenure::python::detail::cupy {
 
 /// What each import calls, looked up once.
@@ -59,15 +51,14 @@ inline Stream current_stream(int ordinal) {
 struct Import {
   /// Empty unless `array` has been imported. Of all that describes an array, a program can change
   /// only the shape, and then not the bytes that the array spans.
-  [[nodiscard]] static Tensor find(PyObject* array, Need need) {
+  [[nodiscard]] static Tensor find(PyObject* array, bool needs_shape) {
     const Import* known = the<WeakMap<Import>>().find(array);
     Tensor tensor = known != nullptr ? known->tensor : Tensor();
-    if (tensor && need == Need::layout && tensor.shape() != to_dims(get(array, "shape").get()))
-      tensor = {};
+    if (tensor && needs_shape && tensor.shape() != to_dims(get(array, "shape").get())) tensor = {};
     return tensor;
   }
 
-  /// `imported` holds `array`. Returns the tensor to use in its place.
+  /// Caches the import of `array`, if that is safe, and returns the tensor to use.
   static Tensor remember(PyObject* array, const Tensor& imported) {
     const Library& cupy = the<Library>();
     Object memory = get(array, "data");

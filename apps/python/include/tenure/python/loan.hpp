@@ -33,20 +33,20 @@ class Loan {
   }
 
   /// The result is only for work on the loan's stream, and only until the loan ends.
-  [[nodiscard]] Tensor take(PyObject* object) { return take(object, detail::Need::layout); }
-
-  [[nodiscard]] Tensor take(PyObject* object, detail::Need need) {
-    const detail::Producer producer = detail::producer_of(object);
-    Tensor tensor =
-        producer.framework == detail::Framework::torch  ? take_from_torch(object, producer)
-        : producer.framework == detail::Framework::cupy ? take_from_cupy(object, producer, need)
-                                                        : take_and_hold(object);
-    // The stream's own work is in order, and one wait serves all of another's tensors.
-    const detail::Writer writer = from_.writer;
-    if (writer.stream == 0 || writer == name_ || writer == awaited_) return tensor;
-    if (!leave_wait_to_batch(tensor, writer)) detail::mark_ready(tensor, writer, stream_);
-    if (stream_) awaited_ = writer;
+  [[nodiscard]] Tensor take(PyObject* object) {
+    Tensor tensor = take(object, true);
+    if (allocator_ && allocator_->has_unrecorded()) without_gil([this] { record_uses(); });
     return tensor;
+  }
+
+  // The next two are for the package's own launch, which they spare some calls.
+
+  /// `take` for a kernel's pointer. The result may have a shape that the object no longer has. The
+  /// caller holds `object`, and calls `record_uses` before it queues the kernel.
+  [[nodiscard]] Tensor take_pointer(PyObject* object) { return take(object, false); }
+  /// Call it with the GIL released.
+  void record_uses() {
+    if (allocator_) allocator_->record();
   }
 
  private:
@@ -58,12 +58,30 @@ class Loan {
     for (detail::torch::Hold& hold : holds) hold.end();
   }
 
+  Tensor take(PyObject* object, bool needs_shape) {
+    using detail::Framework;
+    const detail::Producer producer = detail::producer_of(object);
+    Tensor tensor = producer.framework == Framework::torch ? take_from_torch(object, producer)
+                    : producer.framework == Framework::cupy
+                        ? take_from_cupy(object, producer, needs_shape)
+                        : take_and_hold(object);
+    const detail::Writer writer = from_.writer;
+    if (writer.stream == 0 || writer == name_) return tensor;
+    // One wait serves all the tensors of one stream. But any other producer's `__dlpack__` has just
+    // given the stream a wait of its own, for this tensor.
+    const bool has_queued_wait = producer.framework == Framework::other && producer.has_method;
+    if (writer == awaited_ && !has_queued_wait) return tensor;
+    if (!leave_wait_to_batch(tensor, writer)) detail::mark_ready(tensor, writer, stream_);
+    if (stream_) awaited_ = writer;
+    return tensor;
+  }
+
   Tensor take_and_hold(PyObject* object) { return detail::import_tensor(object, stream_, from_); }
 
-  Tensor take_from_cupy(PyObject* array, const detail::Producer& producer, detail::Need need) {
+  Tensor take_from_cupy(PyObject* array, const detail::Producer& producer, bool needs_shape) {
     // The race check would remember a kept import's uses past the waits of CuPy's that it misses.
     if (!stream_ || tenure::detail::checking) return take_and_hold(array);
-    Tensor tensor = detail::cupy::Import::find(array, need);
+    Tensor tensor = detail::cupy::Import::find(array, needs_shape);
     if (!tensor) return detail::cupy::Import::remember(array, take_and_hold(array));
     from_.ask(producer, tensor.place().ordinal);
     return tensor;
@@ -131,7 +149,7 @@ class Loan {
   detail::Writer awaited_;
   detail::Provenance from_;
   std::optional<detail::torch::Allocator> allocator_;
-  /// Or another thread could free them before the work is queued.
+  /// The storages that PyTorch keeps. Another thread could free one before the work is queued.
   Holds holds_;
   std::size_t bytes_ = 0;
 };

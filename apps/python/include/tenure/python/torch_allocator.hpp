@@ -218,16 +218,29 @@ class Allocator {
 
   [[nodiscard]] bool is_capturing() const noexcept { return capture_ != 0; }
 
-  /// Has PyTorch keep the memory of `object` for the work that is about to be queued. False if it
-  /// cannot. The caller holds the storage until the work is queued.
-  bool keep(PyObject* object, const Plain& plain) const {
+  /// Whether PyTorch can keep the memory of `object` for the work that is about to be queued. If
+  /// so, the caller holds `object` until it has called `record`, and the storage until the work is
+  /// queued.
+  bool keep(PyObject* object, const Plain& plain) {
     if (!native_) return false;
     const bool kept = capture_ == 0
                           ? is_recordable(plain)
                           : (is_recordable(plain) || is_current_) &&
                                 the<GraphPool>().has(plain.data, capture_, stream_, ordinal_);
-    if (kept) internals_.record_stream(internals_.tensor(object), *native_);
-    return kept;
+    if (!kept) return false;
+    if (count_ == unrecorded_.size()) without_gil([this] { record(); });
+    unrecorded_[count_++] = internals_.tensor(object);
+    return true;
+  }
+
+  [[nodiscard]] bool has_unrecorded() const noexcept { return count_ != 0; }
+
+  /// Call it with the GIL released. The allocator's mutex may be held by a thread that waits for
+  /// the device, and so for a host call that needs the GIL.
+  void record() {
+    for (const NativeTensor& tensor : std::span(unrecorded_).first(std::exchange(count_, 0))) {
+      if (native_) internals_.record_stream(tensor, *native_);
+    }
   }
 
  private:
@@ -237,6 +250,8 @@ class Allocator {
   int ordinal_;
   bool is_current_;
   std::uint64_t capture_ = 0;
+  std::array<NativeTensor, 16> unrecorded_{};
+  std::size_t count_ = 0;
 };
 
 }  // namespace tenure::python::detail::torch
