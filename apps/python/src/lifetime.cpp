@@ -205,7 +205,9 @@ Held hold(nb::handle object) {
 Handle to_handle(nb::handle object) {
   if (object.is_none()) return {};
   if (nb::isinstance<Handle>(object)) return nb::cast<Handle>(object);
-  if (is_tensor(object)) return Operands(any_stream).tensor(object);
+  // Any other object is only kept, so one whose `__cuda_array_interface__` Tenure would refuse is
+  // too.
+  if (detail::producer_of(object.ptr()).has_dlpack()) return Operands(any_stream).tensor(object);
   return own_object(object, nullptr);
 }
 

@@ -1,7 +1,7 @@
 """Tells the race check of the waits that PyTorch and CuPy make, which Tenure cannot see itself."""
 
 import functools
-import sys
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +10,9 @@ from . import _tenure
 
 def follow(name: str) -> None:
     """The extension module calls this once for each framework, when the check first needs it."""
-    {"torch": _follow_pytorch, "cupy": _follow_cupy}[name](sys.modules[name])
+    # Another thread may still be importing it, and this waits for that.
+    framework = importlib.import_module(name)
+    {"torch": _follow_pytorch, "cupy": _follow_cupy}[name](framework)
 
 
 def _after(owner: type, name: str, tell: Callable[..., object]) -> None:
@@ -32,8 +34,8 @@ def _follow_pytorch(torch: Any) -> None:
         return
     from torch.cuda import _gpu_trace as trace
 
-    # A callback gets no device, but PyTorch makes the stream's current for the call. That may be
-    # before `torch.cuda` has started, which asking through it would do.
+    # A callback is not told the device, but PyTorch makes the stream's device current for it.
+    # `torch.cuda.current_device` would start `torch.cuda` in the middle of the call.
     device = torch._C._cuda_getDevice
     trace.register_callback_for_event_record(
         lambda event, stream: _tenure._note_record(device(), stream, event)
@@ -72,12 +74,21 @@ def _follow_cupy(cupy: Any) -> None:
     def recorded(event: Any, stream: Any = None) -> None:
         _tenure._note_record(*name_of(stream or cupy.cuda.get_current_stream()), event.ptr)
 
+    # `synchronize` gives None, and `done` a bool.
+    def stream_finished(result: bool | None, stream: Any) -> None:
+        if result is not False:
+            _tenure._note_stream_finished(*name_of(stream))
+
+    def event_finished(result: bool | None, event: Any) -> None:
+        if result is not False:
+            _tenure._note_event_finished(event.ptr)
+
     streams, events = cupy.cuda.stream._BaseStream, cupy.cuda.Event
     _after(streams, "record", lambda event, stream, *_: recorded(event, stream))
     _after(events, "record", lambda _, *arguments: recorded(*arguments))
     _after(streams, "wait_event", lambda _, on, event: _tenure._note_wait(*name_of(on), event.ptr))
-    _after(streams, "synchronize", lambda _, on: _tenure._note_stream_finished(*name_of(on)))
-    _after(events, "synchronize", lambda _, event: _tenure._note_event_finished(event.ptr))
-    _after(streams, "done", lambda done, on: done and _tenure._note_stream_finished(*name_of(on)))
-    _after(events, "done", lambda done, event: done and _tenure._note_event_finished(event.ptr))
+    for name in ("synchronize", "done"):
+        _after(streams, name, stream_finished)
+        _after(events, name, event_finished)
+    # An event may die after the module's globals have been cleared.
     _after(events, "__del__", lambda _, event, forget=_tenure._forget_event: forget(event.ptr))

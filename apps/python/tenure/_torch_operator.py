@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ._arguments import Argument
 from ._tenure import Kernel, _launch_on_current_stream, _traced_kernel
 
+type Tensors = list[torch.Tensor]
 
 # No `repr` has a tab in it.
 SEPARATOR = "\t"
@@ -78,11 +79,7 @@ def decode(word: str, words: Iterator[str], lists: dict[str, Iterator[Any]]) -> 
 
 
 def run(
-    plan: str,
-    written: list[torch.Tensor],
-    read: list[torch.Tensor],
-    integers: list[int],
-    floats: list[float],
+    plan: str, written: Tensors, read: Tensors, integers: list[int], floats: list[float]
 ) -> None:
     words = iter(plan.split(SEPARATOR))
     lists: dict[str, Iterator[Any]] = {
@@ -98,18 +95,14 @@ def run(
 
 
 def prepare(
-    plan: str,
-    written: list[torch.Tensor],
-    read: list[torch.Tensor],
-    integers: list[int],
-    floats: list[float],
+    plan: str, written: Tensors, read: Tensors, integers: list[int], floats: list[float]
 ) -> None:
     """Runs as PyTorch traces the graph, and leaves only `launch` in it."""
     # So that overwriting a tensor that autograd has saved is an error, as in eager mode.
     torch.autograd.graph.increment_version(written)
     # PyTorch may give the kernel copies, and keeps tensors aliased only if all are mutated.
     given = {"written": iter(written), "read": iter(read)}
-    lists: dict[str, list[torch.Tensor]] = {"written": [], "read": []}
+    lists: dict[str, Tensors] = {"written": [], "read": []}
     words = plan.split(SEPARATOR)
     for index, word in enumerate(words):
         if word in given:

@@ -46,6 +46,13 @@ def test_a_wrong_description_is_refused_by_name(gpu, change, words):
         tenure.from_dlpack(Interface(upload(gpu, ARRAY), **change))
 
 
+def test_an_owner_is_kept_whatever_its_description_says(gpu):
+    tensor = upload(gpu, ARRAY)
+    records = Interface(tensor, typestr="|V8")
+    alias = tenure.from_address(tensor.address, 24, "int64", place=gpu, owner=records)
+    assert download(alias).sum() == ARRAY.sum()
+
+
 def test_a_use_waits_for_the_producers_stream_and_keeps_the_producer(gpu, driver):
     producer, consumer = gpu.create_stream(), gpu.create_stream()
     memory, target = upload(gpu, np.zeros(4, "int32")), gpu.empty(4, "int32")

@@ -1,4 +1,4 @@
-"""Usual ways to order streams, for test_foreign_waits.py. Each takes out its wait unless `waits`."""
+"""Usual ways to order streams, for test_foreign_waits.py. Each has its wait only if `waits`."""
 
 import json
 

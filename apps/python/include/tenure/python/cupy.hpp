@@ -45,9 +45,9 @@ inline Stream current_stream(int ordinal) {
   return stream;
 }
 
-/// An array that has been imported. Asking CuPy takes 430 ns, and a program passes the same arrays
-/// at every step, so the import is kept while the array lives. The import holds the array's memory,
-/// and not the array.
+/// An array that has been imported. Asking CuPy costs more than a batched launch, and a program
+/// passes the same arrays at every step, so the import is kept while the array lives. The import
+/// holds the array's memory, and not the array.
 struct Import {
   /// Empty unless `array` has been imported. Of all that describes an array, a program can change
   /// only the shape, and then not the bytes that the array spans.

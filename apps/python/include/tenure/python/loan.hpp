@@ -98,7 +98,7 @@ class Loan {
     if (!allocator_) allocator_.emplace(*torch::internals_of(object), stream_, name_, from_.writer);
     if (!allocator_->keep(object, *plain)) return take_and_hold(object);
 
-    Handle owner = stand_in_for(*plain);
+    Handle owner = stand_in_for(*plain, allocator_->is_capturing());
     if (holds_.empty()) holds_.reserve(usual_tensors);
     holds_.emplace_back(std::move(plain->storage));
     bytes_ += plain->layout.span_bytes();
@@ -107,10 +107,9 @@ class Loan {
   }
 
   /// An owner for memory that PyTorch keeps.
-  [[nodiscard]] Handle stand_in_for(const detail::torch::Plain& plain) const {
+  [[nodiscard]] Handle stand_in_for(const detail::torch::Plain& plain, bool is_captured) const {
     // The race check must know whose memory it is. It does not look into PyTorch's captures.
-    if (tenure::detail::checking && !allocator_->is_capturing())
-      return make_owner<detail::torch::Checked>(plain);
+    if (tenure::detail::checking && !is_captured) return make_owner<detail::torch::Checked>(plain);
     // Another stream's work needs an owner to be marked as the producer of.
     return from_.writer == name_ ? Handle(stream_) : Handle(own(0));
   }

@@ -1,5 +1,5 @@
 /// All that Tenure assumes about PyTorch's C++ side, and the checks of those assumptions. A launch
-/// goes there directly, because each of these steps takes 100 to 600 ns through Python. Part of
+/// goes there directly, because through Python these steps cost as much as the launch. Part of
 /// <tenure/python.hpp>.
 #pragma once
 
