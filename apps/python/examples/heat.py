@@ -50,7 +50,7 @@ class Plate:
         k[:] = 1
         k[SIZE // 4 : -SIZE // 4, SIZE // 4 : -SIZE // 4] = 0.2
         self.temperature, self.east, self.gain = t, east, gain
-        code = tenure.compile(SOURCE, tenure.Device.cuda(t.device.id))
+        code = tenure.compile(SOURCE, t.device)
         self.launches: list[tuple[tenure.Kernel, tuple[Any, ...]]] = [
             (code.kernel("flow_east"), (east, t, k, SIZE)),
             (code.kernel("flow_south"), (south, t, k, SIZE)),

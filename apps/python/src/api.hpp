@@ -75,7 +75,7 @@ bool try_replay(const Stream& stream, nb::handle object);
 
 // convert.cpp
 
-/// From a `Device` or a `torch.device`. Empty for anything else.
+/// From a `Device`, a `torch.device` or CuPy's `Device`. Empty for anything else.
 Device try_device(nb::handle object);
 /// The same, but raises for anything else except None.
 Device device_or_none(nb::handle object);

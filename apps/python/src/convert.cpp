@@ -5,6 +5,11 @@ namespace tenure::python {
 
 Device try_device(nb::handle object) {
   if (nb::isinstance<Device>(object)) return nb::cast<Device>(object);
+  if (const nb::handle cupy = detail::loaded_module("cupy.cuda");
+      cupy && nb::isinstance(object, cupy.attr("Device"))) {
+    const int ordinal = nb::cast<int>(object.attr("id"));
+    return without_gil([&] { return Device::cuda(ordinal); });
+  }
   const nb::object type = nb::getattr(object, "type", nb::none());
   if (!nb::isinstance<nb::str>(type) || !nb::hasattr(object, "index")) return {};
   const auto name = nb::cast<std::string_view>(type);

@@ -21,6 +21,10 @@ class _TorchDevice(Protocol):
     @property
     def index(self) -> int | None: ...
 
+class _CuPyDevice(Protocol):
+    @property
+    def id(self) -> int: ...
+
 type _Producer = _DLPackProducer | _CudaArray
 type _Memory = _Producer | CapsuleType
 type _Dims = SupportsIndex | Sequence[SupportsIndex]
@@ -30,7 +34,7 @@ type _Value = complex | Buffer
 type _Use = _Memory | Handle | Argument
 type _Retained = _Use | Sequence[_Use] | None
 type _Argument = _Memory | _Value | Argument | Condition | TensorMap | None
-type _Device = Device | _TorchDevice
+type _Device = Device | _TorchDevice | _CuPyDevice
 type _Place = _Device | str
 type _Target = _Device | str | tuple[_Device, str]
 type _Path = str | bytes | PathLike[str] | PathLike[bytes]

@@ -320,8 +320,7 @@ void deliver(const Reports& reports) {
 void note_foreign_wait(Owner& subject) {
   const LockedChecker checker;
   if (!checking) return;
-  if (dynamic_cast<backend::Device*>(&subject) != nullptr)
-    return checker->settle(checker->work_on(subject));
+  checker->settle(checker->work_on(subject));  // Only a device has any.
   const bool is_stream = dynamic_cast<OrderedTimeline*>(&subject) != nullptr;
   checker->settle(
       checker->awaited(is_stream ? Observer::Wait::timeline : Observer::Wait::producers, &subject));

@@ -1,9 +1,10 @@
 """The RMSNorm example, in each of the ways that PyTorch trains."""
 
 import gc
+import pickle
 
 import pytest
-from helpers import framework
+from helpers import framework, run_script
 
 import tenure
 
@@ -33,6 +34,25 @@ def test_it_agrees_with_pytorch(real_gpu, dtype, shape):
     norms[1].load_state_dict(norms[0].state_dict())
     ours, theirs = ((y := norm(x), *torch.autograd.grad(y, (x, norm.weight), dy)) for norm in norms)
     torch.testing.assert_close(ours, theirs, rtol=2e-2 if dtype.itemsize == 2 else 1e-4, atol=1e-4)
+
+
+def test_the_module_is_pickled_with_its_kernels(real_gpu):
+    norm, x = example.RMSNorm(8), torch.randn(2, 8, device="cuda")
+    assert torch.equal(pickle.loads(pickle.dumps(norm))(x), norm(x))
+
+
+def test_the_check_is_silent_on_it_under_reduce_overhead(real_gpu):
+    source = """
+        import torch, rms_norm
+        norm = torch.compile(rms_norm.RMSNorm(8), mode="reduce-overhead", fullgraph=True)
+        for _ in range(4):
+            x = torch.ones(2, 8, device="cuda", requires_grad=True)
+            (total := norm(x * 3).sum()).backward()
+            assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+            print(round(total.item()))
+            norm.zero_grad()
+    """
+    assert run_script(source, TENURE_CHECK="1", PYTHONWARNINGS="ignore") == "16\n" * 4
 
 
 def test_one_graph_serves_every_batch_size(real_gpu):
