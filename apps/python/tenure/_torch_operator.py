@@ -2,6 +2,9 @@
 
 The operator's lists carry what varies from call to call: tensors, integers and floats. Its `plan`
 is a string of words that says how to put them back together as the launch's arguments.
+
+A traced launch calls a second operator, `prepare`, which decomposes into `launch`. It raises the
+written tensors' versions while the graph is traced, so that PyTorch sees a write to a saved tensor.
 """
 
 import ast
@@ -36,7 +39,7 @@ class Encoder:
         self.is_complete = True
 
     def add(self, value: Any, is_written: bool | None = None, is_marked: bool = False) -> None:
-        """`is_written` is None where a tensor has no place. The outermost mark decides."""
+        """`is_written` is None where no tensor is allowed. Of nested marks, the outermost wins."""
         if isinstance(value, torch.Tensor) and is_written is not None:
             self.append("written" if is_written else "read", value)
         elif isinstance(value, Argument) and value._how != "unmanaged":
@@ -119,7 +122,7 @@ library.define("prepare" + SCHEMA)
 library.impl("prepare", prepare, "CompositeImplicitAutograd")
 library.define(
     "launch" + SCHEMA,
-    # Or Inductor could give the kernel a tensor with other strides than the program's.
+    # Without this tag, Inductor could change the strides of a tensor that the kernel gets.
     tags=[getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)],
 )
 library.impl("launch", run, "CompositeExplicitAutograd")
@@ -135,7 +138,9 @@ def launch_that_a_graph_cannot_describe(*launch: Any) -> None:
 def trace_launch(
     kernel: Kernel, grid: Any, block: Any, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
-    if kernel._tracing_key is None:  # Dynamo has given up, and runs this function as it is.
+    # The key is None if Dynamo has given up and runs this function as it is. PyTorch 2.4 cannot
+    # read the key as it traces, and would take `is None` for false.
+    if not isinstance(kernel._tracing_key, str):
         launch_that_a_graph_cannot_describe(kernel, grid, block, arguments, options)
         return
     number, modes, variables = kernel._tracing_key.split(" ")

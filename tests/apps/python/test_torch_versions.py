@@ -71,3 +71,27 @@ def test_the_current_stream_is_pytorchs(real_gpu):
     with torch.cuda.stream(theirs := torch.cuda.Stream()):
         assert tenure.current_stream(x).native() == theirs.cuda_stream
         assert tenure.empty_like(x).device == x.device
+
+
+def test_a_compiled_launch_runs_even_where_it_cannot_be_traced(gpu, saxpy, monkeypatch):
+    """PyTorch 2.4 cannot read a kernel's tracing key, and must break the graph."""
+    stream = gpu.create_stream()
+
+    @torch.compiler.disable
+    def launch(kernel, grid, block, arguments, options):
+        a, x, y, n = arguments
+        copy = stream.upload(y)
+        stream.launch(kernel, grid, block, a, stream.upload(x), copy, n)
+        stream.copy(y, copy)
+        stream.synchronize()
+
+    for module in ("tenure._launch", "tenure._torch_operator"):
+        monkeypatch.setattr(f"{module}._launch_on_current_stream", launch)
+
+    def step(x):
+        y = x + 1
+        saxpy.launch(1, 1, 2.0, x, y, 2)
+        return y * 2
+
+    torch._dynamo.reset()
+    assert torch.compile(step, backend="aot_eager")(torch.ones(2)).tolist() == [8, 8]
