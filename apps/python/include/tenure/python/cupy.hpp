@@ -1,5 +1,9 @@
 /// What is particular to CuPy. Part of <tenure/python.hpp>, and idle unless the program has
 /// imported it.
+///
+/// CuPy's pool has no `record_stream`, so its arrays are always held. `__dlpack__` wants the
+/// consumer's stream, but a stream whose handle is out cannot batch. So Tenure asks CuPy for no
+/// ordering, and waits for CuPy's current stream itself.
 #pragma once
 
 #include "tenure/python/streams.hpp"
@@ -62,7 +66,8 @@ struct Import {
   static Tensor remember(PyObject* array, const Tensor& imported) {
     const Library& cupy = the<Library>();
     Object memory = get(array, "data");
-    // Other memory has an owner, which may hold the array. Neither would then ever be freed.
+    // Other memory has an owner, which may hold the array. Caching its import would then make a
+    // cycle that is never freed.
     if (type_of(get(memory.get(), "mem").get()) != cupy.pooled_memory.get()) return imported;
     const OwnOptions options{.memory = imported.owner()->memory_range()};
     Tensor tensor =
@@ -96,7 +101,7 @@ inline std::optional<Writer> writer_if_pinned(PyObject* array) {
 }
 
 /// CuPy names its current stream when it imports, but its array does not keep that stream alive.
-/// This does, if it is the stream with this number, and is otherwise empty.
+/// The result holds CuPy's current stream if that has this number, and is otherwise empty.
 inline Handle hold_stream(std::uintptr_t number) {
   if (number <= per_thread_stream || loaded_module("cupy.cuda") == nullptr) return {};
   Object stream = invoke(the<Library>().get_current_stream.get());

@@ -46,8 +46,14 @@ inline PyObject* empty_by_module(PyObject* like, const Dims& shape, DType dtype)
 
 }  // namespace detail
 
-/// A new reference to an uninitialised, row-major tensor from the allocator of the library of
-/// `like`, on its device and by default with its shape and dtype.
+/// Allocates an uninitialised, row-major tensor from the library of `like`, and returns a new
+/// reference to it.
+///
+/// The result is on the device of `like`, and by default has its shape and dtype. The library needs
+/// DLPack's C exchange table or an `empty_like` function, as PyTorch, CuPy and NumPy have.
+///
+/// @throws PythonError if `like` is no tensor, or its library has no allocator or no memory.
+/// @throws UsageError if the shape is not valid.
 inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {},
                             std::optional<DType> dtype = {}) {
   detail::Provenance from;
@@ -76,8 +82,16 @@ inline PyObject* empty_like(PyObject* like, const std::optional<Dims>& shape = {
   return detail::wrap(*table, managed);
 }
 
-/// A new reference to `tensor` as a tensor of the library of `like`, which must be PyTorch or have
-/// the C exchange table. That library's current stream waits for the work that has used it so far.
+/// Hands `tensor` to the library of `like` without a copy, and returns a new reference to the
+/// library's tensor.
+///
+/// That library's current stream waits for the work that has used the tensor so far. For host
+/// memory, the caller waits.
+///
+/// @throws PythonError if the library is not PyTorch and has no DLPack C exchange table, or if it
+///   refuses the tensor.
+/// @throws UsageError if `tensor` is empty.
+/// @throws DeviceError if the work that the caller waits for has failed.
 inline PyObject* from_tensor(const Tensor& tensor, PyObject* like) {
   const detail::Producer producer = detail::producer_of(like);
   if (producer.table == nullptr)

@@ -73,8 +73,10 @@ class ReleasedGil {
 
 }  // namespace detail
 
-/// Runs `action` with the GIL released. Do this round every enqueue and wait: either may wait for a
-/// release, and a producer's deleter may need the GIL.
+/// Runs `action` with the GIL released, and returns its result.
+///
+/// Put it around every enqueue and every wait. Either may wait for a release, and a producer's
+/// deleter may need the GIL. Throws what `action` throws.
 template <class Action>
 decltype(auto) without_gil(const Action& action) {
   const detail::ReleasedGil released;

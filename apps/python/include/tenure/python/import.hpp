@@ -30,9 +30,29 @@ inline Tensor import_tensor(PyObject* object, const Stream& consumer, Provenance
 
 }  // namespace detail
 
-/// Takes any DLPack producer or capsule, or an object with `__cuda_array_interface__`. Every
-/// stream's first use waits for the producer's work so far. Give `consumer` if the tensor is for a
-/// stream that is being captured, or if the producer's stream is.
+/// Imports any library's tensor without a copy, ready for use on any stream.
+///
+/// It takes a DLPack producer or capsule, or an object with `__cuda_array_interface__`. The result
+/// holds the memory, and every stream's first use waits for the producer's work so far. Give
+/// `consumer` if the tensor is for a stream that is being captured, or if the producer's stream is
+/// being captured.
+///
+/// ```c++
+/// namespace py = tenure::python;
+/// const tenure::Tensor x = py::to_tensor(x_object);
+/// const tenure::Stream current = py::current_stream(x_object);
+/// py::without_gil([&] {
+///   side.launch(kernel, tenure::cover(x.size(), 256), x, x.size());
+///   current.wait(side);  // The library's later work sees the result.
+/// });
+/// ```
+///
+/// As with all of `<tenure/python.hpp>`, hold the GIL for the call. Commands that an extension
+/// queues do not raise the version of a PyTorch tensor.
+///
+/// @throws PythonError if the object is no tensor, or its library cannot export it.
+/// @throws UsageError if the tensor's description is not valid.
+/// @throws Unavailable if the tensor is of PyTorch before 2.4.
 inline Tensor to_tensor(PyObject* object, const Stream& consumer = {}) {
   detail::Provenance from;
   Tensor tensor = detail::import_tensor(object, consumer, from);

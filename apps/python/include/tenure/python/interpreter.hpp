@@ -32,12 +32,23 @@ import tenure.dlpack;
 namespace tenure::python {
 
 /// An exception that Python code raised, on its way through C++.
+///
+/// Catch it where your extension returns to Python. Hold the GIL when you destroy it.
+///
+/// ```c++
+/// try {
+///   return tenure::python::empty_like(object);
+/// } catch (const tenure::python::PythonError& error) {
+///   error.restore();
+///   return nullptr;
+/// }
+/// ```
 class PythonError : public std::exception {
  public:
-  /// Takes the exception that is set.
+  /// Takes the Python exception that is set, and clears it. Throws nothing.
   PythonError() : raised_(PyErr_GetRaisedException(), Py_DecRef) {}
 
-  /// Sets it again.
+  /// Sets the exception again as Python's current one.
   void restore() const noexcept { PyErr_SetRaisedException(Py_XNewRef(raised_.get())); }
   [[nodiscard]] const char* what() const noexcept override { return "a Python exception"; }
 
@@ -47,8 +58,9 @@ class PythonError : public std::exception {
 
 namespace detail {
 
-/// For a function of Python's that may take the GIL. At exit that unwinds a daemon thread, which
-/// C++ callers cannot survive, so the thread stops here instead, as it does from Python 3.14 on.
+/// Calls a function of Python's that may take the GIL. At exit, taking the GIL unwinds a daemon
+/// thread, which C++ callers cannot survive, so the thread stops here instead, as it does from
+/// Python 3.14 on.
 template <class Function, class... Arguments>
 auto call(Function function, Arguments... arguments) noexcept {
   try {
@@ -68,7 +80,7 @@ inline Object checked(PyObject* result) {
   return Object(result);
 }
 
-/// Null if there is none.
+/// The object's attribute, or null if it has none.
 inline Object attribute(PyObject* object, const char* name) {
   PyObject* found = PyObject_GetAttrString(object, name);
   if (found == nullptr && PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw PythonError();
@@ -112,7 +124,7 @@ inline std::int64_t to_integer(PyObject* object) {
   return value;
 }
 
-/// From an integer, or a sequence of them.
+/// Converts an integer, or a sequence of integers.
 inline Dims to_dims(PyObject* object) {
   if (PySequence_Check(object) == 0) return to_integer(object);
   const Object items = checked(PySequence_Tuple(object));
@@ -145,16 +157,19 @@ int status_of(const Body& body) noexcept {
   return -1;
 }
 
-/// Null unless the program has imported it. Tenure never imports a framework itself.
+/// The module of that name, or null unless the program has imported it. Tenure never imports a
+/// framework itself.
 inline PyObject* loaded_module(const char* name) noexcept {
   PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
   return module != Py_None ? module : nullptr;
 }
 
-/// The one `T`. It is guarded by the GIL, and never destroyed: Python is gone before statics are.
+/// The single instance of `T`. It is guarded by the GIL, and never destroyed: Python is gone before
+/// statics are.
 template <class T>
 T& the() {
-  // No guarded static: making it can let the GIL go, and a second thread would wait with the GIL.
+  // This is no guarded static, because constructing a `T` can release the GIL, and a second thread
+  // would wait with the GIL.
   static T* made = nullptr;
   if (made == nullptr) {
     auto fresh = std::make_unique<T>();

@@ -6,25 +6,25 @@
 
 namespace tenure::python {
 
-/// Takes tensors for work on one stream, which is queued while this lives. Unlike `to_tensor` it
-/// need not hold PyTorch's memory on PyTorch's streams, so that can be reused as early as with bare
-/// pointers. Make and destroy it with the GIL held.
+/// Imports tensors for the work that is queued on one stream while the loan lasts.
 ///
-///     Loan loan(stream);
-///     const Tensor x = loan.take(x_object);
-///     without_gil([&] { stream.launch(kernel, shape, x); });
+/// This is how the package takes a tensor that is passed directly to a command. Unlike `to_tensor`,
+/// a loan does not hold PyTorch's memory on PyTorch's streams. It tells PyTorch's allocator of the
+/// use, so the memory is reused as early as with bare pointers. Make and destroy a loan with the
+/// GIL held.
+///
+/// ```c++
+/// namespace py = tenure::python;
+/// const tenure::Stream stream = py::current_stream(x_object);
+/// py::Loan loan(stream);
+/// const tenure::Tensor x = loan.take(x_object);
+/// py::without_gil([&] { stream.launch(kernel, tenure::cover(x.size(), 256), x, x.size()); });
+/// ```
 class Loan {
  public:
-  /// With an empty stream, it gives what `to_tensor` does. The caller keeps `stream`.
+  /// Begins a loan for `stream`, which must outlive the loan. With an empty stream, `take` does
+  /// what `to_tensor` does. Throws nothing.
   explicit Loan(const Stream& stream) : Loan(stream, detail::Framework::other) {}
-  /// For a stream that is known to be the current one of `framework`.
-  Loan(const Stream& stream, detail::Framework framework) : stream_(stream) {
-    if (!stream) return;
-    backend::Stream& queue = backend::Handles::get(stream, "enqueue");
-    batcher_ = &queue.batcher();
-    name_ = {reinterpret_cast<std::uintptr_t>(queue.queue()), queue.device().place().ordinal};
-    from_ = {name_, framework};
-  }
   explicit Loan(Stream&&) = delete;
   Loan(Loan&&) noexcept = default;
   ~Loan() {
@@ -32,30 +32,45 @@ class Loan {
     end_all(holds_);
   }
 
-  /// The result is only for work on the loan's stream, and only until the loan ends.
+  /// Imports any object that `to_tensor` takes. The result is only for work on the loan's stream,
+  /// and only until the loan ends.
+  ///
+  /// @throws PythonError if the object is no tensor, or its library cannot export it.
+  /// @throws UsageError if the tensor's description is not valid.
+  /// @throws Unavailable if the tensor is of PyTorch before 2.4.
   [[nodiscard]] Tensor take(PyObject* object) {
     Tensor tensor = take(object, true);
     if (allocator_ && allocator_->has_unrecorded()) without_gil([this] { record_uses(); });
     return tensor;
   }
 
-  // The next two are for the package's own launch, which they spare some calls.
-
-  /// `take` for a kernel's pointer. The result may have a shape that the object no longer has. The
-  /// caller holds `object`, and calls `record_uses` before it queues the kernel.
-  [[nodiscard]] Tensor take_pointer(PyObject* object) { return take(object, false); }
-  /// Call it with the GIL released.
-  void record_uses() {
-    if (allocator_) allocator_->record();
-  }
-
  private:
+  /// The package's own commands, for which the next members save some calls.
+  friend class Operands;
+
   using Holds = std::vector<detail::torch::Hold>;
-  /// Most kernels take no more.
+  /// Most kernels take no more tensors than this.
   static constexpr std::size_t usual_tensors = 8;
 
   static void end_all(Holds& holds) noexcept {
     for (detail::torch::Hold& hold : holds) hold.end();
+  }
+
+  /// Begins a loan for a stream that is known to be the current one of `framework`.
+  Loan(const Stream& stream, detail::Framework framework) : stream_(stream) {
+    if (!stream) return;
+    backend::Stream& queue = backend::Handles::get(stream, "enqueue");
+    batcher_ = &queue.batcher();
+    name_ = {reinterpret_cast<std::uintptr_t>(queue.queue()), queue.device().place().ordinal};
+    from_ = {name_, framework};
+  }
+
+  /// `take` for a kernel's pointer. The result may have a shape that the object no longer has. The
+  /// caller holds `object`, and calls `record_uses` before it queues the kernel.
+  [[nodiscard]] Tensor take_pointer(PyObject* object) { return take(object, false); }
+  /// Tells PyTorch's allocator of the tensors that were taken. Call it with the GIL released.
+  void record_uses() {
+    if (allocator_) allocator_->record();
   }
 
   Tensor take(PyObject* object, bool needs_shape) {
@@ -132,7 +147,7 @@ class Loan {
     if (batcher_ == nullptr || !batcher_->is_open()) return;
     Owned<Holds> held;
     try {
-      // Taking the GIL once is cheaper than once for each.
+      // Taking the GIL once is cheaper than taking it for each hold.
       held = own(Holds(), [](Holds& all) { detail::with_gil([&] { end_all(all); }); });
       held->swap(holds_);
       if (batcher_->hold(held, bytes_)) without_gil([&] { batcher_->release_held(); });

@@ -11,7 +11,7 @@ namespace tenure::python::detail {
 /// The frameworks that Tenure knows more of than their protocols say.
 enum class Framework : std::uint8_t { other, torch, cupy, numpy };
 
-/// What a type offers.
+/// The protocols by which a Python type offers its tensors.
 struct Producer {
   [[nodiscard]] bool has_dlpack() const noexcept { return table != nullptr || has_method; }
   /// `object` is of this type.
@@ -182,7 +182,8 @@ inline Object call_method(PyObject* object, const Producer& producer, std::intpt
   return checked(capsule);
 }
 
-/// Where imports come from. One of these may serve all the tensors of one call.
+/// The stream and framework that imports come from. One `Provenance` may serve all the tensors of
+/// one call.
 struct Provenance {
   /// Sets `writer` to the current stream of a producer that is CuPy or has an exchange table.
   void ask(const Producer& producer, int ordinal) {
@@ -195,7 +196,7 @@ struct Provenance {
     framework = producer.framework;
   }
 
-  /// Of the latest import.
+  /// The stream that may be writing the latest import.
   Writer writer;
   /// Unless it is `other`, `writer` is this framework's current stream, and is not asked for again.
   Framework framework = Framework::other;
@@ -210,7 +211,7 @@ inline Tensor ask_table(PyObject* object, const Producer& producer) {
   return from_dlpack(managed);
 }
 
-/// What `object` says of itself, with no fence.
+/// Imports `object` by the best protocol that it has, and records no fence.
 inline Tensor ask_for_tensor(PyObject* object, const Producer& producer, const Stream& consumer,
                              Provenance& from) {
   if (producer.table != nullptr || producer.framework == Framework::cupy) {

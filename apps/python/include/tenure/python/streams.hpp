@@ -17,12 +17,13 @@ inline bool has_streams(Place place) noexcept {
   return place.space == Space::cuda || place.space == Space::managed;
 }
 
-/// Zero for a host stream. Only for comparing: the stream is not exposed.
+/// The stream's handle, or zero for a host stream. Use it only for comparing, since this call does
+/// not mark the stream as exposed.
 inline std::uintptr_t number_of(const Stream& stream) {
   return reinterpret_cast<std::uintptr_t>(backend::Handles::get(stream, "use a stream").queue());
 }
 
-/// Zero unless it is being captured.
+/// The id of the stream's capture, or zero if it is not being captured.
 inline std::uint64_t capture_of(const Stream& stream) {
   return without_gil([&] { return backend::Handles::get(stream, "use a stream").capture_id(); });
 }
@@ -36,31 +37,46 @@ struct Writer {
   bool operator==(const Writer&) const = default;
 };
 
+/// A stream that is never destroyed: a legacy default stream, or one of PyTorch's own.
+struct LastingStream {
+  Writer name;
+  /// Empty until `lasting_stream` has borrowed the stream outside a capture.
+  Stream stream;
+  /// The `torch.cuda.Stream`, if PyTorch's `record_stream` may be given this stream. Else null.
+  Object torch_object;
+};
+
 struct BorrowedStreams {
   BorrowedStreams() { (void)state(); }
 
-  /// Null unless `lasting_stream` has kept one.
-  [[nodiscard]] const Stream* find_lasting(Writer name) const noexcept {
-    for (const auto& [known, stream] : lasting) {
-      if (known == name) return &stream;
+  /// Null unless the stream is known to last. The result is valid until the GIL is next released.
+  [[nodiscard]] LastingStream* find_lasting(Writer name) noexcept {
+    for (LastingStream& known : lasting) {
+      if (known.name == name) return &known;
     }
     return nullptr;
+  }
+
+  LastingStream& find_or_add_lasting(Writer name) {
+    LastingStream* known = find_lasting(name);
+    return known != nullptr ? *known : lasting.emplace_back(name);
   }
 
   std::array<Stream, 16> latest{};
   std::size_t next = 0;
   /// PyTorch has a fixed number of streams on each device.
-  std::vector<std::pair<Writer, Stream>> lasting;
+  std::vector<LastingStream> lasting;
 };
 
-/// Keeps the latest streams' timelines, which are dear to make. The driver is still asked each
-/// time, since a new stream may have a dead one's handle.
+/// Borrows a stream by its number. It caches the latest streams, whose timelines are costly to
+/// make. The driver is still asked each time, since a new stream may have a dead one's handle.
 inline Stream borrow(const Device& device, std::uintptr_t number) {
   auto& known = the<BorrowedStreams>();
   // Asking about the legacy stream also shows whether it may be used now.
-  if (const Stream* stream = known.find_lasting({number, device.place().ordinal});
-      stream != nullptr && number != legacy_stream && stream->device() == device) {
-    return *stream;
+  if (const LastingStream* lasting = known.find_lasting({number, device.place().ordinal});
+      lasting != nullptr && lasting->stream && number != legacy_stream &&
+      lasting->stream.device() == device) {
+    return lasting->stream;
   }
   auto* native = reinterpret_cast<void*>(number);  // NOLINT(performance-no-int-to-ptr)
   Stream stream = without_gil([&] { return Stream::borrow(device, native); });
@@ -80,9 +96,11 @@ inline bool is_identified(const Stream& stream) noexcept {
 /// Borrows a stream that is never destroyed, and so need not be asked about again.
 inline Stream lasting_stream(Writer name) {
   auto& known = the<BorrowedStreams>();
-  if (const Stream* stream = known.find_lasting(name)) return *stream;
+  if (const LastingStream* lasting = known.find_lasting(name);
+      lasting != nullptr && lasting->stream)
+    return lasting->stream;
   Stream stream = borrow(Device::cuda(name.ordinal), name.stream);
-  if (is_identified(stream)) known.lasting.emplace_back(name, stream);
+  if (is_identified(stream)) known.find_or_add_lasting(name).stream = stream;
   return stream;
 }
 
@@ -126,7 +144,8 @@ inline Stream stream_behind(Writer writer) {
   }
 }
 
-/// Whether `consumer` can follow `producer` only by an edge of the capture that that is in.
+/// Whether `producer` is being captured, so that `consumer` can follow it only by an edge of that
+/// capture.
 inline bool needs_edge(const Stream& producer, const Stream& consumer) {
   if (number_of(consumer) <= per_thread_stream || number_of(consumer) == number_of(producer) ||
       consumer.device() != producer.device()) {
@@ -138,15 +157,15 @@ inline bool needs_edge(const Stream& producer, const Stream& consumer) {
   return its_own == 0 || its_own == capture;
 }
 
-/// Makes other streams' first use wait for what `writer` has been given so far. If that is being
-/// captured, `consumer`, which may be empty, is drawn into the capture instead.
+/// Makes other streams' first use wait for what `writer` has been given so far. If `writer` is
+/// being captured, `consumer`, which may be empty, joins the capture instead.
 inline void mark_ready(const Tensor& tensor, Writer writer, const Stream& consumer = {}) {
   const Stream producer = stream_behind(writer);
   const bool edge = consumer && writer.stream != legacy_stream && needs_edge(producer, consumer);
   without_gil([&] { edge ? consumer.wait(producer) : producer.mark_ready(tensor); });
 }
 
-/// The same elements, with another owner or place.
+/// A tensor of the elements of `tensor`, with another owner or place.
 inline Tensor with_owner(const Tensor& tensor, Handle owner, Place place) {
   return {std::move(owner), tensor.data(), tensor.layout(),
           MemoryOptions{.place = place, .read_only = tensor.is_read_only()}};

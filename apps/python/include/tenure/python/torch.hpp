@@ -1,5 +1,5 @@
 /// What is particular to PyTorch. Part of <tenure/python.hpp>, and idle unless the program has
-/// imported it. docs/design-notes.md has the reasons.
+/// imported it.
 #pragma once
 
 #include "tenure/python/streams.hpp"
@@ -59,8 +59,8 @@ class Directly {
   Object guard_;
 };
 
-/// Null if this PyTorch is not as Tenure expects, which gives one warning. The first `tensor` that
-/// has a storage serves to check that.
+/// Null if this PyTorch is not as Tenure expects, which gives one warning. The check is made once,
+/// on the first `tensor` that has a storage.
 inline const Internals* internals_of(PyObject* tensor) {
   static const Internals* verified = nullptr;
   static bool is_checked = false;
@@ -127,8 +127,8 @@ inline bool holds(const void* storage, std::size_t bytes, const void* data,
   return storage != nullptr && offset <= bytes && layout.span_bytes() <= bytes - offset;
 }
 
-/// The storage of `object`, which was imported as `tensor`. Throws if that is not the whole truth
-/// about it.
+/// The storage of `object`, which was imported as `tensor`. Throws if DLPack's description leaves
+/// something out, such as a negative bit, or if the storage lacks some of the elements.
 inline Object checked_storage(PyObject* object, const Tensor& tensor) {
   const Library& torch = the<Library>();
   if (is_true(invoke(torch.is_neg.get(), object))) {
@@ -151,7 +151,7 @@ inline Object checked_storage(PyObject* object, const Tensor& tensor) {
   return storage;
 }
 
-/// What the race check knows a storage by, for as long as the storage lives.
+/// The owner by which the race check identifies a storage, for as long as the storage lives.
 struct Anchor {
   static Handle of(PyObject* storage) {
     if (const Anchor* known = the<WeakMap<Anchor>>().find(storage)) return known->handle;
@@ -163,7 +163,8 @@ struct Anchor {
   Handle handle;
 };
 
-/// An owner of a storage's memory that the race check knows again in the next command.
+/// An owner of a storage's memory. Its anchor lets the race check recognise the storage in a later
+/// command.
 class AnchoredOwner : public Owner, public tenure::detail::Anchored {
  protected:
   AnchoredOwner(Kind kind, Handle origin, PyObject* storage) : Owner(kind, std::move(origin)) {
@@ -243,7 +244,7 @@ inline std::optional<Writer> writer_if_pinned(PyObject* object) {
 }
 
 /// A `torch.Stream` of a GPU as a `torch.cuda.Stream`, which has a handle. Any other object is
-/// itself.
+/// returned as it is.
 inline Object as_cuda_stream(PyObject* object) {
   PyObject* module = loaded_module("torch");
   if (type_of(object) != get(module, "Stream").get() ||

@@ -1,13 +1,20 @@
-/// When PyTorch's allocator keeps memory for as long as work needs it, so that holding a tensor
-/// would only hoard. Part of <tenure/python.hpp>.
+/// Decides when PyTorch's allocator can keep a tensor's memory for queued work, so that Tenure need
+/// not hold the tensor. Part of <tenure/python.hpp>.
+///
+/// That allocator frees in stream order. If Tenure held the tensors on PyTorch's streams, a host
+/// that runs ahead would keep every temporary. So there Tenure calls `record_stream` and holds
+/// nothing. It makes that call at every launch, because a storage that is resized forgets its
+/// streams, and nothing shows that it was resized.
 #pragma once
 
 #include "tenure/python/torch_table.hpp"
 
 namespace tenure::python::detail::torch {
 
-/// The streams that `record_stream` may be given: PyTorch's own, which it never destroys.
-class LastingStreams {
+/// Finds the streams that `record_stream` may be given, and notes them in `BorrowedStreams`. That
+/// call needs a stream that is never destroyed. PyTorch's own never are, but an `ExternalStream`
+/// may be.
+class RecordableStreams {
  public:
   /// `object` is any library's stream, which Tenure has borrowed as `stream`.
   void consider(PyObject* object, const Stream& stream) {
@@ -20,11 +27,9 @@ class LastingStreams {
         PyLong_AsUnsignedLongLongMask(get(object, "stream_id").get()) == name.stream) {
       refused_ = stream;
     } else if (find(name) == nullptr) {
-      streams_.emplace_back(name, Object(Py_NewRef(object)));
+      the<BorrowedStreams>().find_or_add_lasting(name).torch_object.reset(Py_NewRef(object));
     }
   }
-
-  [[nodiscard]] bool has(Writer name) const noexcept { return find(name) != nullptr; }
 
   /// PyTorch's object for `stream`, or null. `current` is PyTorch's current stream.
   PyObject* find(const Stream& stream, Writer name, Writer current) {
@@ -37,20 +42,18 @@ class LastingStreams {
   }
 
  private:
-  [[nodiscard]] PyObject* find(Writer name) const noexcept {
-    for (const auto& [known, object] : streams_) {
-      if (known == name) return object.get();
-    }
-    return nullptr;
+  [[nodiscard]] static PyObject* find(Writer name) {
+    const LastingStream* known = the<BorrowedStreams>().find_lasting(name);
+    return known != nullptr ? known->torch_object.get() : nullptr;
   }
 
-  /// PyTorch has a fixed number on each device.
-  std::vector<std::pair<Writer, Object>> streams_;
-  /// The latest that was found not to last, so that a loop on it asks only once.
+  /// The latest stream that was found not to last, so that a loop on that stream asks only once.
   Stream refused_;
 };
 
 /// The private pool of the graph that PyTorch is capturing. Its memory lasts as long as that graph.
+/// Tenure must not hold that memory, because `reduce-overhead` refuses a pool whose memory
+/// something else holds.
 class GraphPool {
  public:
   /// `stream`, on the device `ordinal`, is in the capture with that id.
@@ -111,8 +114,8 @@ class GraphPool {
     return Object(Py_NewRef(segment != nullptr ? segment->pool.get() : Py_None));
   }
 
-  /// PyTorch does not say which it is. But only a graph's pool serves the streams of a capture and
-  /// not the default stream. Null if the capture is not PyTorch's.
+  /// PyTorch does not say which pool a capture uses. But only a graph's pool serves the streams of
+  /// a capture and not the default stream. Null if the capture is not PyTorch's.
   static Object pool_of_capture(PyObject* stream, int ordinal) {
     Object inside = pool_for(stream, ordinal);
     return same(inside, pool_for(to_object(0).get(), ordinal)) ? nullptr : std::move(inside);
@@ -123,7 +126,7 @@ class GraphPool {
   Segments segments_;
 };
 
-/// A tensor on a GPU that is just what DLPack says it is.
+/// A tensor on a GPU that DLPack describes in full: it has no negative or conjugate bit.
 struct Plain {
   std::byte* data;
   Layout layout;
@@ -198,13 +201,13 @@ inline bool is_recordable(const Plain& plain) {
   return own_deleter != nullptr && plain.deleter == own_deleter;
 }
 
-/// One enqueue on one stream.
+/// Tells PyTorch's allocator of the tensors that one enqueue on one stream uses.
 class Allocator {
  public:
-  /// `name` is that of `stream`, and `current` is PyTorch's current stream.
+  /// `name` identifies `stream`, and `current` is PyTorch's current stream.
   Allocator(const Internals& internals, const Stream& stream, Writer name, Writer current)
       : internals_(internals),
-        stream_(the<LastingStreams>().find(stream, name, current)),
+        stream_(the<RecordableStreams>().find(stream, name, current)),
         ordinal_(name.ordinal),
         is_current_(name == current) {
     if (stream_ == nullptr) return;

@@ -6,7 +6,8 @@
 namespace tenure::python::detail::torch {
 
 /// Keeps the memory that a storage has now. Make and move it with the GIL held; any thread may
-/// destroy it. All are in one list, which the GIL guards, and which every extension module shares.
+/// destroy it. All holds are in one list, which the GIL guards, and which every extension module
+/// shares.
 class Hold {
  public:
   explicit Hold(Object storage) noexcept : storage_(std::move(storage)), next_(*first) {

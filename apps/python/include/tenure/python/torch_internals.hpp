@@ -1,6 +1,10 @@
 /// All that Tenure assumes about PyTorch's C++ side, and the checks of those assumptions. A launch
 /// goes there directly, because through Python these steps cost as much as the launch. Part of
 /// <tenure/python.hpp>.
+///
+/// An adapter that is compiled against PyTorch would need a compiler on the user's machine, and the
+/// stable AOTI shim has no negative bit, deleter, `record_stream` or version. If a check fails,
+/// launches go the way of `to_tensor`, which holds the storage and uses only public calls.
 #pragma once
 
 #include "tenure/python/interpreter.hpp"

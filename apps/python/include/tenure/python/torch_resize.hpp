@@ -1,6 +1,9 @@
 /// A reference to a PyTorch storage does not hold its memory: `resize_` and the move to shared
 /// memory free that at once. So those methods are wrapped, and first give the memory to any `Hold`
 /// of it. Part of <tenure/python.hpp>.
+///
+/// A `record_stream` on a stream that follows Tenure's would also cover resizes from C++. But it
+/// would cost every launch an event and a wait, and would miss batches and graphs.
 #pragma once
 
 #include "tenure/python/gil.hpp"
@@ -26,7 +29,7 @@ class Handover {
   void undo() {
     const PythonError failure;
     if (swap_) {
-      // One of the two must be empty.
+      // The swap needs one of the two storages to be empty.
       resize(0);
       invoke(swap_.get(), keeper_.get());
     } else {
@@ -37,7 +40,7 @@ class Handover {
   }
 
  private:
-  /// By the method of the base class, which is not wrapped.
+  /// Resizes the storage by the method of the base class, which is not wrapped.
   void resize(std::size_t bytes) const {
     const Object base = get(get(loaded_module("torch"), "_C").get(), "StorageBase");
     invoke_method(base.get(), "resize_", storage_, to_object(bytes).get());

@@ -20,7 +20,7 @@ template <const char* name,
           PyObject* (*wrapper)(PyObject* self, PyObject* arguments, const Original& original)>
 class Wrapped {
  public:
-  /// Only the first call counts.
+  /// Wraps the method of `type`. Later calls do nothing.
   static void install(PyObject* type) {
     static PyMethodDef definition{
         name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)),
