@@ -1,4 +1,5 @@
-/// What the files that wrap the C++ API one to one share. Include it last: it imports.
+/// What the files that wrap the C++ API one to one share. Include it after other libraries'
+/// headers, because it imports modules.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -30,10 +31,10 @@ void raise_error(const std::exception& error) noexcept;
 /// for a host call, which needs the GIL.
 using NoGil = nb::call_guard<detail::ReleasedGil>;
 
-/// For `Operands` that any stream may use.
+/// The empty stream, for `Operands` whose tensors any stream may use.
 inline const Stream any_stream;
 
-/// A class that another file has bound, to add to.
+/// Returns a class that another file has bound, so that methods can be added to it.
 template <class T>
 nb::class_<T> bound_class() {
   return nb::borrow<nb::class_<T>>(nb::type<T>());
@@ -44,18 +45,19 @@ nb::class_<T> bound_class() {
 /// A reference that any thread may drop, with or without the GIL.
 using Held = std::shared_ptr<PyObject>;
 Held hold(nb::handle object);
-/// A handle or any library's tensor as itself, None as an empty handle, and the rest owned.
+/// Converts a handle or any library's tensor to its handle, and None to an empty handle. Any other
+/// object is wrapped as `own` does.
 Handle to_handle(nb::handle object);
 std::function<void()> to_host_function(nb::handle function);
 /// Whether Tenure called the Python code that this thread is running.
 bool is_called_back() noexcept;
-/// Such as `<tenure.Stream 'upload' on cuda:0>`.
+/// A handle's `repr`, such as `<tenure.Stream 'upload' on cuda:0>`.
 nb::str describe(nb::handle object, std::string_view details = {});
 
 // wait.cpp
 
-/// For what cannot be polled: runs `wait` on a thread, which Ctrl-C leaves to finish alone. False,
-/// with nothing done, on a thread that gets no signals.
+/// Lets Ctrl-C end a wait that cannot be polled. It runs `wait` on a new thread, which is left to
+/// finish alone after Ctrl-C. On a thread that gets no signals, it does nothing and returns false.
 bool watch_thread(std::function<void()> wait);
 /// Lets Ctrl-C end a wait for the stream's work so far. The real wait must follow.
 void watch_stream(const Stream& stream);
@@ -70,24 +72,24 @@ void share_finished(const Event& event);
 
 // graph.cpp
 
-/// False, with nothing done, unless `object` is an `Executable`.
+/// Replays `object` if it is an `Executable`. Otherwise it does nothing and returns false.
 bool try_replay(const Stream& stream, nb::handle object);
 
 // convert.cpp
 
-/// From a `Device`, a `torch.device` or CuPy's `Device`. Empty for anything else.
+/// Converts a `Device`, a `torch.device` or CuPy's `Device`. The result is empty for anything else.
 Device try_device(nb::handle object);
-/// The same, but raises for anything else except None.
+/// Converts what `try_device` does, and None to an empty device. Anything else raises TypeError.
 Device device_or_none(nb::handle object);
-/// From a device, or a name that `Tensor.place` could have.
+/// Converts a device, or a name that `Tensor.place` could have.
 Place place_of(nb::handle object);
-/// From a `str`, `bytes` or `os.PathLike`.
+/// Converts a `str`, `bytes` or `os.PathLike`.
 std::string to_path(nb::handle object);
 nb::str from_path(std::string_view path);
 bool is_path_like(nb::handle object);
-/// From a `str`, as UTF-8, or anything with the buffer protocol.
+/// Converts a `str`, as UTF-8, or anything with the buffer protocol.
 std::string to_bytes(nb::handle object);
-/// Tolerates what is not UTF-8.
+/// Decodes text, and replaces any bytes that are not UTF-8.
 nb::str from_text(std::string_view bytes);
 inline void* to_pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -95,14 +97,15 @@ inline void* to_pointer(std::uintptr_t address) {
 /// The position of `given` among `names`, which are those of an enumeration.
 std::size_t choose(std::string_view what, std::string_view given,
                    std::span<const char* const> names);
-/// Adds a type of named fields, which is called with keywords. Unlike a tuple it can gain more.
+/// Adds a type of named fields, which is called with keywords. Unlike a tuple, it can gain fields
+/// without breaking programs.
 nb::handle add_record(nb::module_& module, const char* name, const char* doc);
 /// Makes a class whose objects never change copy as itself, and pickle by `__getstate__`.
 void make_copyable(nb::handle type);
 
 // compile.cpp
 
-/// `tenure.Code`. It knows what a pickle needs and `Code` does not tell.
+/// `tenure.Code`. It adds what a pickle needs and `Code` does not expose.
 struct Compiled : Code {
   Device device{};
   std::map<std::string, std::string, std::less<>> symbols{};
@@ -113,7 +116,7 @@ struct Compiled : Code {
     return found != symbols.end() ? found->second : std::string(name);
   }
 };
-/// From an `os.PathLike`, or from the contents.
+/// Reads code from an `os.PathLike`, or from the contents.
 Compiled read_code(nb::handle image, const Device& device);
 
 /// Runs `submit` with the bytes of `value` as an element of `to`, without the GIL.

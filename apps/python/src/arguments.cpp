@@ -12,7 +12,7 @@ using tenure::detail::Mode;
 struct Wrapper {
   enum class How : std::uint8_t { strided, address_of, unmanaged, reads, writes, as_is };
 
-  /// Empty for any other object.
+  /// Reads a `tenure.Argument`. The result is empty for any other object.
   static std::optional<Wrapper> of(nb::handle object) {
     static constexpr std::array names{"strided", "address_of", "unmanaged",
                                       "reads",   "writes",     "as_is"};
@@ -27,7 +27,7 @@ struct Wrapper {
   }
 
   How how;
-  /// The `Argument` holds it.
+  /// A borrowed reference, which the `Argument` holds.
   nb::handle value;
 
   static inline nb::handle type;

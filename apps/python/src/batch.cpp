@@ -1,4 +1,5 @@
 /// `Stream.batch`, and its statistics.
+#include "docstrings/batch.hpp"
 #include "api.hpp"
 
 namespace tenure::python {
@@ -73,11 +74,9 @@ class BatchBlock {
 }  // namespace
 
 void bind_batch(nb::module_& module) {
-  statistics_type = add_record(
-      module, "BatchStatistics",
-      "How many batched commands were replayed as they were, patched first, or launched directly,\n"
-      "how many executables were built, and how often an invoked function was captured.");
-  causes_type = add_record(module, "DirectCauses", "Why batched commands were launched directly.");
+  statistics_type = add_record(module, "BatchStatistics", doc::statistics_type);
+  causes_type = add_record(module, "DirectCauses",
+                           "How many batched commands were launched directly, for each cause.");
   backend::Batcher::watch_only_private_streams();
   nb::class_<BatchBlock>(
       module, "Batch",
@@ -97,12 +96,7 @@ void bind_batch(nb::module_& module) {
             return new BatchBlock(self, {.exclusive = exclusive, .parallel = parallel});
           },
           nb::kw_only(), "exclusive"_a = false, "parallel"_a = false, nb::rv_policy::take_ownership,
-          nb::keep_alive<0, 1>(),
-          "In the `with` block, launches, copies, fills and `invoke` calls go to the driver in "
-          "runs.\n\n"
-          "A run that recurs is replayed as a graph. A stream that another library can see needs\n"
-          "`exclusive`: a promise that nothing else enqueues there during the block. With\n"
-          "`parallel`, commands that do not write each other's memory may run together.")
+          nb::keep_alive<0, 1>(), doc::batch)
       .def(
           "batch_statistics",
           [](const Stream& self) {
@@ -117,7 +111,7 @@ void bind_batch(nb::module_& module) {
                                    "direct"_a = all.direct, "built"_a = all.built,
                                    "captured"_a = all.captured, "why_direct"_a = causes);
           },
-          "Of all its batches so far. Commands count once they have been submitted.");
+          doc::statistics);
 }
 
 }  // namespace tenure::python

@@ -1,4 +1,5 @@
-/// What the binding's files share. Include it last: it imports.
+/// What the binding's files share. Include it after other libraries' headers, because it imports
+/// modules.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -26,7 +27,7 @@ namespace tenure::python {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-// One for each file.
+// Each of these binds the names of one file.
 void bind_core(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_dlpack(nb::module_& module);
@@ -57,8 +58,8 @@ PyObject* entry_point(const Body& body) noexcept {
 struct TensorObject {
   PyObject base;
   Tensor tensor;
-  /// The legacy default stream may still be writing it. That stream cannot be destroyed or
-  /// captured, so its fence can wait until another stream needs it.
+  /// True if the legacy default stream may still be writing the tensor. That stream cannot be
+  /// destroyed or captured, so its fence can wait until another stream needs it.
   bool unfenced;
   /// Null, or a dict of the exports that stand for users of `__cuda_array_interface__`.
   PyObject* interface_exports;
@@ -66,12 +67,12 @@ struct TensorObject {
   [[nodiscard]] static nb::handle type() noexcept {
     return reinterpret_cast<PyObject*>(python_type);
   }
-  /// Null for any other object.
+  /// The object as a `TensorObject`, or null if it is no `tenure.Tensor`.
   [[nodiscard]] static TensorObject* of(nb::handle object) noexcept {
     return object.type().is(type()) ? reinterpret_cast<TensorObject*>(object.ptr()) : nullptr;
   }
   [[nodiscard]] static nb::object make(Tensor&& tensor, bool unfenced = false);
-  /// From a function that gives the tensor, which is then never moved.
+  /// Constructs the tensor in place from the result of `give`, which saves a move.
   template <class Give>
   [[nodiscard]] static nb::object make_in_place(const Give& give) {
     std::unique_ptr<TensorObject, Recycle> object(allocate());
@@ -93,7 +94,8 @@ struct TensorObject {
     }
   };
 
-  /// The memory of the latest one to go, since most are temporaries. Guarded by the GIL.
+  /// The memory of the object that was freed last, kept for reuse since most tensors are
+  /// temporaries. Guarded by the GIL.
   static inline void* spare = nullptr;
   static inline PyTypeObject* python_type = nullptr;
 
@@ -109,13 +111,13 @@ void tensor_method(const char* name, Function function, const Extra&... extra) {
 }
 
 /// Takes the tensors of one enqueue, from any library, so that `stream` can use them. With an empty
-/// stream, any can.
+/// stream, any stream can use them.
 class Operands {
  public:
-  /// Whether the results may be used after this has gone.
+  /// Whether the tensors may be used after the `Operands` object is destroyed.
   enum class Last : std::uint8_t { no, yes };
 
-  /// `stream` may be known to be the current one in a framework.
+  /// `current_in` is the framework whose current stream is `stream`, if that is known.
   explicit Operands(const Stream& stream, Last last = Last::no,
                     detail::Framework current_in = detail::Framework::other);
 
@@ -137,24 +139,25 @@ class Operands {
   const Stream& stream_;
   Last last_;
   Loan loan_;
-  /// Only PyTorch's tensors.
+  /// The PyTorch tensors that the command writes.
   FewOf<nb::object> written_;
 };
 
-/// Set when they are bound. A launch compares with them, which is cheaper than a look-up.
+/// These types are set when they are bound. A launch compares an argument's type with them, which
+/// is cheaper than a look-up.
 inline nb::handle tensor_map_type;
 inline nb::handle condition_type;
 
 /// Appends one of Python's values. `parameter` is null if there is no signature.
 void add_argument(Arguments& list, nb::handle value, const Parameter* parameter,
                   Operands& operands);
-/// Null if its type is unknown.
+/// The kernel's parameter at `index`, or null if its type is unknown.
 const Parameter* parameter_for(const Kernel& kernel, std::size_t index);
-/// Whether it is an `int`, `float` or `complex` that says no size of its own.
+/// Whether `value` is a plain `int`, `float` or `complex`, which has no size of its own.
 bool is_plain_number(nb::handle value);
-/// What is inside a `tenure.Argument`. Any other object is itself.
+/// What is inside a `tenure.Argument`. Any other object is returned as it is.
 nb::handle unwrapped(nb::handle object);
-/// What `reads` or `writes` has wrapped, with its mode. Any other object is itself.
+/// What `reads` or `writes` has wrapped, with its mode. Any other object is returned as it is.
 std::pair<nb::handle, tenure::detail::Mode> without_mode(nb::handle object);
 /// Whether the object is any library's tensor.
 bool is_tensor(nb::handle value);
@@ -172,7 +175,8 @@ class ValueSink {
  protected:
   ~ValueSink() = default;
 };
-/// Converts what is no tensor: a number, or bytes. `parameter` is null if there is no signature.
+/// Converts a value that is no tensor: a number, a sized scalar or bytes. `parameter` is null if
+/// there is no signature.
 void convert_value(ValueSink& sink, nb::handle value, const Parameter* parameter);
 
 template <std::invocable<std::span<const std::byte>, DType> Take>
@@ -189,14 +193,15 @@ void convert_value(nb::handle value, const Parameter* parameter, const Take& tak
 void set_launch_option(LaunchOptions& options, nb::handle keyword, nb::handle value,
                        Operands& operands);
 
-/// A row-major copy at `place`, once all the work that uses `tensor` has finished.
+/// A row-major copy at `place`, once all the work that uses `tensor` has finished. Each call
+/// creates a stream, because a cached stream would be reported as a leak.
 Tensor finished_copy(const Tensor& tensor, Place place);
 
-/// From an integer, or a sequence of them.
+/// Converts an integer, or a sequence of integers.
 inline Dims to_dims(nb::handle object) { return detail::to_dims(object.ptr()); }
 nb::tuple to_tuple(const Dims& dims);
 Dim3 to_dim3(nb::handle object);
-/// From a name, or a dtype of NumPy, CuPy, JAX or PyTorch.
+/// Converts a name, or a dtype of NumPy, CuPy, JAX or PyTorch.
 DType to_dtype(nb::handle object);
 
 }  // namespace tenure::python

@@ -4,6 +4,7 @@
 #include <stop_token>
 
 #include "api.hpp"
+#include "docstrings/communication.hpp"
 #include "sys_path.hpp"
 
 import tenure.communication;
@@ -13,7 +14,8 @@ namespace {
 
 using tenure::detail::CommunicationGroup;
 
-/// Runs a wait for other ranks. Ctrl-C leaves it to itself, after `give_up` has told it to end.
+/// Runs a wait for other ranks. On Ctrl-C it calls `give_up`, which tells the wait to end, and
+/// leaves the wait to finish on its own thread.
 Communicator start(
     std::function<Communicator()> wait, const std::function<void()>& give_up = [] {}) {
   // A start destroys what has been dropped, but the thread that waits releases nothing.
@@ -30,7 +32,7 @@ Communicator start(
 }
 
 Communicator split(const Communicator& parent, std::optional<int> color, int key) {
-  // Only this thread can see the group, for which it is refused.
+  // A split in an open group must be refused, and only this thread can see that group.
   if (CommunicationGroup::is_open()) return parent.split(color, key);
   return start([=] { return parent.split(color, key); },
                [&] {
@@ -58,7 +60,7 @@ struct Borrowed {
   Operands operands{stream};
 };
 
-/// Those of this thread's `with` groups, whose work is queued only as the outermost ends.
+/// The tensors of this thread's `with` groups, whose work is queued only as the outermost ends.
 thread_local std::weak_ptr<std::list<Borrowed>> borrowed_in_group;
 
 /// Calls `call` with the two tensors and without the GIL. None is an empty tensor.
@@ -113,12 +115,8 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
                 [&] { stop.request_stop(); });
           },
           "device"_a, nb::kw_only(), "start_timeout"_a = usual.start_timeout.count(),
-          "timeout"_a = usual.timeout.count(),
-          "Joins the ranks that torchrun, mpirun or srun has started, or is a world of one.\n\n"
-          "All must come within `start_timeout` seconds. If queued communication takes more than\n"
-          "`timeout`, a rank is taken for dead, and the next wait raises DeviceError.")
-      .def_static("local_rank", &Communicator::local_rank,
-                  "This process's number among those on its machine, to choose a GPU by.")
+          "timeout"_a = usual.timeout.count(), doc::from_environment)
+      .def_static("local_rank", &Communicator::local_rank, doc::local_rank)
       .def_static(
           "create_id",
           [] {
@@ -126,7 +124,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
             const Communicator::Id id = without_gil(Communicator::create_id);
             return nb::bytes(id.data(), id.size());
           },
-          "For `join`. One process makes it, passes it round, and stays until all have joined.")
+          doc::create_id)
       .def_static(
           "join",
           [](const Device& device, nb::handle given, int rank, int size, double start_timeout,
@@ -146,7 +144,7 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
           },
           "device"_a, "id"_a, "rank"_a, "size"_a, nb::kw_only(),
           "start_timeout"_a = usual.start_timeout.count(), "timeout"_a = usual.timeout.count(),
-          "Joins the ranks that have the same id.")
+          doc::join)
       .def_static(
           "borrow",
           [](const Device& device, std::uintptr_t native, nb::handle owner) {
@@ -155,18 +153,15 @@ void bind_starts(nb::class_<Communicator, Handle>& type) {
             return without_gil(
                 [&] { return Communicator::borrow(device, to_pointer(native), held); });
           },
-          "device"_a, "native"_a, nb::kw_only(), "owner"_a = nb::none(),
-          "Uses another library's ncclComm_t, and keeps `owner` alive. Tenure never ends it.")
+          "device"_a, "native"_a, nb::kw_only(), "owner"_a = nb::none(), doc::borrow)
       .def(
           "split",
           [](const Communicator& self, std::optional<int> color, int key) {
             Communicator part = split(self, color, key);
             return part ? std::optional(std::move(part)) : std::nullopt;
           },
-          "color"_a.none(), "key"_a = 0,
-          "A communicator of the ranks that give the same color, in the order of `key`.\n\n"
-          "All ranks must call it. One whose color is None gets None.")
-      .def("abort", &Communicator::abort, "Makes it fail now, without waiting.");
+          "color"_a.none(), "key"_a = 0, doc::split)
+      .def("abort", &Communicator::abort, doc::abort);
 }
 
 void bind_collectives(nb::class_<Communicator, Handle>& type) {
@@ -182,8 +177,7 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
             });
           },
           "stream"_a, "to"_a, "source"_a = nb::none(), nb::kw_only(), "reduction"_a = "sum",
-          "Combines all ranks' `source`, which is `to` if left out, into each rank's `to`.\n\n"
-          "The reduction is 'sum', 'product', 'min', 'max' or 'average'.")
+          doc::all_reduce)
       .def(
           "reduce",
           [](Self self, const Stream& stream, nb::handle to, nb::handle from, int root,
@@ -195,7 +189,7 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
                          });
           },
           "stream"_a, "to"_a.none(), "source"_a, "root"_a, nb::kw_only(), "reduction"_a = "sum",
-          "The same, but only `root` gets the result. Elsewhere `to` may be None.")
+          doc::reduce)
       .def(
           "broadcast",
           [](Self self, const Stream& stream, nb::handle tensor, int root) {
@@ -203,8 +197,7 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
             with_tensors(stream, sends ? nb::none() : tensor, tensor,
                          [&](Given, Given source) { self.broadcast(stream, source, root); });
           },
-          "stream"_a, "tensor"_a, "root"_a,
-          "Every other rank's tensor gets the elements of `root`'s.")
+          "stream"_a, "tensor"_a, "root"_a, doc::broadcast)
       .def(
           "all_gather",
           [](Self self, const Stream& stream, nb::handle whole, nb::handle part) {
@@ -212,8 +205,7 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
               self.all_gather(stream, target, source);
             });
           },
-          "stream"_a, "whole"_a, "part"_a,
-          "Puts each rank's part in `whole`: on a new first axis, or along the parts' own.")
+          "stream"_a, "whole"_a, "part"_a, doc::all_gather)
       .def(
           "reduce_scatter",
           [](Self self, const Stream& stream, nb::handle part, nb::handle whole,
@@ -224,7 +216,7 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
             });
           },
           "stream"_a, "part"_a, "whole"_a, nb::kw_only(), "reduction"_a = "sum",
-          "Combines all ranks' `whole`, and gives each its own part of the result.")
+          doc::reduce_scatter)
       .def(
           "all_to_all",
           [](Self self, const Stream& stream, nb::handle to, nb::handle from) {
@@ -232,27 +224,23 @@ void bind_collectives(nb::class_<Communicator, Handle>& type) {
               self.all_to_all(stream, target, source);
             });
           },
-          "stream"_a, "to"_a, "source"_a,
-          "Part j of rank i's `source`, along the first axis, becomes part i of rank j's `to`.")
+          "stream"_a, "to"_a, "source"_a, doc::all_to_all)
       .def(
           "send",
           [](Self self, const Stream& stream, nb::handle from, int peer) {
             with_tensors(stream, nb::none(), from,
                          [&](Given, Given source) { self.send(stream, source, peer); });
           },
-          "stream"_a, "source"_a, "peer"_a,
-          "Holds the stream up until `peer` receives. Ranks that both send must do so in a group.")
+          "stream"_a, "source"_a, "peer"_a, doc::send)
       .def(
           "receive",
           [](Self self, const Stream& stream, nb::handle to, int peer) {
             with_tensors(stream, to, nb::none(),
                          [&](Given target, Given) { self.receive(stream, target, peer); });
           },
-          "stream"_a, "to"_a, "peer"_a, "Takes what `peer` sends.")
+          "stream"_a, "to"_a, "peer"_a, doc::receive)
       .def_static(
-          "group", [] { return new GroupBlock; }, nb::rv_policy::take_ownership,
-          "What the `with` block gives any communicator is queued at its end, as one operation.\n\n"
-          "If the block raises, none of that is queued.");
+          "group", [] { return new GroupBlock; }, nb::rv_policy::take_ownership, doc::group);
 }
 
 }  // namespace
@@ -268,12 +256,8 @@ void bind_communication(nb::module_& module) {
           },
           nb::arg().none(), nb::arg().none(), nb::arg().none());
 
-  nb::class_<Communicator, Handle> type(
-      module, "Communicator",
-      "One rank's part in a set of GPUs that exchange tensors through NCCL.\n\n"
-      "All ranks must make the same calls in the same order. Each takes any library's tensors\n"
-      "that have no gaps, and keeps them until it has run.");
-  type.def_prop_ro("rank", &Communicator::rank, "From 0.")
+  nb::class_<Communicator, Handle> type(module, "Communicator", doc::communicator);
+  type.def_prop_ro("rank", &Communicator::rank, "This process's rank, from 0.")
       .def_prop_ro("size", &Communicator::size, "The number of ranks.")
       .def_prop_ro("device", &Communicator::device, "This rank's GPU.")
       .def("__repr__", [](nb::pointer_and_handle<Communicator> self) {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "api.hpp"
+#include "docstrings/compile.hpp"
 #include "sys_path.hpp"
 
 import tenure.compile;
@@ -157,39 +158,35 @@ nb::bytes bytes_of(const Compiled& code) {
 }
 
 void bind_code(nb::module_& module) {
-  nb::class_<Compiled, Handle> code(
-      module, "Code",
-      "Compiled code, which can be pickled. What is loaded from it does not need it to stay.",
-      nb::is_weak_referenceable());
+  nb::class_<Compiled, Handle> code(module, "Code", doc::code, nb::is_weak_referenceable());
   code.def_static(
           "from_bytes",
           [](nb::handle image, nb::handle device) {
             return read_code(image, device_or_none(device));
           },
-          "image"_a, "device"_a = nb::none(),
-          "Copies a cubin, PTX, LTO-IR, fatbin, object or archive. It loads on `device`.")
+          "image"_a, "device"_a = nb::none(), doc::from_bytes)
       .def_static(
           "from_file",
           [](nb::handle path, nb::handle device) {
             return read_file(path, device_or_none(device));
           },
-          "path"_a, "device"_a = nb::none(), "Reads what `save` or nvcc wrote.")
+          "path"_a, "device"_a = nb::none(), doc::from_file)
       .def(
           "save",
           [](const Compiled& self, nb::handle file) {
             const std::string path = to_path(file);
             without_gil([&] { self.save(path); });
           },
-          "path"_a, "Writes `bytes(code)`. If that fails, a file that was there is unchanged.")
-      .def_prop_ro("format", format_of, "'cubin', 'ptx', 'ltoir', 'fatbin', 'object' or 'archive'.")
+          "path"_a, doc::save)
+      .def_prop_ro("format", format_of,
+                   "The format: 'cubin', 'ptx', 'ltoir', 'fatbin', 'object' or 'archive'.")
       .def_prop_ro(
           "log", [](const Compiled& self) { return from_text(self.messages); },
           "The compiler's warnings, also after a cache hit.")
-      .def("symbol", &Compiled::symbol_of, "name"_a,
-           "The symbol for one of the option `names`. Any other name is its own symbol.")
+      .def("symbol", &Compiled::symbol_of, "name"_a, doc::symbol)
       .def(
           "kernel_names", [](const Compiled& self) { return self.kernel_names(); }, NoGil(),
-          "The kernels' symbols, sorted. For a cubin or PTX this needs no GPU.")
+          doc::kernel_names)
       .def("__bytes__", bytes_of)
       .def("__getstate__",
            [](const Compiled& self) {
@@ -217,11 +214,11 @@ void bind_code(nb::module_& module) {
 }
 
 void bind_cache(nb::module_& module) {
-  cache_options_type = add_record(module, "CacheOptions", "See `set_cache_options`.");
-  cache_statistics_type =
-      add_record(module, "CacheStatistics",
-                 "This process's hits and misses, and the entries and bytes on disk.\n\n"
-                 "`problem` says why the folder cannot be used, and is empty if it can.");
+  cache_options_type = add_record(module, "CacheOptions",
+                                  "The settings of the compile cache, from `cache_options`.");
+  cache_statistics_type = add_record(
+      module, "CacheStatistics",
+      "What the compile cache has done in this process and holds, from `cache_statistics`.");
   module.def(
       "cache_options",
       [] {
@@ -230,7 +227,7 @@ void bind_cache(nb::module_& module) {
                                   "disk_bytes"_a = all.disk_bytes,
                                   "memory_bytes"_a = all.memory_bytes);
       },
-      "The compile cache's options, with the folder filled in.");
+      doc::cache_options);
   module.def(
       "set_cache_options",
       [](std::optional<bool> enabled, nb::handle folder, std::optional<std::size_t> disk_bytes,
@@ -243,9 +240,7 @@ void bind_cache(nb::module_& module) {
         without_gil([&] { set_cache_options(options); });
       },
       nb::kw_only(), "enabled"_a = nb::none(), "folder"_a = nb::none(), "disk_bytes"_a = nb::none(),
-      "memory_bytes"_a = nb::none(),
-      "Changes the options that are given, and empties the cache's level in memory.\n\n"
-      "A size of zero turns that level off, and an empty folder is the default one.");
+      "memory_bytes"_a = nb::none(), doc::set_cache_options);
   module.def(
       "cache_statistics",
       [] {
@@ -255,9 +250,8 @@ void bind_cache(nb::module_& module) {
                                      "uncacheable"_a = all.uncacheable, "entries"_a = all.entries,
                                      "bytes"_a = all.bytes, "problem"_a = from_text(all.problem));
       },
-      "What the compile cache has done and holds.");
-  module.def("clear_cache", clear_cache, NoGil(),
-             "Removes every entry of the compile cache, in memory and on disk, and no other file.");
+      doc::cache_statistics);
+  module.def("clear_cache", clear_cache, NoGil(), doc::clear_cache);
 }
 
 }  // namespace
@@ -275,35 +269,21 @@ Compiled read_code(nb::handle image, const Device& device) {
 void bind_compile(nb::module_& module) {
   bind_code(module);
   bind_cache(module);
-  module.def(
-      "compile", compile_source, "source"_a, "target"_a, nb::kw_only(), "language"_a = nb::none(),
-      "filename"_a = nb::none(), "format"_a = "cubin", "relocatable"_a = false,
-      "names"_a = nb::tuple(), "defines"_a = nb::tuple(), "include_paths"_a = nb::tuple(),
-      "headers"_a = nb::dict(), "standard"_a = "", "precompile_headers"_a = false,
-      "debug"_a = false, "line_info"_a = false, "optimize"_a = nb::none(), "fast_math"_a = false,
-      "fma"_a = true, "max_registers"_a = 0, "early_start"_a = false, "flags"_a = nb::tuple(),
-      "cache"_a = true,
-      "Compiles CUDA C++, NVVM IR or PTX to a cubin, PTX or LTO-IR.\n\n"
-      "source: text or bytes in `language` ('cuda', 'nvvm' or 'ptx'), or a pathlib.Path.\n"
-      "target: a Device or torch.device, a name such as 'sm_90', or a pair of both.\n"
-      "filename: what messages call the source. Quoted includes are looked for beside it.\n"
-      "format: 'cubin', 'ptx' or 'ltoir'. `relocatable` is for code that will be linked.\n"
-      "names: templates to instantiate and C++ names to look up, such as 'reduce<256>'.\n"
-      "defines: a dict, or a list of 'NAME' and 'NAME=value'.\n"
-      "headers: the text of headers that are not on disk, by name.\n"
-      "early_start: lets each kernel start while the one before it is ending.\n"
-      "flags: passed to the compiler as they are.\n\n"
-      "Raises CompileError for bad source, and UsageError for an option that has no effect.");
+  module.def("compile", compile_source, "source"_a, "target"_a, nb::kw_only(),
+             "language"_a = nb::none(), "filename"_a = nb::none(), "format"_a = "cubin",
+             "relocatable"_a = false, "names"_a = nb::tuple(), "defines"_a = nb::tuple(),
+             "include_paths"_a = nb::tuple(), "headers"_a = nb::dict(), "standard"_a = "",
+             "precompile_headers"_a = false, "debug"_a = false, "line_info"_a = false,
+             "optimize"_a = nb::none(), "fast_math"_a = false, "fma"_a = true,
+             "max_registers"_a = 0, "early_start"_a = false, "flags"_a = nb::tuple(),
+             "cache"_a = true, doc::compile);
   module.def("link", link_code, "inputs"_a, "target"_a, nb::kw_only(), "format"_a = "cubin",
              "debug"_a = false, "line_info"_a = false, "optimize"_a = nb::none(),
              "fast_math"_a = false, "fma"_a = true, "max_registers"_a = 0, "flags"_a = nb::tuple(),
-             "cache"_a = true,
-             "Joins relocatable code and files. All the LTO-IR is optimised as one program.\n\n"
-             "The options are those of `compile`.");
+             "cache"_a = true, doc::link);
 
-  compiler_type = add_record(
-      module, "CompilerInfo",
-      "A compiler's library. `problem` says why it is unusable, and is empty if it is usable.");
+  compiler_type =
+      add_record(module, "CompilerInfo", "One of NVIDIA's compiler libraries, from `compilers`.");
   module.def(
       "compilers",
       [] {
@@ -318,7 +298,7 @@ void bind_compile(nb::module_& module) {
         }
         return all;
       },
-      "Opens NVRTC, NVVM and nvJitLink, and describes each. It needs no GPU.");
+      doc::compilers);
 }
 
 }  // namespace tenure::python

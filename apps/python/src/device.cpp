@@ -1,4 +1,5 @@
 /// Devices, streams and events.
+#include "docstrings/device.hpp"
 #include "api.hpp"
 
 namespace tenure::python {
@@ -24,9 +25,9 @@ nb::object properties_of(const Device& device) {
 }
 
 void bind_core_dumps(nb::module_& module) {
-  core_dump_type =
-      add_record(module, "CoreDumpSettings",
-                 "When and where the driver dumps a GPU's state. See `set_core_dump_settings`.");
+  core_dump_type = add_record(
+      module, "CoreDumpSettings",
+      "When and where the driver dumps a GPU's state. `core_dump_settings` returns this.");
   module.def(
       "core_dump_settings",
       [](nb::handle device) {
@@ -37,7 +38,7 @@ void bind_core_dumps(nb::module_& module) {
                               "file"_a = from_path(all.file.value_or("")),
                               "pipe"_a = from_path(all.pipe.value_or("")), "flags"_a = all.flags);
       },
-      "device"_a = nb::none(), "Those of one GPU or, without one, those of the process.");
+      "device"_a = nb::none(), doc::core_dump_settings);
   module.def(
       "set_core_dump_settings",
       [](nb::handle device, std::optional<bool> on_exception, std::optional<bool> on_user_trigger,
@@ -51,11 +52,7 @@ void bind_core_dumps(nb::module_& module) {
       },
       "device"_a = nb::none(), nb::kw_only(), "on_exception"_a = nb::none(),
       "on_user_trigger"_a = nb::none(), "file"_a = nb::none(), "pipe"_a = nb::none(),
-      "flags"_a = nb::none(),
-      "Changes the settings that are given, for one GPU or for those that are opened later.\n\n"
-      "A dump goes to `file` when a kernel faults, with `on_exception`, or when `pipe` is written\n"
-      "to, with `on_user_trigger`. The driver takes a `file` that begins with '|' for a command.\n"
-      "`flags` are CUCoredumpGenerationFlags.");
+      "flags"_a = nb::none(), doc::set_core_dump_settings);
 }
 
 Event borrow_event(const Device& device, nb::handle event) {
@@ -72,16 +69,14 @@ Event borrow_event(const Device& device, nb::handle event) {
 }
 
 void bind_event(nb::module_& module) {
-  nb::class_<Event, Handle>(module, "Event",
-                            "A point in a stream. One that was never recorded counts as done.")
-      .def_static("borrow", borrow_event, "device"_a, "event"_a,
-                  "From a CUevent that stays its owner's, or an event of PyTorch or CuPy.")
+  nb::class_<Event, Handle>(module, "Event", doc::event)
+      .def_static("borrow", borrow_event, "device"_a, "event"_a, doc::event_borrow)
       .def_static(
           "adopt",
           [](const Device& device, std::uintptr_t native) {
             return Event::adopt(device, to_pointer(native));
           },
-          "device"_a, "native"_a, NoGil(), "Takes a CUevent over, also if this raises.")
+          "device"_a, "native"_a, NoGil(), doc::event_adopt)
       .def(
           "done",
           [](const Event& self) {
@@ -89,14 +84,15 @@ void bind_event(nb::module_& module) {
             if (is_done) share_finished(self);
             return is_done;
           },
-          "Whether the work before it has finished. Does not wait.")
+          doc::event_done)
       .def(
           "since", [](const Event& self, const Event& start) { return self.since(start).count(); },
-          "start"_a, NoGil(), "The seconds from `start`. Both must be timed and done.");
+          "start"_a, NoGil(), doc::event_since);
 }
 
-/// What `with stream.enqueue(...)` gives. It takes the two ends of `Stream::enqueue` apart, since
-/// Python code under the stream's lock would deadlock with a thread that has the GIL and wants it.
+/// What `with stream.enqueue(...)` gives. It calls `Stream::enqueue` once as the block begins and
+/// once as it ends. The block cannot run inside one call: Python code under the stream's lock would
+/// deadlock with a thread that has the GIL and wants that lock.
 class ForeignWork {
  public:
   ForeignWork(Stream stream, nb::tuple uses) : stream_(std::move(stream)), uses_(std::move(uses)) {}
@@ -113,7 +109,7 @@ class ForeignWork {
     return native;
   }
 
-  /// Also after an exception, since some of the work may have been queued.
+  /// Retains the uses even after an exception, since some of the work may have been queued.
   void exit() {
     if (!held_) throw UsageError("enqueue: this block has not begun");
     const auto pause = std::move(pause_);
@@ -145,7 +141,7 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
                 own != nullptr ? Operands(self).tensor(object) : to_tensor(object.ptr(), self);
             return TensorObject::make(without_gil([&] { return self.contiguous(tensor); }));
           },
-          "tensor"_a, "The tensor itself if it is contiguous, and otherwise a row-major copy.")
+          "tensor"_a, doc::contiguous)
       .def(
           "copy",
           [](const Stream& self, nb::handle to, nb::handle from, nb::handle retain) {
@@ -157,8 +153,7 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             operands.will_write(to);
             operands.note_writes();
           },
-          "to"_a, "source"_a, nb::kw_only(), "retain"_a = nb::none(),
-          "Copies between tensors of one shape and dtype, with any strides.")
+          "to"_a, "source"_a, nb::kw_only(), "retain"_a = nb::none(), doc::copy)
       .def(
           "fill",
           [](const Stream& self, nb::handle to, nb::handle value, nb::handle retain) {
@@ -171,8 +166,7 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             operands.will_write(to);
             operands.note_writes();
           },
-          "to"_a, "value"_a, nb::kw_only(), "retain"_a = nb::none(),
-          "Sets every element to a number, a sized scalar or bytes.")
+          "to"_a, "value"_a, nb::kw_only(), "retain"_a = nb::none(), doc::fill)
       .def(
           "call",
           [](const Stream& self, nb::handle function, nb::handle retain) {
@@ -182,30 +176,25 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             without_gil([&] { self.call(std::move(call), options); });
             operands.note_writes();
           },
-          "function"_a, nb::kw_only(), "retain"_a = nb::none(),
-          "Runs `function()` on another thread, in the stream's order.\n\n"
-          "It must not use a GPU or wait for a stream. What it raises goes to the error handler.")
+          "function"_a, nb::kw_only(), "retain"_a = nb::none(), doc::call)
       .def(
           "enqueue",
           [](const Stream& self, const nb::args& uses) { return ForeignWork(self, uses); },
-          "uses"_a, nb::keep_alive<0, 1>(),
-          "Lends the CUstream to another library: `with stream.enqueue(x, y) as native:`.\n\n"
-          "The work that is queued in the block waits until `uses` are ready, and retains them.")
+          "uses"_a, nb::keep_alive<0, 1>(), doc::enqueue)
       .def(
           "retain",
           [](const Stream& self, nb::handle objects) {
             const Handle handle = Operands(self).retained(objects);
             without_gil([&] { self.retain(handle); });
           },
-          "objects"_a, "Keeps tensors or handles alive until the work so far has finished.")
+          "objects"_a, doc::retain)
       .def(
           "mark_ready",
           [](const Stream& self, TensorObject& object) {
             const Tensor& tensor = object.for_use_on(self);
             without_gil([&] { self.mark_ready(tensor); });
           },
-          "tensor"_a,
-          "Makes the tensor's first use on any other stream wait for this one's work so far.")
+          "tensor"_a, doc::mark_ready)
       .def(
           "record",
           [](const Stream& self, const Event* event, bool timed) {
@@ -215,49 +204,45 @@ void bind_work(nb::class_<Stream, Handle>& stream) {
             share_record(self, *event);
             return *event;
           },
-          "event"_a = nb::none(), nb::kw_only(), "timed"_a = false,
-          "Records `event`, or a new one, and returns it.")
+          "event"_a = nb::none(), nb::kw_only(), "timed"_a = false, doc::record)
       .def(
           "wait",
           [](const Stream& self, const Event& other) {
             without_gil([&] { self.wait(other); });
             share_wait(self, other);
           },
-          "other"_a,
-          "Later work waits for an event, or for a stream's work so far. The host does not.")
+          "other"_a, doc::wait)
       .def(
           "wait", [](const Stream& self, const Stream& other) { self.wait(other); }, "other"_a,
           NoGil());
 }
 
 void bind_stream(nb::module_& module) {
-  nb::class_<ForeignWork>(module, "ForeignWork", "The context manager of `Stream.enqueue`.")
+  nb::class_<ForeignWork>(
+      module, "ForeignWork",
+      "The context manager of `Stream.enqueue`. Entering it gives the `CUstream`.")
       .def("__enter__", &ForeignWork::enter)
       .def("__exit__", [](ForeignWork& self, const nb::args& /*exception*/) { self.exit(); });
 
-  nb::class_<Stream, Handle> stream(
-      module, "Stream",
-      "An in-order queue. It takes any library's tensors, and keeps them until its work has run.");
+  nb::class_<Stream, Handle> stream(module, "Stream", doc::stream);
   stream
       .def_static(
           "borrow",
           [](const Device& device, nb::handle other) { return to_stream(device, other.ptr()); },
-          "device"_a, "stream"_a, nb::keep_alive<0, 2>(),
-          "From a handle, or a stream of PyTorch, CuPy or cuda.core, which the result holds.")
+          "device"_a, "stream"_a, nb::keep_alive<0, 2>(), doc::stream_borrow)
       .def_static(
           "adopt",
           [](const Device& device, std::uintptr_t native) {
             return Stream::adopt(device, to_pointer(native));
           },
-          "device"_a, "native"_a, NoGil(), "Takes a CUstream over, also if this raises.")
-      .def_prop_ro("device", &Stream::device, "Where its work runs.")
+          "device"_a, "native"_a, NoGil(), doc::stream_adopt)
+      .def_prop_ro("device", &Stream::device, "The device on which the stream's work runs.")
       .def("__cuda_stream__",
            [](const Stream& self) {
              return nb::make_tuple(0, without_gil([&] { return self.native<std::uintptr_t>(); }));
            })
-      .def("is_capturing", &Stream::is_capturing, NoGil(),
-           "Whether its work goes into a graph now, by Tenure's capture or another library's.")
-      .def("done", &Stream::done, NoGil(), "Whether all its work has finished. Does not wait.")
+      .def("is_capturing", &Stream::is_capturing, NoGil(), doc::is_capturing)
+      .def("done", &Stream::done, NoGil(), doc::stream_done)
       .def("__repr__", [](nb::pointer_and_handle<Stream> self) {
         return describe(self.h, "on " + to_string(self.p->device().place()));
       });
@@ -267,48 +252,43 @@ void bind_stream(nb::module_& module) {
 }  // namespace
 
 void bind_device(nb::module_& module) {
-  properties_type = add_record(module, "DeviceProperties",
-                               "A device's common figures. What the host lacks is zero or empty.");
-  nb::class_<Device, Handle> device(module, "Device", "A GPU, or the host.");
-  device
-      .def_static("cuda", &Device::cuda, "ordinal"_a = 0, NoGil(),
-                  "Raises Unavailable, with what to install, if there is no such GPU.")
-      .def_static("host", &Device::host,
-                  "Host memory, and streams that run copies, fills and host calls on threads.")
-      .def_static("cuda_count", &Device::cuda_count, NoGil(), "Zero without a driver.")
+  properties_type = add_record(
+      module, "DeviceProperties",
+      "A device's common figures, from `Device.properties`. What the host lacks is zero or empty.");
+  nb::class_<Device, Handle> device(module, "Device", doc::device);
+  device.def_static("cuda", &Device::cuda, "ordinal"_a = 0, NoGil(), doc::cuda)
+      .def_static("host", &Device::host, doc::host)
+      .def_static("cuda_count", &Device::cuda_count, NoGil(), doc::cuda_count)
       .def_prop_ro(
           "place", [](const Device& self) { return to_string(self.place()); },
-          "Where its own memory is: 'host' or 'cuda:0', say.")
+          "The place of the device's own memory, such as 'host' or 'cuda:0'.")
       .def_prop_ro(
-          "name", [](const Device& self) { return self.properties().name; }, "The model.")
+          "name", [](const Device& self) { return self.properties().name; },
+          "The name of the model.")
       .def_prop_ro(
           "architecture", [](const Device& self) { return self.properties().architecture; },
-          "90 for compute capability 9.0.")
+          "The compute capability: 90 for 9.0, and zero for the host.")
       .def_prop_ro(
           "multiprocessors", [](const Device& self) { return self.properties().multiprocessors; },
-          "How many it has.")
+          "The number of multiprocessors.")
       .def_prop_ro(
           "memory_bytes", [](const Device& self) { return self.properties().memory_bytes; },
-          "All its memory, free or not.")
-      .def_prop_ro("properties", properties_of, "Its common figures. See also `attribute`.")
-      .def("attribute", &Device::attribute, "which"_a, NoGil(),
-           "Any CUdevice_attribute of a GPU, by its number.")
+          "The size of the device's memory, free or not.")
+      .def_prop_ro("properties", properties_of,
+                   "The device's common figures. `attribute` gives any other.")
+      .def("attribute", &Device::attribute, "which"_a, NoGil(), doc::attribute)
       .def(
           "create_stream",
           [](const Device& self, int priority, bool ordered) {
             return self.create_stream({.priority = priority, .ordered = ordered});
           },
-          nb::kw_only(), "priority"_a = 0, "ordered"_a = false, NoGil(),
-          "A non-blocking stream. A lower priority is more urgent.\n\n"
-          "Ordered streams wait for each other wherever their commands use the same memory.")
+          nb::kw_only(), "priority"_a = 0, "ordered"_a = false, NoGil(), doc::create_stream)
       .def("create_partitions", &Device::create_partitions, "multiprocessors"_a, NoGil(),
-           "Divides a GPU's multiprocessors into parts that share none, one for each count.\n\n"
-           "The driver rounds a count up. A last count of zero takes the rest.")
+           doc::create_partitions)
       .def(
           "create_event",
           [](const Device& self, bool timed) { return self.create_event({.timed = timed}); },
-          nb::kw_only(), "timed"_a = false, NoGil(),
-          "An event to record later. `timed` is needed for `Event.since`, and is dearer.")
+          nb::kw_only(), "timed"_a = false, NoGil(), doc::create_event)
       .def(
           "__eq__", [](const Device& self, const Device& other) { return self == other; },
           nb::is_operator())
@@ -321,16 +301,15 @@ void bind_device(nb::module_& module) {
       .def("__repr__",
            [](const Device& self) { return text("<tenure.Device {}>", to_string(self.place())); });
   make_copyable(device);
-  nb::class_<Partition, Handle>(module, "Partition",
-                                "Some of a GPU's multiprocessors: a green context.")
-      .def_prop_ro("multiprocessors", &Partition::multiprocessors, "How many it has.")
+  nb::class_<Partition, Handle>(module, "Partition", doc::partition)
+      .def_prop_ro("multiprocessors", &Partition::multiprocessors,
+                   "The number of multiprocessors, after the driver's rounding.")
       .def(
           "create_stream",
           [](const Partition& self, int priority, bool ordered) {
             return self.create_stream({.priority = priority, .ordered = ordered});
           },
-          nb::kw_only(), "priority"_a = 0, "ordered"_a = false, NoGil(),
-          "A stream of the device whose kernels run only here.")
+          nb::kw_only(), "priority"_a = 0, "ordered"_a = false, NoGil(), doc::partition_stream)
       .def("__repr__", [](nb::pointer_and_handle<Partition> self) {
         return describe(self.h, text("of {} multiprocessors", self.p->multiprocessors()));
       });

@@ -1,5 +1,6 @@
 /// Tensors to and from other libraries: the array API's methods, the C exchange table, and
 /// `__cuda_array_interface__`.
+#include "docstrings/dlpack.hpp"
 #include "binding.hpp"
 
 import tenure.dlpack;
@@ -115,7 +116,8 @@ nb::object export_capsule(TensorObject& self, std::optional<std::int64_t> stream
   }
 }
 
-/// Without it NumPy would take a tensor for a sequence, and make an array of its views.
+/// `Tensor.__array__`. Without it, NumPy would take a tensor for a sequence, and make an array of
+/// its views.
 nb::object to_array(TensorObject& self, nb::handle dtype, nb::handle copy) {
   const Tensor& tensor = self.tensor;
   if (!tensor.place().host_can_reach()) {
@@ -257,19 +259,20 @@ constexpr DLPackExchangeAPI table{
 void bind_dlpack(nb::module_& module) {
   static std::array<PyMethodDef, 2> functions{
       {{"from_dlpack", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(import_object)),
-        METH_FASTCALL | METH_KEYWORDS,
-        "from_dlpack(tensor, /, *, consumer=None)\n--\n\nA view of any DLPack producer, or of an "
-        "object with `__cuda_array_interface__`."}}};
+        METH_FASTCALL | METH_KEYWORDS, doc::from_dlpack}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw nb::python_error();
 
   tensor_method("__dlpack__", export_capsule, nb::kw_only(), "stream"_a = nb::none(),
-                "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none());
-  tensor_method("__array__", to_array, "dtype"_a = nb::none(), "copy"_a = nb::none(),
-                "The elements, once the work on them has finished, if the host can reach them.");
-  tensor_method("__dlpack_device__", [](TensorObject& self) {
-    const DLDevice device = detail::device_of(self.tensor.place());
-    return nb::make_tuple(static_cast<int>(device.device_type), device.device_id);
-  });
+                "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none(),
+                doc::dlpack);
+  tensor_method("__array__", to_array, "dtype"_a = nb::none(), "copy"_a = nb::none(), doc::array);
+  tensor_method(
+      "__dlpack_device__",
+      [](TensorObject& self) {
+        const DLDevice device = detail::device_of(self.tensor.place());
+        return nb::make_tuple(static_cast<int>(device.device_type), device.device_id);
+      },
+      doc::dlpack_device);
   TensorObject::type().attr(detail::array_interface_name) = nb::handle(reinterpret_cast<PyObject*>(
       &PyProperty_Type))(nb::cpp_function(to_array_interface, nb::is_method()));
   TensorObject::type().attr("__dlpack_c_exchange_api__") =
@@ -277,8 +280,7 @@ void bind_dlpack(nb::module_& module) {
 
   module.def(
       "current_stream", [](nb::handle tensor) { return current_stream(tensor.ptr()); }, "tensor"_a,
-      "The current stream of the tensor's library, such as PyTorch or CuPy.\n\n"
-      "For a library that has none, such as JAX, it is the default stream.");
+      doc::current_stream);
   module.def(
       "empty_like",
       [](nb::handle like, nb::handle shape, nb::handle dtype) {
@@ -286,8 +288,7 @@ void bind_dlpack(nb::module_& module) {
             empty_like(like.ptr(), shape.is_none() ? std::nullopt : std::optional(to_dims(shape)),
                        dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype))));
       },
-      "tensor"_a, nb::kw_only(), "shape"_a = nb::none(), "dtype"_a = nb::none(),
-      "A row-major tensor from the allocator of the tensor's own library.");
+      "tensor"_a, nb::kw_only(), "shape"_a = nb::none(), "dtype"_a = nb::none(), doc::empty_like);
 }
 
 }  // namespace tenure::python

@@ -1,4 +1,5 @@
 /// Graphs: capture, building, changes and replay.
+#include "docstrings/graph.hpp"
 #include "api.hpp"
 
 import tenure.graph;
@@ -75,7 +76,7 @@ nb::list find_written_tensors(const Executable& executable) {
   return found;
 }
 
-/// `tenure.NodeChange`. Unlike C++'s it holds what it changes.
+/// `tenure.NodeChange`. Unlike the C++ class, it holds what it changes.
 struct Change {
   Node node;
   Replayable executable{};
@@ -87,7 +88,7 @@ struct Allocation {
   Tensor tensor;
 };
 
-// Each runs `action` on what takes the vocabulary. A change adds no node.
+// Each `apply` runs `action` on a `GraphPosition` or a `NodeChange`. A change adds no node.
 
 template <class Action>
 Node apply(const GraphPosition& position, const Action& action) {
@@ -126,8 +127,7 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
               return std::forward<To>(to).launch(kernel, options, list);
             }));
           },
-          "kernel"_a, "grid"_a, "block"_a, "arguments"_a, "options"_a,
-          "A kernel, with the arguments and options of `Stream.launch`.")
+          "kernel"_a, "grid"_a, "block"_a, "arguments"_a, "options"_a, doc::launch)
       .def(
           "copy",
           [](const Self& self, nb::handle object, nb::handle from, nb::handle retain) {
@@ -139,7 +139,7 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
               return std::forward<To>(to).copy(target, source, options);
             }));
           },
-          "to"_a, "source"_a, nb::kw_only(), "retain"_a = nb::none(), "A copy, as `Stream.copy`.")
+          "to"_a, "source"_a, nb::kw_only(), "retain"_a = nb::none(), doc::copy)
       .def(
           "fill",
           [](const Self& self, nb::handle object, nb::handle value, nb::handle retain) {
@@ -154,7 +154,7 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
             });
             return Result(node);
           },
-          "to"_a, "value"_a, nb::kw_only(), "retain"_a = nb::none(), "A fill, as `Stream.fill`.")
+          "to"_a, "value"_a, nb::kw_only(), "retain"_a = nb::none(), doc::fill)
       .def(
           "call",
           [](const Self& self, nb::handle function, nb::handle retain) {
@@ -164,21 +164,21 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
               return std::forward<To>(to).call(std::move(call), options);
             }));
           },
-          "function"_a, nb::kw_only(), "retain"_a = nb::none(), "A host call, as `Stream.call`.")
+          "function"_a, nb::kw_only(), "retain"_a = nb::none(), doc::call)
       .def(
           "record",
           [](const Self& self, const Event& event) {
             return Result(submit(
                 self, [&]<class To>(To&& to) { return std::forward<To>(to).record(event); }));
           },
-          "event"_a, "A record of an event, which work outside the graph can wait for.")
+          "event"_a, doc::record)
       .def(
           "wait",
           [](const Self& self, const Event& event) {
             return Result(
                 submit(self, [&]<class To>(To&& to) { return std::forward<To>(to).wait(event); }));
           },
-          "event"_a, "A wait for an event's latest record.")
+          "event"_a, doc::wait)
       .def(
           "retain",
           [](const Self& self, nb::handle objects) {
@@ -186,7 +186,7 @@ void bind_vocabulary(nb::class_<Self, Base...>& type) {
             return Result(submit(
                 self, [&]<class To>(To&& to) { return std::forward<To>(to).retain(handle); }));
           },
-          "objects"_a, "An empty node that keeps tensors or handles alive.");
+          "objects"_a, doc::retain);
 }
 
 void set_argument(const Change& self, std::size_t index, nb::handle value) {
@@ -213,41 +213,39 @@ const char* type_of(const Node& node) {
 }
 
 void bind_node(nb::module_& module) {
-  nb::class_<Change> change(
-      module, "NodeChange",
-      "Gives a node another operation of the same type. What it used before is let go.");
-  change.def("set_argument", set_argument, "index"_a, "value"_a.none(),
-             "Replaces one argument of a kernel. A bare number follows `node.kernel`'s signature.");
+  nb::class_<Change> change(module, "NodeChange", doc::node_change);
+  change.def("set_argument", set_argument, "index"_a, "value"_a.none(), doc::set_argument);
   bind_vocabulary(change);
 
-  nb::class_<Node>(module, "Node", "A node of a graph, which it keeps alive.")
-      .def_prop_ro("type", type_of, NoGil(),
-                   "'kernel', 'copy', 'fill', 'call', 'record', 'wait', 'empty', 'child',\n"
-                   "'allocate', 'free', 'conditional' or, if another library added it, 'other'.")
-      .def_prop_ro("graph", &Node::graph, "The graph or body that it is in.")
+  nb::class_<Node>(module, "Node", doc::node)
+      .def_prop_ro(
+          "type", type_of, NoGil(),
+          "What the node does, such as 'kernel' or 'copy'. Another library's may be 'other'.")
+      .def_prop_ro("graph", &Node::graph,
+                   "The graph, or the conditional's body, that the node is in.")
       .def_prop_ro(
           "kernel",
           [](const Node& self) {
             const Kernel kernel = self.kernel();
             return kernel ? std::optional(kernel) : std::nullopt;
           },
-          NoGil(), "None unless it is a launch that went through Tenure.")
+          NoGil(), "The node's kernel, or `None` unless it is a launch that went through Tenure.")
       .def_prop_rw("label", &Node::label, &Node::set_label, NoGil(), "A name for `Graph.to_dot`.")
-      .def_prop_ro("body_count", &Node::body_count, NoGil(), "Zero unless it is a conditional.")
-      .def("body", &Node::body, "index"_a = 0, NoGil(), "A conditional's body, to add nodes to.")
-      .def("dependencies", &Node::dependencies, NoGil(), "The nodes that it directly follows.")
-      .def("dependents", &Node::dependents, NoGil(), "The nodes that directly follow it.")
-      .def("add_dependency", &Node::add_dependency, "earlier"_a, NoGil(),
-           "Makes it follow `earlier`. Raises UsageError if that would close a cycle.")
-      .def("remove_dependency", &Node::remove_dependency, "earlier"_a, NoGil(), "Removes an edge.")
+      .def_prop_ro("body_count", &Node::body_count, NoGil(),
+                   "The number of bodies, which is zero unless the node is a conditional.")
+      .def("body", &Node::body, "index"_a = 0, NoGil(), doc::body)
+      .def("dependencies", &Node::dependencies, NoGil(), doc::dependencies)
+      .def("dependents", &Node::dependents, NoGil(), doc::dependents)
+      .def("add_dependency", &Node::add_dependency, "earlier"_a, NoGil(), doc::add_dependency)
+      .def("remove_dependency", &Node::remove_dependency, "earlier"_a, NoGil(),
+           doc::remove_dependency)
       .def(
-          "change", [](const Node& self) { return Change{self}; },
-          "Changes what it does. Executables and clones that were made before keep what they had.")
-      .def("remove", &Node::remove, NoGil(), "Removes it and its edges, and lets go of its uses.")
+          "change", [](const Node& self) { return Change{self}; }, doc::change)
+      .def("remove", &Node::remove, NoGil(), doc::remove)
       .def(
           "native",
           [](const Node& self) { return reinterpret_cast<std::uintptr_t>(self.native()); }, NoGil(),
-          "The CUgraphNode. It counts as giving out the graph's native handle.")
+          doc::node_native)
       .def(
           "__eq__", [](const Node& self, const Node& other) { return self == other; },
           nb::is_operator())
@@ -268,28 +266,19 @@ void bind_node(nb::module_& module) {
 
 void bind_position(nb::module_& module) {
   condition_type =
-      nb::class_<Condition>(
-          module, "Condition",
-          "Decides a conditional node. Pass it to a kernel of the same graph, which takes a\n"
-          "cudaGraphConditionalHandle (uint64 in a signature) and calls cudaGraphSetConditional.")
-          .def(
-              "native", [](const Condition& self) { return self.native; },
-              "The CUgraphConditionalHandle, for a struct.");
-  nb::class_<Allocation>(
-      module, "GraphMemory",
-      "Memory that exists between two nodes of a replay, for the graph's nodes alone.")
+      nb::class_<Condition>(module, "Condition", doc::condition)
+          .def("native", [](const Condition& self) { return self.native; }, doc::condition_native);
+  nb::class_<Allocation>(module, "GraphMemory", doc::graph_memory)
       .def_prop_ro(
-          "node", [](const Allocation& self) { return self.memory.node; }, "What allocates it.")
+          "node", [](const Allocation& self) { return self.memory.node; },
+          "The node that allocates the memory.")
       .def_prop_ro(
           "tensor", [](const Allocation& self) { return TensorObject::make(Tensor(self.tensor)); },
-          "For the nodes between `node` and the one that frees it.");
+          "The memory, for the nodes between `node` and the node that frees it.");
 
-  nb::class_<GraphPosition, Handle> position(
-      module, "GraphPosition",
-      "Where new nodes go: the end of a Graph, or what `Graph.after` gives.");
-  position.def("join", &GraphPosition::join, NoGil(), "A node that only orders others.")
-      .def("embed", &GraphPosition::embed, "child"_a, NoGil(),
-           "A copy of `child` as it is now, as one node.")
+  nb::class_<GraphPosition, Handle> position(module, "GraphPosition", doc::position);
+  position.def("join", &GraphPosition::join, NoGil(), doc::join)
+      .def("embed", &GraphPosition::embed, "child"_a, NoGil(), doc::embed)
       .def(
           "allocate",
           [](const GraphPosition& self, nb::handle shape, nb::handle dtype) {
@@ -298,21 +287,18 @@ void bind_position(nb::module_& module) {
                 without_gil([&] { return self.allocate(layout.span_bytes()); });
             return Allocation{memory, memory.buffer.view(layout)};
           },
-          "shape"_a, "dtype"_a, "A node that allocates memory, which this graph must also free.")
+          "shape"_a, "dtype"_a, doc::allocate)
       .def(
           "free",
           [](const GraphPosition& self, const Allocation& given) {
             return self.free(given.memory);
           },
-          "memory"_a, NoGil(), "A node that frees what `allocate` gave.")
-      .def("run_if", &GraphPosition::run_if, "condition"_a, NoGil(),
-           "A node that runs its `body()` if the condition is not zero.")
-      .def("run_if_else", &GraphPosition::run_if_else, "condition"_a, NoGil(),
-           "A node that runs `body(0)` if the condition is not zero, and otherwise `body(1)`.")
-      .def("run_while", &GraphPosition::run_while, "condition"_a, NoGil(),
-           "A node that runs its `body()` for as long as the condition is not zero.")
+          "memory"_a, NoGil(), doc::free)
+      .def("run_if", &GraphPosition::run_if, "condition"_a, NoGil(), doc::run_if)
+      .def("run_if_else", &GraphPosition::run_if_else, "condition"_a, NoGil(), doc::run_if_else)
+      .def("run_while", &GraphPosition::run_while, "condition"_a, NoGil(), doc::run_while)
       .def("run_switch", &GraphPosition::run_switch, "condition"_a, "bodies"_a, NoGil(),
-           "A node that runs the body that the condition numbers, if there is one.");
+           doc::run_switch);
   bind_vocabulary(position);
 }
 
@@ -349,49 +335,40 @@ void bind_graph(nb::module_& module) {
   bind_node(module);
   bind_position(module);
 
-  nb::class_<Replayable, Handle>(
-      module, "Executable",
-      "A graph that is ready for `stream.launch(executable)`. Changes affect later replays only.")
-      .def("upload", &Executable::upload, "stream"_a, NoGil(),
-           "Does the first replay's set-up ahead of time.")
+  nb::class_<Replayable, Handle>(module, "Executable", doc::executable)
+      .def("upload", &Executable::upload, "stream"_a, NoGil(), doc::upload)
       .def(
           "update",
           [](const Replayable& self, const Graph& graph) {
             self.update(graph);
             self.written->is_stale = true;
           },
-          "graph"_a, NoGil(),
-          "Takes all arguments from a graph of the same shape, and lets go of the old ones.")
+          "graph"_a, NoGil(), doc::update)
       .def(
           "change", [](const Replayable& self, const Node& node) { return Change{node, self}; },
-          "node"_a, "Changes what a node of the graph that was instantiated does here.")
+          "node"_a, doc::executable_change)
       .def("set_enabled", &Executable::set_enabled, "node"_a, "enabled"_a, NoGil(),
-           "A disabled kernel, copy or fill does nothing, but keeps its arguments.");
+           doc::set_enabled);
 
-  nb::class_<Graph, GraphPosition>(
-      module, "Graph",
-      "Work that is described once and replayed. It keeps what its nodes use.\n\n"
-      "A new node runs after all the nodes so far, unless it is added through `after`.")
-      .def(nb::init<const Device&>(), "device"_a, NoGil(), "An empty graph for a GPU.")
+  nb::class_<Graph, GraphPosition>(module, "Graph", doc::graph)
+      .def(nb::init<const Device&>(), "device"_a, NoGil(), doc::graph_init)
       .def_static(
           "adopt",
           [](const Device& device, std::uintptr_t native) {
             return Graph::adopt(device, to_pointer(native));
           },
-          "device"_a, "native"_a, NoGil(), "Takes a CUgraph over, also if this raises.")
-      .def_prop_ro("device", &Graph::device, "Where it runs.")
-      .def("after", after, "nodes"_a,
-           "Each node that is added through the result follows exactly these nodes.")
+          "device"_a, "native"_a, NoGil(), doc::adopt)
+      .def_prop_ro("device", &Graph::device, "The device on which the graph runs.")
+      .def("after", after, "nodes"_a, doc::after)
       .def("create_condition", &Graph::create_condition, "initial"_a = 0, NoGil(),
-           "A value for exactly one conditional node. Each replay starts with `initial`.")
-      .def("nodes", &Graph::nodes, NoGil(), "Its nodes, without those of bodies and children.")
-      .def("clone", &Graph::clone, NoGil(), "A copy that can be changed on its own.")
-      .def("find", &Graph::find, "original"_a, NoGil(),
-           "In a clone, the copy of a node of the original.")
+           doc::create_condition)
+      .def("nodes", &Graph::nodes, NoGil(), doc::nodes)
+      .def("clone", &Graph::clone, NoGil(), doc::clone)
+      .def("find", &Graph::find, "original"_a, NoGil(), doc::find)
       .def(
           "instantiate", [](const Graph& self) { return Replayable{self.instantiate()}; }, NoGil(),
-          "Makes it ready to replay. Later changes to the graph do not affect the result.")
-      .def("to_dot", &Graph::to_dot, NoGil(), "For Graphviz, with kernel names and labels.")
+          doc::instantiate)
+      .def("to_dot", &Graph::to_dot, NoGil(), doc::to_dot)
       .def("__repr__", [](nb::pointer_and_handle<Graph> self) {
         const std::size_t count = without_gil([&] { return self.p->nodes().size(); });
         return describe(self.h, text("of {} node{} on {}", count, count == 1 ? "" : "s",
@@ -412,7 +389,9 @@ void bind_graph(nb::module_& module) {
             self.exit(!type.is_none());
           },
           nb::arg().none(), nb::arg().none(), nb::arg().none())
-      .def_prop_ro("graph", &CaptureBlock::graph, "What was captured, once the block has ended.");
+      .def_prop_ro("graph", &CaptureBlock::graph,
+                   "The captured graph. Reading it raises `UsageError` until the block has ended "
+                   "with no error.");
 
   bound_class<Stream>().def(
       "capture",
@@ -420,9 +399,7 @@ void bind_graph(nb::module_& module) {
         return new CaptureBlock(self, {.reuse_memory = reuse});
       },
       nb::kw_only(), "reuse_memory"_a = false, nb::rv_policy::take_ownership,
-      nb::keep_alive<0, 1>(),
-      "In the `with` block, the stream's work goes into a graph instead of running.\n\n"
-      "With `reuse_memory`, what the block allocates and drops serves its later allocations.");
+      nb::keep_alive<0, 1>(), doc::capture);
 }
 
 }  // namespace tenure::python

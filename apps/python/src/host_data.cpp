@@ -1,4 +1,5 @@
 /// The host's own data to and from tensors: `upload`, `download` and `item`.
+#include "docstrings/host_data.hpp"
 #include "api.hpp"
 
 namespace tenure::python {
@@ -52,6 +53,7 @@ nb::object item(TensorObject& self) {
     throw UsageError(text("item: the tensor has shape {}, but must have one element",
                           to_string(tensor.shape())));
   }
+  // A tensor's uses cannot be polled, so Ctrl-C needs a thread to do the waiting.
   watch_thread([tensor] { wait_until_unused(tensor); });
   const Tensor copy = without_gil([&] { return finished_copy(tensor, {}); });
   const std::span bytes(static_cast<const std::byte*>(copy.data()), copy.layout().span_bytes());
@@ -87,13 +89,9 @@ Tensor finished_copy(const Tensor& tensor, Place place) {
 
 void bind_host_data(nb::module_& /*module*/) {
   bound_class<Stream>()
-      .def("upload", upload, "values"_a, "dtype"_a = nb::none(),
-           "A new tensor with the elements of anything that `numpy.asarray` takes.\n\n"
-           "The values may change as soon as this returns.")
-      .def("download", download, "tensor"_a,
-           "Waits for the stream's work so far, and gives any library's tensor as a NumPy array.");
-  tensor_method("item", item,
-                "Waits for the work that uses the tensor, and gives its one element as a number.");
+      .def("upload", upload, "values"_a, "dtype"_a = nb::none(), doc::upload)
+      .def("download", download, "tensor"_a, doc::download);
+  tensor_method("item", item, doc::item);
 }
 
 }  // namespace tenure::python

@@ -1,4 +1,5 @@
 /// What is alive and why, and what is plugged in.
+#include "docstrings/inspection.hpp"
 #include "api.hpp"
 #include "sys_path.hpp"
 
@@ -18,26 +19,29 @@ const char* hold_of(const LiveOwner& owner) {
 }
 
 void bind_snapshots(nb::module_& module) {
-  nb::class_<LiveOwner>(module, "LiveOwner", "One owner in a snapshot.")
-      .def_ro("id", &LiveOwner::id, "Unique in the process, in order of creation.")
-      .def_ro("kind", &LiveOwner::kind, "Such as 'buffer' or 'cuda.stream'.")
+  nb::class_<LiveOwner>(module, "LiveOwner", doc::live_owner)
+      .def_ro("id", &LiveOwner::id, "A number that is unique in the process, in order of creation.")
+      .def_ro("kind", &LiveOwner::kind,
+              "What it is, such as 'buffer', 'cuda.stream' or, for `own`, 'python.object'.")
       .def_prop_ro(
-          "label", [](const LiveOwner& self) { return from_text(self.label); }, "Empty unless set.")
-      .def_ro("bytes", &LiveOwner::bytes, "The memory that it holds itself.")
+          "label", [](const LiveOwner& self) { return from_text(self.label); },
+          "The handle's label, which is empty unless it was set.")
+      .def_ro("bytes", &LiveOwner::bytes, "The bytes of memory that the owner itself holds.")
       .def_ro("handles", &LiveOwner::handles, "How many handles the program holds.")
-      .def_ro("keeps_alive", &LiveOwner::keeps_alive, "The ids of what it depends on.")
+      .def_ro("keeps_alive", &LiveOwner::keeps_alive,
+              "The ids of the owners that this owner keeps alive.")
       .def_ro("in_use_on", &LiveOwner::in_use_on, "The ids of the streams whose work uses it.")
-      .def_ro("held_by", &LiveOwner::held_by, "The id of the dependent that holds it, or zero.")
-      .def_ro("root", &LiveOwner::root, "The id at which the path that holds it ends.")
-      .def_prop_ro("hold", hold_of, "What holds the root: 'plugin', 'handle', 'work' or 'release'.")
+      .def_ro("held_by", &LiveOwner::held_by,
+              "The id of the next owner on the path that holds this one, or zero at the root.")
+      .def_ro("root", &LiveOwner::root, "The id of the last owner on the path that holds this one.")
+      .def_prop_ro("hold", hold_of, doc::hold)
       .def("__repr__", [](const LiveOwner& self) {
         const std::string label = nb::repr(from_text(self.label)).c_str();
         return text("<tenure.LiveOwner #{} {}{}, hold '{}'>", self.id, self.kind,
                     self.label.empty() ? "" : " " + label, hold_of(self));
       });
 
-  nb::class_<Snapshot>(module, "Snapshot",
-                       "Owners, oldest first. Printed, it shows the path that holds each.")
+  nb::class_<Snapshot>(module, "Snapshot", doc::snapshot_type)
       .def(
           "__init__",
           [](Snapshot* self, const nb::iterable& owners) {
@@ -51,7 +55,7 @@ void bind_snapshots(nb::module_& module) {
             std::ranges::sort(part.owners, {}, &LiveOwner::id);
             ::new (self) Snapshot(std::move(part));
           },
-          "owners"_a, "From some of another's owners.")
+          "owners"_a, doc::snapshot_init)
       .def("__len__", [](const Snapshot& self) { return self.owners.size(); })
       .def(
           "__iter__",
@@ -62,26 +66,16 @@ void bind_snapshots(nb::module_& module) {
              return text("<tenure.Snapshot of {} owners>", self.owners.size());
            })
       .def(
-          "to_json", [](const Snapshot& self) { return to_json(self.owners); },
-          "An array of objects, whose keys are the fields of LiveOwner.")
-      .def(
-          "to_dot", [](const Snapshot& self) { return to_dot(self.owners); },
-          "For Graphviz. An arrow goes from what holds to what is held.");
+          "to_json", [](const Snapshot& self) { return to_json(self.owners); }, doc::to_json)
+      .def("to_dot", [](const Snapshot& self) { return to_dot(self.owners); }, doc::to_dot);
 
-  module.def("track_owners", track_owners, "on"_a = true,
-             "Records the owners that are created from now on, for `snapshot`, or stops doing so.");
-  module.def(
-      "snapshot", [] { return Snapshot{snapshot()}; }, NoGil(),
-      "The tracked owners that have not been released, and why. See `track_owners`.");
-  module.def(
-      "leaks", [] { return Snapshot{leaks()}; }, NoGil(),
-      "The part of a snapshot that stays until the program drops a handle.");
+  module.def("track_owners", track_owners, "on"_a = true, doc::track_owners);
+  module.def("snapshot", [] { return Snapshot{snapshot()}; }, NoGil(), doc::snapshot);
+  module.def("leaks", [] { return Snapshot{leaks()}; }, NoGil(), doc::leaks);
 }
 
 void bind_plugins(nb::module_& module) {
-  plugin_type =
-      add_record(module, "PluginInfo",
-                 "A plugin. `problem` says why it is unusable, and is empty if it is usable.");
+  plugin_type = add_record(module, "PluginInfo", "One plugin, from `plugins`.");
   module.def(
       "plugins",
       [] {
@@ -94,7 +88,7 @@ void bind_plugins(nb::module_& module) {
         }
         return all;
       },
-      "Every plugin that is loaded, or was found and failed to load.");
+      doc::plugins);
   module.def(
       "load_plugin",
       [](nb::handle plugin) {
@@ -104,10 +98,8 @@ void bind_plugins(nb::module_& module) {
                                          : nb::borrow(plugin));
         return without_gil([&] { return load_plugin(path); });
       },
-      "name_or_path"_a,
-      "Loads a plugin by its path, or its file's name without '.so'. Returns its name.");
-  module.def("unload_plugin", unload_plugin, "name"_a, NoGil(),
-             "Withdraws a plugin's services. The objects that it made still work.");
+      "name_or_path"_a, doc::load_plugin);
+  module.def("unload_plugin", unload_plugin, "name"_a, NoGil(), doc::unload_plugin);
 }
 
 }  // namespace

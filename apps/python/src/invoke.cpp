@@ -8,18 +8,12 @@
 #include <type_traits>
 #include <vector>
 
+#include "docstrings/invoke.hpp"
 // Last, since it imports.
 #include "api.hpp"
 
 namespace tenure::python {
 namespace {
-
-constexpr const char* invoke_doc =
-    "Queues a library's call as if it were a kernel: `function(native_stream, *arguments)`.\n\n"
-    "The function must only queue work on that stream, and the work must depend only on the\n"
-    "arguments, because a batch may skip a call or repeat one. So it may have no closure and no\n"
-    "default values. Arguments are tensors, which count as written unless wrapped in `reads`;\n"
-    "an `Owned`, which arrives as its value; and numbers, strings, None and tuples of those.";
 
 /// Numbers the functions. Each evaluation of a `lambda` makes a new object, so a function is known
 /// by its code and its globals.
@@ -180,14 +174,14 @@ void bind_invoke(nb::module_& /*module*/) {
         Call(function, arguments, operands, self.device(), queue).submit(self);
         operands.note_writes();
       },
-      "function"_a, "arguments"_a, invoke_doc);
+      "function"_a, "arguments"_a, doc::invoke);
   bound_class<GraphPosition>().def(
       "invoke",
       [](const GraphPosition& self, nb::handle function, const nb::args& arguments) {
         Operands operands(any_stream);
         return Call(function, arguments, operands, self.device(), {}).submit(self);
       },
-      "function"_a, "arguments"_a, "A library's call, as `Stream.invoke`. It is captured now.");
+      "function"_a, "arguments"_a, doc::graph_invoke);
 }
 
 }  // namespace tenure::python

@@ -1,4 +1,5 @@
 /// Kernels, `Stream.launch`, and the native half of `Kernel.launch`.
+#include "docstrings/launch.hpp"
 #include "modules/support/names.hpp"
 // Last, since it imports.
 #include "api.hpp"
@@ -24,7 +25,8 @@ const Kernel& to_kernel(nb::handle object) {
   return *nb::inst_ptr<Kernel>(object);
 }
 
-/// The list of the last launch, for its capacity. Guarded by the GIL.
+/// The argument list of the last launch, kept so that the next launch reuses its capacity. Guarded
+/// by the GIL.
 Arguments spare_list;
 
 void launch_kernel(const Stream& stream, const Kernel& kernel, const LaunchOptions& options,
@@ -129,10 +131,11 @@ PyObject* launch_on_current_stream(PyObject* /*module*/, PyObject* const* given,
 }
 
 /// The kernels that compiled graphs name by number. PyTorch does not say when it drops a graph, so
-/// they stay.
+/// the kernels are never released. They are numbered in order of first use, so that PyTorch's cache
+/// keys repeat in the next process.
 struct TracedKernels {
   nb::list kernels;
-  /// `_tracing_key` of each, by its native function and its signature.
+  /// The `_tracing_key` of each kernel, by its native function and its signature.
   nb::dict keys;
 };
 
@@ -192,18 +195,18 @@ void set_launch_option(LaunchOptions& options, nb::handle keyword, nb::handle va
 }
 
 void bind_launch(nb::module_& module) {
-  kernel_type = nb::class_<Kernel, Handle>(module, "Kernel", "A loaded __global__ function.")
-                    .def_prop_ro("name", &Kernel::name, "Its symbol.")
-                    .def_prop_ro("device", &Kernel::device, "Where it is loaded.")
-                    .def(
-                        "typed",
-                        [](const Kernel& self, std::string_view signature) {
-                          return self.typed(Signature::parse(signature));
-                        },
-                        "signature"_a,
-                        "With a signature such as 'float, const float*, Strided<float, 2>, int'.")
-                    .def("strict", &Kernel::strict, NoGil(),
-                         "Typed with its inferred signature, which its launches follow anyway.");
+  kernel_type =
+      nb::class_<Kernel, Handle>(module, "Kernel", doc::kernel)
+          .def_prop_ro("name", &Kernel::name,
+                       "The kernel's symbol, which is mangled unless the kernel is `extern \"C\"`.")
+          .def_prop_ro("device", &Kernel::device, "The device on which the kernel is loaded.")
+          .def(
+              "typed",
+              [](const Kernel& self, std::string_view signature) {
+                return self.typed(Signature::parse(signature));
+              },
+              "signature"_a, doc::typed)
+          .def("strict", &Kernel::strict, NoGil(), doc::strict);
 
   // Dynamo reads a C descriptor and guards on its value. It would try to trace a `property`.
   static PyGetSetDef key{"_tracing_key",
@@ -221,14 +224,10 @@ void bind_launch(nb::module_& module) {
       },
       "number"_a);
 
-  // Not through nanobind, which would build a tuple of the arguments.
-  static PyMethodDef method{
-      "launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch)),
-      METH_FASTCALL | METH_KEYWORDS,
-      "launch($self, kernel, grid, block, /, *arguments, shared_bytes=0, cluster=None, "
-      "cooperative=False, programmatic=False, priority=None, retain=None)\n--\n\n"
-      "Queues a kernel, and keeps its arguments alive until it has run.\n\n"
-      "launch(executable) replays a graph."};
+  // This method bypasses nanobind, which would build a tuple of the arguments.
+  static PyMethodDef method{"launch",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch)),
+                            METH_FASTCALL | METH_KEYWORDS, doc::launch};
   const nb::handle type = nb::type<Stream>();
   type.attr("launch") = nb::steal(
       detail::checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method))

@@ -1,4 +1,5 @@
 /// Loaded code: libraries, what their kernels tell, how those are pickled, and tensor maps.
+#include "docstrings/library.hpp"
 #include "api.hpp"
 
 import tenure.compile;
@@ -22,7 +23,7 @@ class Image final : public Owner {
         code_(hold(nb::weakref(code.h))),
         library_(library.native()) {}
 
-  /// Null if there is none.
+  /// The image that `handle` depends on, or null if there is none.
   static Image* of(const Handle& handle) {
     try {
       return handle.native<Image*>(kind().name());
@@ -38,8 +39,8 @@ class Image final : public Owner {
            library.kernel(kernel.name()).native() == kernel.native();
   }
 
-  /// One object for as long as it lives, so that kernels which are pickled together are loaded
-  /// together, and still share their variables.
+  /// Returns the same `Code` for as long as that object lives, so that kernels which are pickled
+  /// together are loaded together, and still share their variables.
   nb::object code() {
     nb::object found = nb::handle(code_.get())();
     if (!found.is_none()) return found;
@@ -82,7 +83,7 @@ nb::object variable(const Library& library, std::string_view name, nb::handle dt
       bytes.view(static_cast<std::int64_t>(bytes.size()), dtype::uint8).reinterpret(type));
 }
 
-/// As `Signature::parse` reads it.
+/// Spells a parameter as `Signature::parse` reads it.
 std::string spell(const Parameter& parameter) {
   const bool known = parameter.dtype.bits != 0;
   if (parameter.form == Parameter::Form::value) {
@@ -139,9 +140,9 @@ void restore_kernel(Kernel* self, nb::handle state) {
 }
 
 void bind_kernel(nb::module_& module) {
-  attributes_type = add_record(
-      module, "KernelAttributes",
-      "What the compiler made of a kernel. Registers and local bytes are for each thread.");
+  attributes_type =
+      add_record(module, "KernelAttributes",
+                 "The resources that a kernel's machine code needs, from `Kernel.attributes`.");
   bound_class<Kernel>()
       .def_static(
           "borrow",
@@ -149,11 +150,13 @@ void bind_kernel(nb::module_& module) {
             const Handle kept = to_handle(owner);
             return without_gil([&] { return Kernel::borrow(device, to_pointer(function), kept); });
           },
-          "device"_a, "function"_a, nb::kw_only(), "owner"_a = nb::none(),
-          "Uses a CUfunction whose code `owner`, which is any object, keeps loaded.")
-      .def_prop_ro("signature", signature_of, "Its parameters, with dtypes' names, if it is typed.")
+          "device"_a, "function"_a, nb::kw_only(), "owner"_a = nb::none(), doc::kernel_borrow)
+      .def_prop_ro(
+          "signature", signature_of,
+          "The signature that `typed` or `strict` has stated, with dtypes' names, or `None`.")
       .def_prop_ro("inferred_signature", inferred_signature_of,
-                   "Its parameters as its source has them, if Tenure compiled it from CUDA C++.")
+                   "The signature in the kernel's source, or `None` unless Tenure compiled it from "
+                   "CUDA C++.")
       .def(
           "attributes",
           [](const Kernel& self) {
@@ -164,10 +167,9 @@ void bind_kernel(nb::module_& module) {
                                    "max_block_threads"_a = all.max_block_threads,
                                    "architecture"_a = all.architecture);
           },
-          "Its registers, and its local, shared and constant memory.")
+          doc::attributes)
       .def("blocks_per_multiprocessor", &Kernel::blocks_per_multiprocessor, "block_threads"_a,
-           "shared_bytes"_a = 0, NoGil(),
-           "How many such blocks one multiprocessor runs at once. Zero if none can run.")
+           "shared_bytes"_a = 0, NoGil(), doc::blocks_per_multiprocessor)
       .def(
           "full_occupancy",
           [](const Kernel& self, std::size_t shared_bytes) {
@@ -175,9 +177,7 @@ void bind_kernel(nb::module_& module) {
                 without_gil([&] { return self.full_occupancy(shared_bytes); });
             return nb::make_tuple(best.grid.x, best.block.x);
           },
-          "shared_bytes"_a = 0,
-          "(grid, block): the block with the highest occupancy, and the least grid that fills the "
-          "GPU.")
+          "shared_bytes"_a = 0, doc::full_occupancy)
       .def("__getstate__", kernel_state)
       .def("__setstate__", restore_kernel)
       .def("__repr__", [](nb::pointer_and_handle<Kernel> self) {
@@ -191,11 +191,7 @@ void bind_kernel(nb::module_& module) {
 
 void bind_tensor_map(nb::module_& module) {
   tensor_map_type =
-      nb::class_<TensorMap, Handle>(
-          module, "TensorMap",
-          "A descriptor for the Tensor Memory Accelerator, which keeps its tensor alive.\n\n"
-          "Pass it for a `const __grid_constant__ CUtensorMap`, which is `byte[128]` in a "
-          "signature.")
+      nb::class_<TensorMap, Handle>(module, "TensorMap", doc::tensor_map)
           .def(
               "__init__",
               [](TensorMap* self, const Device& device, nb::handle object, nb::handle box,
@@ -210,11 +206,11 @@ void bind_tensor_map(nb::module_& module) {
               },
               "device"_a, "tensor"_a, nb::kw_only(), "box"_a, "steps"_a = nb::none(),
               "swizzle_bytes"_a = 0, "l2_fetch_bytes"_a = 0, "fill_with_nan"_a = false,
-              "`box` is the tile that one copy moves, in the tensor's order of axes.")
+              doc::tensor_map_init)
           .def_prop_ro(
               "tensor",
               [](const TensorMap& self) { return TensorObject::make(Tensor(self.tensor())); },
-              "What it describes.")
+              "The tensor that the map describes.")
           .def("__repr__", [](nb::pointer_and_handle<TensorMap> self) {
             const Tensor& tensor = self.p->tensor();
             return describe(self.h,
@@ -225,35 +221,27 @@ void bind_tensor_map(nb::module_& module) {
 }  // namespace
 
 void bind_library(nb::module_& module) {
-  constexpr const char* kernel_doc =
-      "A kernel, which keeps its code loaded.\n\n"
-      "Launches check each argument against the source, or against a signature such as\n"
-      "'float, const float*, int'.";
-  constexpr const char* variable_doc =
-      "A __device__, __constant__ or __managed__ variable, as a tensor of one axis.";
-
-  nb::class_<Library, Handle>(module, "Library", "Code that is loaded on a device.")
+  nb::class_<Library, Handle>(module, "Library", doc::library)
       .def_static(
           "borrow",
           [](const Device& device, std::uintptr_t native) {
             return Library::borrow(device, to_pointer(native));
           },
-          "device"_a, "native"_a, NoGil(),
-          "Uses a CUlibrary, which must outlive its kernels' work.")
+          "device"_a, "native"_a, NoGil(), doc::library_borrow)
       .def_static(
           "adopt",
           [](const Device& device, std::uintptr_t native) {
             return Library::adopt(device, to_pointer(native));
           },
-          "device"_a, "native"_a, NoGil(), "Takes a CUlibrary over, also if this raises.")
+          "device"_a, "native"_a, NoGil(), doc::library_adopt)
       .def(
           "kernel",
           [](const Library& self, std::string_view name, Text signature) {
             return with_signature(self.kernel(name), signature);
           },
-          "name"_a, "signature"_a = nb::none(), NoGil(), kernel_doc)
-      .def("kernel_names", &Library::kernel_names, NoGil(), "The kernels' symbols, sorted.")
-      .def("variable", variable, "name"_a, "dtype"_a = "uint8", variable_doc);
+          "name"_a, "signature"_a = nb::none(), NoGil(), doc::kernel)
+      .def("kernel_names", &Library::kernel_names, NoGil(), doc::library_kernel_names)
+      .def("variable", variable, "name"_a, "dtype"_a = "uint8", doc::variable);
 
   bound_class<Device>().def(
       "load",
@@ -261,14 +249,13 @@ void bind_library(nb::module_& module) {
         const nb::object code = nb::cast(read_code(image, self));
         return load({nb::inst_ptr<Compiled>(code), code});
       },
-      "image"_a, "Loads a cubin, a fatbin or PTX, from its contents or a pathlib.Path.");
+      "image"_a, doc::load);
 
   bound_class<Compiled>()
       .def(
           "library",
           [](CodeObject self, nb::handle device) { return load(self, device_or_none(device)); },
-          "device"_a = nb::none(),
-          "Loads it, once for each device: by default the one that it was compiled or read for.")
+          "device"_a = nb::none(), doc::code_library)
       .def(
           "kernel",
           [](CodeObject self, std::string_view name, Text signature) {
@@ -277,13 +264,13 @@ void bind_library(nb::module_& module) {
             (void)load(self);
             return with_signature(kernel, signature);
           },
-          "name"_a, "signature"_a = nb::none(), kernel_doc)
+          "name"_a, "signature"_a = nb::none(), doc::kernel)
       .def(
           "variable",
           [](CodeObject self, std::string_view name, nb::handle dtype) {
             return variable(load(self), self.p->symbol_of(name), dtype);
           },
-          "name"_a, "dtype"_a = "uint8", variable_doc);
+          "name"_a, "dtype"_a = "uint8", doc::variable);
 
   bind_kernel(module);
   bind_tensor_map(module);

@@ -6,16 +6,17 @@
 #include <thread>
 
 #include "api.hpp"
+#include "docstrings/lifetime.hpp"
 
 namespace tenure::python {
 namespace {
 
-/// The threads that `close_interpreter` must wait for.
+/// How many threads `close_interpreter` must wait for.
 std::atomic<int> visitors{0};
 /// The thread that ends the interpreter, once it has begun to.
 std::atomic<std::thread::id> closer;
 thread_local int depth = 0;
-/// The functions that are held now.
+/// How many Python functions Tenure holds now.
 std::atomic<int> functions{0};
 
 bool is_closed() noexcept { return closer.load() != std::thread::id(); }
@@ -53,9 +54,9 @@ class Gil {
   PyObject* pending_ = nullptr;
 };
 
-/// Python stops a thread that wants the GIL during its exit, which the driver's must not suffer.
-/// So queued calls get their time first. Then those that have begun are seen out, and no other
-/// begins.
+/// An exiting Python stops any thread that asks for the GIL, and that must not happen to the
+/// driver's thread. So this first gives queued host calls time to run. Then it waits for the calls
+/// that have begun, and lets no other call begin.
 void close_interpreter() {
   without_gil(tenure::detail::finish_host_work);
   without_gil(stop_background_collection);
@@ -76,7 +77,8 @@ class Raised final : public Error {
   Held exception;
 };
 
-/// Null, with the exception set, if it raises. `argument` may be null.
+/// Calls `function`. Returns null, with the exception set, if the function raises. `argument` may
+/// be null.
 PyObject* call_python(PyObject* function, PyObject* argument) noexcept {
   return detail::call(PyObject_CallFunctionObjArgs, function, argument,
                       static_cast<PyObject*>(nullptr));
@@ -100,7 +102,7 @@ std::string traceback_of(PyObject* exception) {
   return all;
 }
 
-/// On any thread.
+/// Calls `function` from any thread, and throws `Raised` if it raises.
 void invoke(const char* what, const Held& function, PyObject* argument = nullptr) {
   const Gil gil;
   if (!gil) return;
@@ -143,7 +145,7 @@ nb::object replace_error_handler(nb::handle function) {
   const ErrorHandler previous = set_error_handler(std::move(handler));
   if (!previous) return nb::none();
   if (const auto* ours = previous.target<PythonHandler>()) return nb::borrow(ours->function.get());
-  // An extension's, which can then be put back.
+  // The previous handler is an extension's. Wrapping it lets the caller put it back.
   return nb::cpp_function(
       [previous](nb::handle error) { previous(Error(nb::str(error).c_str())); });
 }
@@ -162,14 +164,12 @@ void keep_alive(const Handle& self, nb::handle other) {
   without_gil([&] { self.keep_alive(kept); });
 }
 
-constexpr const char* keep_alive_doc =
-    "Keeps `other`, which is any object, alive until this has been released.\n\n"
-    "Raises UsageError if that would close a cycle of handles.";
-constexpr const char* label_doc = "A name for snapshots and leak reports. Views share it.";
+constexpr const char* label_doc =
+    "A name for snapshots, race reports and Nsight Systems. A tensor shares it with its views.";
 
 void bind_handle(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", "Anything but a tensor that work can retain.")
-      .def("keep_alive", keep_alive, "other"_a, keep_alive_doc)
+  nb::class_<Handle>(module, "Handle", doc::handle)
+      .def("keep_alive", keep_alive, "other"_a, doc::keep_alive)
       .def_prop_rw(
           "label", [](const Handle& self) { return from_text(self.label()); }, &Handle::set_label,
           label_doc)
@@ -178,15 +178,12 @@ void bind_handle(nb::module_& module) {
           [](const Handle& self, std::optional<std::string_view> kind) {
             return kind ? self.native<std::uintptr_t>(*kind) : self.native<std::uintptr_t>();
           },
-          "kind"_a = nb::none(), NoGil(),
-          "The driver's handle, such as a CUstream. It stays Tenure's.\n\n"
-          "With a `kind`, such as 'cuda.context' or 'cuda.library', that of what this depends on.\n"
-          "Once a stream's is out, each enqueue also records an event.")
+          "kind"_a = nb::none(), NoGil(), doc::native)
       .def("__repr__", [](nb::handle self) { return describe(self); });
 
   tensor_method(
       "keep_alive", [](TensorObject& self, nb::handle other) { keep_alive(self.tensor, other); },
-      "other"_a, keep_alive_doc);
+      "other"_a, doc::keep_alive);
   TensorObject::type().attr("label") = nb::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(
       nb::cpp_function([](TensorObject& self) { return from_text(self.tensor.label()); }),
       nb::cpp_function(
@@ -205,8 +202,8 @@ Held hold(nb::handle object) {
 Handle to_handle(nb::handle object) {
   if (object.is_none()) return {};
   if (nb::isinstance<Handle>(object)) return nb::cast<Handle>(object);
-  // Any other object is only kept, so one whose `__cuda_array_interface__` Tenure would refuse is
-  // too.
+  // An object without DLPack is only kept, and not imported. So it is kept even if Tenure would
+  // refuse its `__cuda_array_interface__`.
   if (detail::producer_of(object.ptr()).has_dlpack()) return Operands(any_stream).tensor(object);
   return own_object(object, nullptr);
 }
@@ -233,8 +230,8 @@ void bind_lifetime(nb::module_& module) {
   pthread_atfork(nullptr, nullptr, [] { visitors = 0; });
   bind_handle(module);
 
-  nb::class_<Owned<Held>, Handle>(module, "Owned", "A handle to a Python object. See `own`.",
-                                  nb::is_generic())
+  nb::class_<Owned<Held>, Handle>(
+      module, "Owned", "A handle to a Python object, which `own` makes.", nb::is_generic())
       .def_prop_ro(
           "value", [](const Owned<Held>& self) { return nb::borrow(self->get()); }, "The object.")
       .def("__repr__", [](nb::pointer_and_handle<Owned<Held>> self) {
@@ -246,13 +243,9 @@ void bind_lifetime(nb::module_& module) {
         if (release.is_none()) return own_object(value, nullptr);
         return own_object(value, hold_callable(release, "own: release must be a function, not %R"));
       },
-      "value"_a.none(), "release"_a = nb::none(),
-      "Puts any object in the lifetime graph, so that work can retain it.\n\n"
-      "`release(value)` runs once, on any thread, after the last handle and the last use. What it\n"
-      "raises goes to the error handler.");
+      "value"_a.none(), "release"_a = nb::none(), doc::own);
 
-  nb::class_<Group, Handle>(module, "Group",
-                            "A fixed set of objects that work retains at the cost of one.")
+  nb::class_<Group, Handle>(module, "Group", doc::group)
       .def(
           "__init__",
           [](Group* self, const nb::iterable& members) {
@@ -260,11 +253,10 @@ void bind_lifetime(nb::module_& module) {
             for (const nb::handle member : members) handles.push_back(to_handle(member));
             ::new (self) Group(std::move(handles));
           },
-          "members"_a, "From tensors, handles and any other objects.");
+          "members"_a, doc::group_init);
 
   module.def("set_error_handler", replace_error_handler, "handler"_a.none(),
-             "Sets the function that gets the exceptions of host calls and releases.\n\n"
-             "It runs on any thread. None prints them. Returns the previous handler.");
+             doc::set_error_handler);
 }
 
 }  // namespace tenure::python

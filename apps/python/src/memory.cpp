@@ -1,4 +1,5 @@
 /// Where tensors come from. Python has no `Buffer`: a tensor of uint8 serves.
+#include "docstrings/memory.hpp"
 #include "api.hpp"
 
 namespace tenure::python {
@@ -41,19 +42,15 @@ nb::object from_address(std::uintptr_t address, nb::handle shape, nb::handle dty
 }
 
 void bind_resource(nb::module_& module) {
-  statistics_type = add_record(
-      module, "MemoryStatistics",
-      "The bytes that a resource has given out, holds from the system, and has held at most.");
-  nb::class_<MemoryResource, Handle>(module, "MemoryResource",
-                                     "A source of memory. It outlives its tensors.")
+  statistics_type =
+      add_record(module, "MemoryStatistics",
+                 "A memory resource's use of memory, from `MemoryResource.statistics`.");
+  nb::class_<MemoryResource, Handle>(module, "MemoryResource", doc::resource)
       .def_prop_ro(
           "place", [](const MemoryResource& self) { return to_string(self.place()); },
-          "Where its memory is, as `Tensor.place`.")
-      .def("empty", empty, "shape"_a, "dtype"_a,
-           "Uninitialised memory that any stream can use at once.")
-      .def("grow", grow, "tensor"_a, "shape"_a,
-           "A tensor of `shape` at the same address, for virtual memory.\n\n"
-           "`tensor` must begin an allocation of this resource. Its bytes and views stay valid.")
+          "The place of the resource's memory, such as 'cuda:0'.")
+      .def("empty", empty, "shape"_a, "dtype"_a, doc::resource_empty)
+      .def("grow", grow, "tensor"_a, "shape"_a, doc::grow)
       .def(
           "statistics",
           [](const MemoryResource& self) {
@@ -62,9 +59,8 @@ void bind_resource(nb::module_& module) {
                                    "reserved_bytes"_a = all.reserved_bytes,
                                    "peak_reserved_bytes"_a = all.peak_reserved_bytes);
           },
-          "Zeros if the resource keeps none.")
-      .def("trim", &MemoryResource::trim, "keep"_a = 0, NoGil(),
-           "Returns unused memory to the system, keeping up to `keep` bytes in all.")
+          doc::statistics)
+      .def("trim", &MemoryResource::trim, "keep"_a = 0, NoGil(), doc::trim)
       .def("__repr__", [](nb::pointer_and_handle<MemoryResource> self) {
         return describe(self.h, "on " + to_string(self.p->place()));
       });
@@ -78,19 +74,12 @@ void bind_sources() {
             return empty(without_gil([&] { return pinned ? self.pinned_memory() : self.memory(); }),
                          shape, dtype);
           },
-          "shape"_a, "dtype"_a, nb::kw_only(), "pinned"_a = false,
-          "Uninitialised memory that any stream can use at once.")
-      .def("memory", &Device::memory, NoGil(),
-           "The default resource. On a GPU it is a stream-ordered pool.")
-      .def("pinned_memory", &Device::pinned_memory, NoGil(),
-           "Pooled host memory that this device can reach, and copy without blocking.")
-      .def("plain_memory", &Device::plain_memory, NoGil(),
-           "One cuMemAlloc for each tensor, which is freed when the device is idle.")
-      .def("managed_memory", &Device::managed_memory, NoGil(),
-           "Memory that migrates between the host and devices. See `advise`.")
-      .def("shareable_memory", &Device::shareable_memory, NoGil(),
-           "Memory that other processes can map, so that its tensors cross multiprocessing's "
-           "queues.")
+          "shape"_a, "dtype"_a, nb::kw_only(), "pinned"_a = false, doc::device_empty)
+      .def("memory", &Device::memory, NoGil(), doc::memory)
+      .def("pinned_memory", &Device::pinned_memory, NoGil(), doc::pinned_memory)
+      .def("plain_memory", &Device::plain_memory, NoGil(), doc::plain_memory)
+      .def("managed_memory", &Device::managed_memory, NoGil(), doc::managed_memory)
+      .def("shareable_memory", &Device::shareable_memory, NoGil(), doc::shareable_memory)
       .def(
           "create_pool",
           [](const Device& self, std::optional<std::size_t> threshold,
@@ -100,22 +89,17 @@ void bind_sources() {
                                      .reuse = reuse});
           },
           nb::kw_only(), "release_threshold_bytes"_a = nb::none(), "max_bytes"_a = nb::none(),
-          "reuse"_a = true, NoGil(),
-          "A stream-ordered pool with statistics and limits of its own.\n\n"
-          "It gives unused memory back while it holds more than the threshold. Without one, and\n"
-          "with `reuse`, a stream keeps what it drops for its next allocations.")
+          "reuse"_a = true, NoGil(), doc::create_pool)
       .def("create_virtual_memory", &Device::create_virtual_memory, "capacity"_a, NoGil(),
-           "A resource whose tensors can each `grow` in place, up to `capacity` bytes.")
-      .def("free_bytes", &Device::free_bytes, NoGil(),
-           "Memory that nobody holds now. What a pool keeps in reserve is held.")
+           doc::create_virtual_memory)
+      .def("free_bytes", &Device::free_bytes, NoGil(), doc::free_bytes)
       .def(
           "can_reach",
           [](const Device& self, nb::handle place) { return self.can_reach(place_of(place)); },
-          "place"_a, "Whether work on this device can address memory there.")
-      .def("can_access_peer", &Device::can_access_peer, "peer"_a, NoGil(),
-           "Whether `enable_peer_access` is possible.")
+          "place"_a, doc::can_reach)
+      .def("can_access_peer", &Device::can_access_peer, "peer"_a, NoGil(), doc::can_access_peer)
       .def("enable_peer_access", &Device::enable_peer_access, "peer"_a, NoGil(),
-           "Lets this device's kernels reach the memory of `peer`, for good. It is one-way.");
+           doc::enable_peer_access);
 
   bound_class<Stream>()
       .def(
@@ -127,8 +111,7 @@ void bind_sources() {
                                        : self.empty(layout.shape(), layout.dtype());
             }));
           },
-          "shape"_a, "dtype"_a, nb::kw_only(), "memory"_a = nb::none(),
-          "Uninitialised memory in this stream's order, by default from the device's pool.")
+          "shape"_a, "dtype"_a, nb::kw_only(), "memory"_a = nb::none(), doc::stream_empty)
       .def(
           "prefetch",
           [](const Stream& self, nb::handle object, nb::handle to) {
@@ -136,14 +119,13 @@ void bind_sources() {
             const Tensor tensor = Operands(self, Operands::Last::yes).tensor(object);
             without_gil([&] { prefetch(self, tensor, place); });
           },
-          "tensor"_a, "to"_a = nb::none(),
-          "Moves the pages of managed memory to a place, by default this stream's device.");
+          "tensor"_a, "to"_a = nb::none(), doc::prefetch);
 }
 
 void bind_sharing(nb::module_& module) {
-  exported_type = add_record(
-      module, "ExportedMemory",
-      "A file descriptor for a whole allocation, its size, and the offset of the tensor in it.");
+  exported_type =
+      add_record(module, "ExportedMemory",
+                 "What another process needs to map an allocation, from `export_memory`.");
   module.def(
       "export_memory",
       [](TensorObject& object) {
@@ -155,10 +137,7 @@ void bind_sharing(nb::module_& module) {
         return exported_type("descriptor"_a = descriptor, "bytes"_a = exported.bytes,
                              "offset"_a = exported.offset);
       },
-      "tensor"_a,
-      "Waits for the work so far on a tensor of `shareable_memory`, and names it for another "
-      "process.\n\n"
-      "`descriptor.value` is open for as long as `descriptor` lives.");
+      "tensor"_a, doc::export_memory);
   module.def(
       "import_memory",
       [](const Device& device, int descriptor, std::size_t bytes, nb::handle shape,
@@ -175,10 +154,7 @@ void bind_sharing(nb::module_& module) {
             offset));
       },
       "device"_a, "descriptor"_a, "bytes"_a, nb::kw_only(), "shape"_a = nb::none(),
-      "dtype"_a = "uint8", "strides"_a = nb::none(), "offset"_a = 0,
-      "Maps another process's allocation. Without a shape, the tensor is all of it from "
-      "`offset`.\n\n"
-      "The descriptor stays yours, and may be closed at once.");
+      "dtype"_a = "uint8", "strides"_a = nb::none(), "offset"_a = 0, doc::import_memory);
 }
 
 }  // namespace
@@ -198,15 +174,10 @@ void bind_memory(nb::module_& module) {
         const Tensor tensor = Operands(any_stream).tensor(object);
         without_gil([&] { advise(tensor, advice, where); });
       },
-      "tensor"_a, "advice"_a, "place"_a = nb::none(),
-      "Gives a hint for managed memory, which changes speed and never results.\n\n"
-      "It is 'read_mostly', 'preferred_location' or 'accessed_by', or undoes one: "
-      "'not_read_mostly',\n"
-      "'no_preferred_location' or 'not_accessed_by'. The place is the host if left out.");
+      "tensor"_a, "advice"_a, "place"_a = nb::none(), doc::advise);
   module.def("from_address", from_address, "address"_a, "shape"_a, "dtype"_a, nb::kw_only(),
              "place"_a, "owner"_a.none(), "strides"_a = nb::none(), "read_only"_a = false,
-             "A tensor over memory that `owner`, which is any object, keeps valid.\n\n"
-             "Nothing checks the address or the place. Strides are in elements.");
+             doc::from_address);
 }
 
 }  // namespace tenure::python

@@ -1,4 +1,5 @@
 /// The module and its errors.
+#include "docstrings/module.hpp"
 #include "api.hpp"
 #include "sys_path.hpp"
 
@@ -10,7 +11,7 @@ struct ErrorType {
   bool (*matches)(const std::exception&);
 };
 
-/// Bases first.
+/// A base class comes before the classes that derive from it.
 std::vector<ErrorType> error_types;
 
 template <class Thrown>
@@ -25,7 +26,7 @@ nb::handle add_error(nb::module_& module, const char* name, nb::handle bases, co
   return type;
 }
 
-/// To the exception that is set.
+/// Adds the attribute `code` to the Python exception that is set.
 void add_code(int code) noexcept {
   PyObject* raised = PyErr_GetRaisedException();
   const detail::Object number(PyLong_FromLong(code));
@@ -33,7 +34,7 @@ void add_code(int code) noexcept {
   PyErr_SetRaisedException(raised);
 }
 
-/// Leaves what is not Tenure's to nanobind, by throwing it on.
+/// Sets Python's exception for one of Tenure's. Any other exception is rethrown, for nanobind.
 void translate(const std::exception_ptr& thrown, void* /*context*/) {
   try {
     std::rethrow_exception(thrown);
@@ -70,22 +71,17 @@ void raise_current_exception() noexcept {
 }
 
 void bind_core(nb::module_& module) {
-  const nb::handle base = add_error<Error>(
-      module, "Error", PyExc_RuntimeError,
-      "The base of Tenure's errors. The message names the operation, the cause and the fix.");
-  add_error<UsageError>(module, "UsageError", nb::make_tuple(base, nb::handle(PyExc_ValueError)),
-                        "The call was wrong. It was refused before anything changed.");
+  const nb::handle base = add_error<Error>(module, "Error", PyExc_RuntimeError, doc::error);
+  add_error<UsageError>(
+      module, "UsageError", nb::make_tuple(base, nb::handle(PyExc_ValueError)),
+      "The call was wrong, and was refused before anything changed. It is also a `ValueError`.");
   add_error<OutOfMemory>(module, "OutOfMemory", nb::make_tuple(base, nb::handle(PyExc_MemoryError)),
-                         "An allocation failed, even after all that could be reclaimed was.");
+                         doc::out_of_memory);
   add_error<Unavailable>(
       module, "Unavailable", base,
       "A plugin, driver, library or device that the call needs is not on this machine.");
-  add_error<DeviceError>(
-      module, "DeviceError", base,
-      "The driver refused a call, or earlier work failed. `code` is its CUresult.");
-  add_error<CompileError>(
-      module, "CompileError", base,
-      "The source is wrong, or does not link. The message gives the first cause.");
+  add_error<DeviceError>(module, "DeviceError", base, doc::device_error);
+  add_error<CompileError>(module, "CompileError", base, doc::compile_error);
   add_error<PluginError>(module, "PluginError", base, "A plugin could not be loaded.");
   nb::register_exception_translator(translate);
 }

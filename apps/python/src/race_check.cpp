@@ -1,4 +1,5 @@
 /// The race check's switch, and what _foreign_waits.py tells it of other libraries' waits.
+#include "docstrings/race_check.hpp"
 #include "api.hpp"
 
 namespace tenure::python {
@@ -33,7 +34,8 @@ void with_stream(int ordinal, std::uintptr_t number, const Tell& tell) try {
   // Tenure may not use the stream here, as in a host call. The other library's call must go on.
 }
 
-/// Each record gets a token of its own, so one that the check misses leaves no older one in force.
+/// Each record gets a token of its own, so a record that the check misses leaves no older token in
+/// force.
 Handle renew_token(std::uintptr_t event) {
   Handle token = own(0);
   (void)std::exchange(tokens()[event], token);
@@ -95,9 +97,7 @@ void bind_race_check(nb::module_& module) {
         if (!on) (void)std::exchange(tokens(), {});
         return check_races(on);
       },
-      "on"_a = true,
-      "Turns the check on or off, as TENURE_CHECK=1 does, and returns whether it was on.\n\n"
-      "It reports to the error handler each race between streams.");
+      "on"_a = true, doc::check_races);
   module.def("_note_record", note_record, "ordinal"_a, "stream"_a, "event"_a);
   module.def("_note_wait", note_wait, "ordinal"_a, "stream"_a, "event"_a);
   module.def("_note_stream_finished", note_stream_finished, "ordinal"_a, "stream"_a);

@@ -1,4 +1,5 @@
 /// `tenure.Tensor` and its views.
+#include "docstrings/tensor.hpp"
 #include "binding.hpp"
 
 namespace tenure::python {
@@ -16,7 +17,7 @@ nb::object view_of(const TensorObject& self, Tensor view) {
   return TensorObject::make(std::move(view), self.unfenced);
 }
 
-/// Both `reshape(2, 3)` and `reshape((2, 3))`.
+/// Accepts both `reshape(2, 3)` and `reshape((2, 3))`.
 Dims spread_dims(const nb::args& values) {
   return to_dims(values.size() == 1 ? nb::handle(values[0]) : nb::handle(values));
 }
@@ -64,7 +65,7 @@ Tensor index(Tensor view, nb::handle key) {
   return view;
 }
 
-/// From a device, or a name that `Tensor.place` could have.
+/// Converts a device, or a name that `Tensor.place` could have.
 Place to_place(nb::handle object) {
   if (nb::isinstance<Device>(object)) return nb::cast<const Device&>(object);
   if (!nb::isinstance<nb::str>(object)) {
@@ -74,29 +75,31 @@ Place to_place(nb::handle object) {
 }
 
 template <class Get>
-void property(const char* name, const char* doc, Get get) {
+void property(const char* name, const char* docstring, Get get) {
   TensorObject::type().attr(name) = nb::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(
-      nb::cpp_function([get](TensorObject& self) { return get(self.tensor); }, nb::is_method()),
-      nb::none(), nb::none(), doc);
+      nb::cpp_function([get](TensorObject& self) { return get(self.tensor); }, nb::is_method(),
+                       docstring),
+      nb::none(), nb::none(), docstring);
 }
 
 void bind_properties() {
   property("shape", "The extent of each axis.",
            [](const Tensor& t) { return to_tuple(t.shape()); });
-  property("strides", "In elements.", [](const Tensor& t) { return to_tuple(t.strides()); });
-  property("dtype", "A name, such as 'float32'.",
+  property("strides", "The stride of each axis, in elements.",
+           [](const Tensor& t) { return to_tuple(t.strides()); });
+  property("dtype", "The name of the element type, such as 'float32'.",
            [](const Tensor& t) { return to_string(t.dtype()); });
-  property("place", "One of 'host', 'pinned', 'cuda:0' and 'managed:0'.",
+  property("place", "Where the memory is, such as 'host', 'pinned', 'cuda:0' or 'managed:0'.",
            [](const Tensor& t) { return to_string(t.place()); });
-  property("device", "The device of its place.",
+  property("device", "The device that the memory belongs to. Pinned memory belongs to the host.",
            [](const Tensor& t) { return Device::of(t.place()); });
   property("ndim", "The number of axes.", [](const Tensor& t) { return t.rank(); });
   property("size", "The number of elements.", [](const Tensor& t) { return t.size(); });
-  property("address", "Of the first element. It keeps nothing alive.",
+  property("address", "The address of the first element. The number keeps nothing alive.",
            [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.data()); });
-  property("is_contiguous", "Whether it is row-major, with no gaps.",
+  property("is_contiguous", "Whether the tensor is row-major, with no gaps.",
            [](const Tensor& t) { return t.is_contiguous(); });
-  property("is_read_only", "Whether work may not write it.",
+  property("is_read_only", "Whether commands refuse to write the tensor.",
            [](const Tensor& t) { return t.is_read_only(); });
   tensor_method("__len__", [](TensorObject& self) {
     if (self.tensor.rank() == 0) throw nb::type_error("a tensor of rank 0 has no length");
@@ -115,44 +118,44 @@ void bind_views() {
   tensor_method(
       "__getitem__",
       [](TensorObject& self, nb::handle key) { return view_of(self, index(self.tensor, key)); },
-      "key"_a.none());
+      "key"_a.none(), doc::getitem);
   tensor_method(
       "permute",
       [](TensorObject& self, const nb::args& axes) {
         return view_of(self, self.tensor.permute(spread_dims(axes)));
       },
-      "A view whose axis i is axis axes[i] of this.");
+      doc::permute);
   tensor_method(
       "reshape",
       [](TensorObject& self, const nb::args& shape) {
         return view_of(self, self.tensor.reshape(spread_dims(shape)));
       },
-      "A view with another shape. It never copies, but raises UsageError.");
+      doc::reshape);
   tensor_method(
       "broadcast",
       [](TensorObject& self, const nb::args& shape) {
         return view_of(self, self.tensor.broadcast(spread_dims(shape)));
       },
-      "A view by NumPy's rules. It is read-only if elements repeat.");
+      doc::broadcast);
   tensor_method(
       "squeeze",
       [](TensorObject& self, std::optional<int> axis) {
         return view_of(self, self.tensor.squeeze(axis));
       },
-      "axis"_a = nb::none(), "A view without an axis of one element, or without all of them.");
+      "axis"_a = nb::none(), doc::squeeze);
   tensor_method(
       "unsqueeze",
       [](TensorObject& self, int axis) { return view_of(self, self.tensor.unsqueeze(axis)); },
-      "axis"_a, "A view with a new axis of one element.");
+      "axis"_a, doc::unsqueeze);
   tensor_method(
       "reinterpret",
       [](TensorObject& self, nb::handle dtype) {
         return view_of(self, self.tensor.reinterpret(to_dtype(dtype)));
       },
-      "dtype"_a, "The same bytes as another dtype. The last axis may grow or shrink.");
+      "dtype"_a, doc::reinterpret);
   tensor_method(
       "as_read_only", [](TensorObject& self) { return view_of(self, self.tensor.as_read_only()); },
-      "A view that work may not write.");
+      doc::as_read_only);
   tensor_method(
       "expect",
       [](TensorObject& self, nb::handle dtype, nb::handle shape, nb::handle place, bool contiguous,
@@ -165,9 +168,7 @@ void bind_views() {
         return nb::borrow(&self.base);
       },
       nb::kw_only(), "dtype"_a = nb::none(), "shape"_a = nb::none(), "place"_a = nb::none(),
-      "contiguous"_a = false, "writable"_a = false, "name"_a = "tensor",
-      "Returns the tensor, or raises UsageError with every difference. An extent of -1 matches "
-      "any.");
+      "contiguous"_a = false, "writable"_a = false, "name"_a = "tensor", doc::expect);
 }
 
 }  // namespace
@@ -201,9 +202,8 @@ DType to_dtype(nb::handle object) {
 }
 
 void bind_tensor(nb::module_& module) {
-  static char doc[] = "A strided view of memory, which it keeps alive.";
-  static std::array<PyType_Slot, 3> slots{
-      {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}, {Py_tp_doc, doc}}};
+  static std::array<PyType_Slot, 3> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                                           {Py_tp_doc, const_cast<char*>(doc::tensor)}}};
   static PyType_Spec spec{"tenure.Tensor", sizeof(TensorObject), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
   TensorObject::python_type =

@@ -39,8 +39,7 @@ void add_number(ValueSink& sink, nb::handle value, const Parameter* parameter) {
   if (parameter == nullptr) {
     throw UsageError(
         text("the Python number {} has no size, and the kernel's source is unknown; give it a "
-             "signature, or pass a sized "
-             "scalar such as numpy.float32(x)",
+             "signature, or pass a sized scalar such as numpy.float32(x)",
              nb::repr(value).c_str()));
   }
   if (parameter->form != Parameter::Form::value) {
@@ -60,7 +59,7 @@ void add_number(ValueSink& sink, nb::handle value, const Parameter* parameter) {
   refuse(value, dtype, loses_part ? "is complex, but the type is" : "does not fit in");
 }
 
-/// From a format of the `struct` module. Unknown for a record.
+/// The dtype of a format of the `struct` module. A record's dtype is unknown.
 DType dtype_of_format(std::string_view format, std::size_t size) {
   if (format.starts_with('>') || format.starts_with('!')) {
     throw UsageError("the scalar is big-endian; convert it to the native order");
@@ -94,7 +93,7 @@ void add_scalar(ValueSink& sink, nb::handle value, std::span<const std::byte> by
   sink.take(bytes, dtype);
 }
 
-/// False unless it is `bytes`, or a buffer of one item.
+/// Converts `value` if it is `bytes` or a buffer of one item. Otherwise it returns false.
 bool add_sized(ValueSink& sink, nb::handle value, const Parameter* parameter) {
   if (PyObject_CheckBuffer(value.ptr()) == 0) return false;
   Py_buffer view{};

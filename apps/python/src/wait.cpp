@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "api.hpp"
+#include "docstrings/wait.hpp"
 
 namespace tenure::python {
 namespace {
@@ -20,7 +21,8 @@ constexpr auto signal_period = 20ms;
 
 bool handles_signals() { return syscall(SYS_gettid) == getpid() && !is_called_back(); }
 
-/// Repeats `finishes`, which waits for up to `signal_period`, until it is true.
+/// Calls `finishes` until it returns true, and checks for signals in between. Each call waits for
+/// up to `signal_period`.
 void watch(const std::function<bool()>& finishes) {
   while (!without_gil(finishes)) {
     if (PyErr_CheckSignals() != 0) throw PythonError();
@@ -33,7 +35,7 @@ void watch_event(const std::function<Event()>& unfinished) {
   const Clock::time_point start = Clock::now();
   Event event;
   watch([&] {
-    // So that an error that is thrown once is left for the real wait.
+    // Some errors are thrown only once. The deferral leaves those for the real wait.
     const DeferralScope deferral;
     try {
       if (!event) event = unfinished();
@@ -41,7 +43,7 @@ void watch_event(const std::function<Event()>& unfinished) {
       while (event && !event.done()) {
         const Clock::time_point now = Clock::now();
         if (now > pause) return false;
-        // Naps grow with the wait, so that they add about one part in a hundred.
+        // The sleeps grow with the wait, so that they lengthen it by about 1%.
         const Clock::duration nap = std::min<Clock::duration>((now - start) / 128, 1ms);
         now - start < 2ms ? std::this_thread::yield() : std::this_thread::sleep_for(nap);
       }
@@ -100,7 +102,7 @@ void bind_wait(nb::module_& module) {
         watch_stream(self);
         without_gil([&] { self.synchronize(); });
       },
-      "Waits for its work, then releases whatever has finished. Ctrl-C ends the wait.");
+      doc::stream_synchronize);
   bound_class<Event>().def(
       "synchronize",
       [](const Event& self) {
@@ -108,32 +110,26 @@ void bind_wait(nb::module_& module) {
         without_gil([&] { self.synchronize(); });
         share_finished(self);
       },
-      "Waits for it, then releases whatever has finished. Ctrl-C ends the wait.");
+      doc::event_synchronize);
   module.def(
       "synchronize",
       [] {
         watch_thread(reclaim);
         without_gil(synchronize);
       },
-      "Waits for every stream's work, then releases all that waited. Ctrl-C ends the wait.");
-  module.def("wait_until_unused", wait_for<wait_until_unused>, "handle"_a,
-             "Waits for the work so far that uses this tensor or handle, also through a graph.");
-  module.def("wait_until_ready", wait_for<wait_until_ready>, "handle"_a,
-             "Waits for the work that allocates or produces this tensor or handle.");
+      doc::synchronize);
+  module.def("wait_until_unused", wait_for<wait_until_unused>, "handle"_a, doc::wait_until_unused);
+  module.def("wait_until_ready", wait_for<wait_until_ready>, "handle"_a, doc::wait_until_ready);
 
-  module.def("collect", collect, NoGil(),
-             "Releases whatever has finished, without waiting. Tenure does so by itself, soon.");
-  module.def("pending_bytes", pending_bytes,
-             "The bytes that have no handle left, and wait only for work.");
+  module.def("collect", collect, NoGil(), doc::collect);
+  module.def("pending_bytes", pending_bytes, doc::pending_bytes);
   module.def(
       "set_pending_budget",
       [](std::optional<std::size_t> bytes) {
         const std::size_t previous = set_pending_budget(bytes.value_or(unlimited));
         return previous == unlimited ? std::nullopt : std::optional(previous);
       },
-      "budget"_a.none(),
-      "Sets how many bytes may be pending on a device before work that brings more waits.\n\n"
-      "None turns it off. Returns the previous budget.");
+      "budget"_a.none(), doc::set_pending_budget);
 }
 
 }  // namespace tenure::python

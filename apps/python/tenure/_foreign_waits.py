@@ -10,13 +10,13 @@ from . import _tenure
 
 def follow(name: str) -> None:
     """The extension module calls this once for each framework, when the check first needs it."""
-    # Another thread may still be importing it, and this waits for that.
+    # Another thread may still be importing the framework. This call waits until it has.
     framework = importlib.import_module(name)
     {"torch": _follow_pytorch, "cupy": _follow_cupy}[name](framework)
 
 
 def _after(owner: type, name: str, tell: Callable[..., object]) -> None:
-    """Has each use of a method or a property go on to `tell(result, *arguments)`."""
+    """Wraps a method or a property, so that each use then calls `tell(result, *arguments)`."""
     member = getattr(owner, name)
     method = member.__get__ if isinstance(member, property) else member
 

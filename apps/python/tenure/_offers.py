@@ -20,7 +20,7 @@ from ._tenure import Tensor, Unavailable, UsageError
 class Ticket(NamedTuple):
     """What a pickle carries. It can be exchanged for a descriptor once."""
 
-    sender: Any  # The address of its listener.
+    sender: Any  # The address of the sender's listener.
     number: int
 
 
@@ -33,7 +33,7 @@ class _Offer:
 
 
 class _Sender:
-    """This process's offers. A thread serves them from the first one on."""
+    """This process's offers. The first offer starts a thread that serves them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -55,7 +55,7 @@ class _Sender:
             return ticket
 
     def close_inherited(self) -> None:
-        """In a forked child, which has the descriptors but not the thread."""
+        """Closes the descriptors in a forked child, which inherits them but not the thread."""
         for offer in self._by_address.values():
             os.close(offer.descriptor)
         if self._listener is not None:

@@ -10,7 +10,8 @@ from ._tenure import Device, Stream, Tensor, Unavailable, export_memory, import_
 
 
 def _find_device(ordinal: int, pci_address: str) -> Device:
-    # CUDA_VISIBLE_DEVICES may number them differently here. Opening one takes memory on it.
+    # CUDA_VISIBLE_DEVICES may number the GPUs differently here. Opening a GPU takes memory on it,
+    # so the likeliest comes first.
     for index in sorted(range(Device.cuda_count()), key=lambda index: index != ordinal):
         if (device := Device.cuda(index)).properties.pci_address == pci_address:
             return device
@@ -47,7 +48,7 @@ def _reduce(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
             Stream.borrow(device, 0).retain(tensor)
         exported = export_memory(tensor)
         view.update(bytes=exported.bytes, offset=exported.offset, strides=tensor.strides)
-        # Even for a new process: nothing says when an inherited one can be closed.
+        # A new process also gets a ticket: nothing says when an inherited descriptor can be closed.
         ticket = _offers.offer(tensor, tensor.address - exported.offset, exported.descriptor.value)
     where = (int(tensor.place.partition(":")[2]), device.properties.pci_address)
     return _rebuild, (where, ticket, view, tensor.is_read_only)

@@ -153,6 +153,11 @@ def test_the_stubs_and_the_module_have_the_same_names():
         assert [base.id for base in node.bases] == bases, node.name
 
 
+def test_the_package_shows_nothing_internal():
+    wrappers = {"Argument", "address_of", "as_is", "reads", "strided", "unmanaged", "writes"}
+    assert public(dir(tenure)) == public(declared(STUBS)) | wrappers | {"cover"}
+
+
 def test_the_stubs_and_the_module_have_the_same_parameters():
     compared = 0
     for path, node in declarations():
