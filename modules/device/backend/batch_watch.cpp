@@ -1,5 +1,7 @@
-/// The race check's part in batches. Raw work on a stream overtakes the pending run, and a raw wait
-/// misses it. Tenure sees neither, unless the queue is in a capture meanwhile.
+/// How the race check finds raw calls on a stream that has a pending run. Raw work overtakes the
+/// run's commands, and a raw wait misses them. No driver call tells whether other code has used a
+/// stream. So, with the check on, the queue is kept in a relaxed capture while a run is pending.
+/// That capture is called the watch. Tenure's own fences, waits and allocations interrupt it.
 module;
 #include <atomic>
 #include <mutex>
@@ -25,7 +27,7 @@ void Batcher::start_watching() noexcept {
   if (!recorder_.load()->begin_watch(stream_.queue())) return;
   watching_ = true;
   try {
-    (void)stream_.capture_info();  // So that borrowing the queue meanwhile finds this stream.
+    (void)stream_.capture_info();  // Lets a borrower of the queue find this stream.
   } catch (...) {
     stop_watching();
   }
@@ -49,7 +51,7 @@ void Batcher::report_intrusion() {
   if (seen == Intrusion::none) return;
   const std::string label = detail::label_of(stream_);
   const std::string message = text(
-      "while a batch kept commands back on stream {}, {}",
+      "while a batch held commands back on stream {}, {}",
       label.empty() ? std::to_string(stream_.number()) : "'" + label + "'",
       seen == Intrusion::work
           ? "other code put work on the stream, which overtook them; give that work to invoke or "

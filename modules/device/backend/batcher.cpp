@@ -24,7 +24,8 @@ namespace {
 
 constinit ServiceLookup cuda_batches("batch.cuda");
 
-/// The recorders of all streams. The mutex keeps a listed recorder's destructor from going on.
+/// The recorders of all streams. A recorder's destructor takes the mutex, so a listed recorder
+/// stays valid while the mutex is held.
 struct Recorders {
   detail::Mutex<detail::Lock::batch_recorders> mutex;
   std::unordered_set<BatchRecorder*> all;
@@ -32,14 +33,16 @@ struct Recorders {
 
 Recorders& recorders() { return support::per_process<Recorders>(); }
 
-/// Empty without the graph plugin, and then a batch's commands go to the driver directly.
+/// Returns an empty handle without the graph plugin. A batch's commands then go straight to the
+/// driver.
 Ref<BatchRecorder> create_recorder(Device& device) try {
   return cuda_batches.get<Batches>()->create_recorder(device.gpu("begin a batch"));
 } catch (const Unavailable&) {
   return {};
 }
 
-/// Stands for the command's kernel, function or type. Zero if the command cannot join a run.
+/// A number that identifies the command's kernel, function or type, for the `RunCutter`. Zero if
+/// the command cannot join a run.
 std::uintptr_t name_of(const Command& command) noexcept {
   if (const auto* launch = command.as<Launch>())
     return reinterpret_cast<std::uintptr_t>(launch->kernel->description().function);
@@ -85,7 +88,7 @@ struct Batcher::Plan {
 
   detail::RunCutter cutter;
   order::RunDependencies dependencies;
-  /// The outermost batch whose commands the cutter has seen.
+  /// The number of the outermost batch that the cutter last saw.
   std::uint64_t batch = 0;
 };
 
@@ -119,7 +122,7 @@ void Batcher::close(BatchOptions options) {
     if (depth_ == 0) thread_ = std::thread::id();
   }
   if (recorder_ == nullptr) return;
-  // Any enqueue flushes, and queues the frees that were waiting for that.
+  // Constructing a `Work` flushes the run, and queues the frees that were waiting for the flush.
   if (const Work work(stream_, std::span<Owner* const>()); !work.capturing()) {
     try {
       queue_legacy_wait();
@@ -137,7 +140,8 @@ bool Batcher::keeps_commands() const noexcept {
 }
 
 bool Batcher::follow_legacy_stream() {
-  // The race check must hear of each wait, and a graph must wait at each replay.
+  // The wait cannot be put off if the race check must see it, or if a graph must repeat it at each
+  // replay.
   if (detail::checking || !keeps_commands() || detail::Track::of(stream_).may_be_capturing())
     return false;
   owes_legacy_wait_ = true;
@@ -167,7 +171,7 @@ CallOutcome Batcher::capture(Invocation& invocation, const Command& command) {
 }
 
 std::uintptr_t Batcher::name_in_run(const Command& command) const noexcept {
-  // What only retains needs no place on the queue, so it joins the run from any thread.
+  // A command that only retains owners queues nothing, so it may join the run from any thread.
   if (command.as<Nothing>() != nullptr) return 1;
   return thread_ == std::this_thread::get_id() ? name_of(command) : 0;
 }
@@ -182,7 +186,8 @@ bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
     if (!detail::Track::of(stream_).has_pending_batch()) queue_legacy_wait();
     return true;
   }
-  // Asked under the lock, since another thread may close the batch or expose the stream.
+  // `keeps_commands` is asked under the timeline's lock, since another thread may close the batch
+  // or expose the stream.
   if (name != 0 && keeps_commands() && record(command, name)) {
     work.add_to(*this);
     if (detail::checking && !watching_) start_watching();
@@ -194,7 +199,8 @@ bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   return false;
 }
 
-/// False if the command cannot be a node.
+/// Gives the command to the recorder, with the earlier commands that it must follow. Returns false
+/// if the command cannot be a graph node.
 bool Batcher::record(const Command& command, std::uintptr_t name) {
   if (!plan_) plan_ = std::make_unique<Plan>();
   if (const std::uint64_t batch = batches_; std::exchange(plan_->batch, batch) != batch)
@@ -205,13 +211,15 @@ bool Batcher::record(const Command& command, std::uintptr_t name) {
       parallel && !has_hidden_accesses(command)
           ? plan_->dependencies.add(position, detail::Footprint(command, false).spans())
           : plan_->dependencies.add_serial(position);
-  // With branches, a programmatic launch could overlap other kernels than the previous one.
+  // In a parallel run a programmatic launch could overlap other kernels than the previous one, so
+  // each launch there gets a barrier.
   Barrier barrier(stream_.needs_barrier_, command);
   if (!recorder_.load()->add(command, after, barrier.needed() || parallel)) {
     plan_->dependencies.clear();
     return false;
   }
-  // A captured call that goes directly is replayed as a graph, and so is a barrier too.
+  // A captured call is launched as a graph even if its run is not replayed, so it also serves as a
+  // barrier.
   barrier.placed();
   plan_->cutter.add(name);
   if (parallel && reusable_through_ == detail::any_tick)
@@ -219,6 +227,8 @@ bool Batcher::record(const Command& command, std::uintptr_t name) {
   return true;
 }
 
+/// A flush happens inside other calls, so it never throws. The first error is kept for the next
+/// wait or the end of the batch.
 void Batcher::flush() noexcept {
   plan_->cutter.end_run();
   plan_->dependencies.clear();
@@ -288,7 +298,8 @@ void Batcher::throw_any_failure() {
 }
 
 bool Batcher::hold(Handle handle, std::size_t bytes) {
-  // A device takes longer to touch this much than a host to launch a run directly.
+  // Past this size an early flush is cheap: the device takes longer to touch so much memory than
+  // the host takes to launch a run command by command.
   constexpr std::size_t most_bytes = std::size_t{64} << 20U;
   const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);

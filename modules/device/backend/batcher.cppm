@@ -1,4 +1,4 @@
-/// Batches, as a stream sees them: which commands are kept back, and for how long.
+/// A stream's side of batches: which commands are held back from the driver, and for how long.
 module;
 #include <atomic>
 #include <cstddef>
@@ -21,13 +21,14 @@ class Stream;
 
 /// No run has more commands than this.
 inline constexpr std::size_t longest_run = 64;
-/// Some of a run's commands, with one bit for each.
+/// A set of a run's commands, with one bit for each.
 using CommandSet = std::uint64_t;
 
+/// The result of an attempt to capture a function that was given to `invoke`.
 enum class CallOutcome : std::uint8_t {
-  /// The call's work is known from before, and is in the invocation.
+  /// The call's work was found in the cache, and has been stored in the invocation.
   cached,
-  /// The function has been called, and its work is in the invocation.
+  /// The function has been called, and its captured work has been stored in the invocation.
   captured,
   /// The function has been called, and has put no work on the stream that it was given.
   no_work,
@@ -37,31 +38,31 @@ enum class CallOutcome : std::uint8_t {
   no_work_expected,
 };
 
-/// What other code has done while a run was pending.
+/// What raw calls have done to a stream while its run was pending.
 enum class Intrusion : std::uint8_t { none, work, wait };
 
 /// Keeps one stream's run: the batched commands that are not on the queue yet. The graph plugin
 /// implements it. `add` and `flush` are called with the timeline locked.
 class BatchRecorder : public Owner {
  public:
-  /// Finds or captures the work of an invoked function. The timeline is not locked. The function's
-  /// work may go straight to the stream, and unless that is known not to happen, `flush` is called
-  /// first.
+  /// Finds an invoked function's work in the cache, or captures it. The timeline is not locked. A
+  /// function may ignore the stream that it is given, and then its work would overtake the run. So
+  /// `flush` is called first, unless the function is known to use the given stream.
   virtual CallOutcome capture(Invocation& invocation, Foreign call,
                               const std::function<void()>& flush) = 0;
-  /// Copies a launch, copy, fill or captured call to the end of the run. False if the command
-  /// cannot be a node. `after` has every command that it follows, directly or not. See
-  /// `IssueOptions` for `barrier`.
+  /// Appends a copy of a launch, copy, fill or captured call to the run. Returns false if the
+  /// command cannot be a graph node. `after` has every command that this one follows, directly or
+  /// not. See `IssueOptions` for `barrier`.
   virtual bool add(const Command& command, CommandSet after, bool barrier) = 0;
   /// Replays the run on `queue`, or else gives its commands to `issue` one by one. Then empties the
-  /// run. `batch` tells one outermost batch from the next.
+  /// run. `batch` is the number of the outermost batch that the run belongs to.
   virtual BatchStatistics flush(void* queue, std::uint64_t batch,
                                 const std::function<void(const Command&)>& issue) noexcept = 0;
 
-  /// For the race check: captures `queue`, to see what other code does to it. False if that is not
-  /// possible, or would disturb code that leaves the queue alone.
+  /// Begins a capture of `queue`, so that the race check sees what other code does to the queue.
+  /// Returns false if a capture is not possible, or would disturb code that does not use the queue.
   virtual bool begin_watch(void* queue) noexcept = 0;
-  /// Ends that capture, and runs any work that it has caught.
+  /// Ends the capture that `begin_watch` began, and runs any work that was captured.
   virtual Intrusion end_watch(void* queue) noexcept = 0;
 
   /// Destroys every recorder's executables that launch this code, before the code is unloaded.
@@ -78,11 +79,11 @@ class BatchRecorder : public Owner {
   virtual void forget(std::uint64_t code) noexcept = 0;
 };
 
-/// One stream's batches: which thread's commands are kept back, and for how long.
+/// One stream's batch state: which thread has a batch open, and when its run is flushed.
 class Batcher final : private detail::PendingBatch {
  public:
-  /// While one exists, the user may mix raw work with Tenure's commands, so batches keep nothing
-  /// back.
+  /// While a `Pause` exists, batches hold no commands back, because the user may mix raw work with
+  /// Tenure's commands.
   class Pause {
    public:
     inline explicit Pause(Batcher& batcher) noexcept : batcher_(batcher) { ++batcher_.pauses_; }
@@ -94,8 +95,9 @@ class Batcher final : private detail::PendingBatch {
     Batcher& batcher_;
   };
 
-  /// With the race check on, the queue is watched while a run is pending: see `begin_watch`. Hold
-  /// one of these, with the timeline locked, for a driver call on the queue that does not flush.
+  /// Suspends the race check's capture of the queue: see `BatchRecorder::begin_watch`. Hold an
+  /// `Unwatched`, with the timeline locked, around any driver call on the queue that does not flush
+  /// the run first.
   class Unwatched {
    public:
     inline explicit Unwatched(Batcher& batcher) noexcept : batcher_(batcher) {
@@ -118,27 +120,29 @@ class Batcher final : private detail::PendingBatch {
   Batcher& operator=(const Batcher&) = delete;
   ~Batcher();
 
-  /// False if another thread has a batch open on the stream.
+  /// Opens a batch, or nests one. Returns false if another thread has a batch open on the stream.
   [[nodiscard]] bool open(BatchOptions options);
   void close(BatchOptions options);
   [[nodiscard]] inline bool is_open() const noexcept { return thread_ != std::thread::id(); }
-  /// Whether this thread's commands are kept back now.
+  /// Whether this thread's commands now join the run, in place of going to the driver.
   [[nodiscard]] bool keeps_commands() const noexcept;
 
-  /// Finds or captures the work of `command`, which comes from `invocation`. Call it only if
-  /// `keeps_commands`, and then submit the command.
+  /// Finds or captures the work of `command`, which comes from `invocation`. Call this only if
+  /// `keeps_commands` is true, and then submit the command.
   [[nodiscard]] CallOutcome capture(Invocation& invocation, const Command& command);
 
-  /// Makes this thread's next commands wait for the work so far on the device's legacy stream. One
-  /// wait serves a whole run, since it is queued only as the run is. False, with nothing done,
-  /// unless commands are kept back now.
+  /// Makes this thread's next commands wait for the work so far on the device's legacy stream. The
+  /// wait is queued just before the run, so one wait serves the whole run. Does nothing, and
+  /// returns false, unless commands are being held back.
   [[nodiscard]] bool follow_legacy_stream();
 
-  /// Reusing memory that was last used after this tick could cost the pending run a branch.
+  /// Memory whose last use is later than this tick should not be reused yet. Reusing it would add a
+  /// dependency to the pending parallel run, and so could cost the run a branch.
   [[nodiscard]] inline detail::Tick reusable_through() const noexcept { return reusable_through_; }
 
-  /// Keeps `handle` until soon after the commands so far are on the queue, and never waits. Other
-  /// libraries cannot reuse its `bytes` meanwhile, so after a true result call `release_held`.
+  /// Keeps `handle` until soon after the commands so far have been queued. Never waits. The library
+  /// that owns the handle's `bytes` cannot reuse them meanwhile. So this returns true when too much
+  /// is held, and the caller should then call `release_held`.
   bool hold(Handle handle, std::size_t bytes);
   /// Ends the run early, and drops what `hold` has kept. This can wait.
   void release_held();
@@ -146,8 +150,8 @@ class Batcher final : private detail::PendingBatch {
   void throw_failure();
   [[nodiscard]] BatchStatistics statistics() const;
 
-  /// Keeps the race check from watching streams that others can see. Python's frameworks record
-  /// events on those at any time, and a watch would spoil the events.
+  /// Keeps the race check from watching exposed streams. Python's frameworks record events on those
+  /// at any time, and an event that is recorded during the watch's capture is unusable.
   static void watch_only_private_streams() noexcept;
 
  private:
@@ -157,8 +161,8 @@ class Batcher final : private detail::PendingBatch {
 
   explicit Batcher(Stream& stream) noexcept;
 
-  /// Stands for the command's kernel, function or type, if the command may join the run. Zero if
-  /// the run must be flushed first. Needs no lock.
+  /// If the command may join the run, returns a number that identifies its kernel, function or
+  /// type. Returns zero if the run must be flushed first. Needs no lock.
   [[nodiscard]] std::uintptr_t name_in_run(const Command& command) const noexcept;
   /// Whether the run should end before a command of this name.
   [[nodiscard]] bool ends_run(std::uintptr_t name) noexcept;
@@ -183,16 +187,16 @@ class Batcher final : private detail::PendingBatch {
   /// Null until the first batch, and on a stream that cannot batch. `recorder_handle_` keeps it for
   /// as long as the stream lives.
   std::atomic<BatchRecorder*> recorder_{nullptr};
-  /// Made with the first command that is kept back. Guarded by the timeline's lock.
+  /// Created when the first command is held back. Guarded by the timeline's lock.
   std::unique_ptr<Plan> plan_;
   std::atomic<detail::Tick> reusable_through_{detail::any_tick};
   std::atomic<bool> owes_legacy_wait_{false};
   /// Changed under the stream's capture lock.
   std::atomic<bool> watching_{false};
-  /// The latest that has not been reported yet.
+  /// The latest intrusion that has not been reported yet.
   std::atomic<Intrusion> intrusion_{Intrusion::none};
 
-  /// Guards the rest, although the atomics may be read without it.
+  /// Guards the members below. The atomic ones may be read without it.
   mutable detail::Mutex<detail::Lock::leaf> mutex_;
   Handle recorder_handle_;
   std::atomic<std::thread::id> thread_;
@@ -204,7 +208,7 @@ class Batcher final : private detail::PendingBatch {
   std::atomic<int> pauses_{0};
   /// The first error that has not been thrown yet.
   std::exception_ptr failure_;
-  /// See `hold`. The first `flushed_` handles are no longer needed.
+  /// The handles that `hold` keeps. The first `flushed_` of them are no longer needed.
   std::vector<Handle> held_;
   std::size_t flushed_ = 0;
   std::size_t held_bytes_ = 0;

@@ -23,7 +23,7 @@ namespace {
 struct OpenCaptures {
   detail::Mutex<detail::Lock::leaf> mutex;
   std::map<std::uint64_t, Ref<Capture>> by_id;
-  /// How many of them have logged an ordered stream's access.
+  /// How many of the open captures have logged an access by an ordered stream.
   std::atomic<int> with_ordered_work{0};
 };
 
@@ -31,8 +31,9 @@ OpenCaptures& open_captures() { return support::per_process<OpenCaptures>(); }
 
 }  // namespace
 
-/// Nothing runs in a capture. So an event is recorded behind each ordered command, and a wait for
-/// that event becomes an edge of the graph.
+/// A capture's own access log. Nothing runs in a capture, so there are no ticks to wait for.
+/// Instead an event is recorded behind each ordered command. A later command that conflicts waits
+/// for that event, and the wait becomes an edge of the graph.
 struct Capture::Log {
   struct OrderedStream {
     Stream* stream;
@@ -74,6 +75,7 @@ void Capture::begin() {
   Stream& stream = *members_.front();
   Work work(stream, std::span<Owner* const>());
   if (work.capturing()) throw UsageError("begin a capture: the stream is already being captured");
+  // No fence can be recorded during the capture, so the stream's earlier work gets its fences now.
   work.prepare_for_capture();
   const Stream::CaptureLock lock = stream.lock_capture();
   begin_native();
@@ -89,6 +91,9 @@ void Capture::begin() {
   stream.needs_barrier_in_capture_ = false;  // Another library's capture may have left it set.
 }
 
+/// The capture's lock is held for the whole command, and `end` takes the same lock. If the capture
+/// has just ended, the stream submits the command again. So a command is either wholly in the
+/// graph, or runs and is stamped.
 bool Capture::add(Stream& stream, const Command& command, detail::OrderedCommand* order) {
   const DeferralScope deferral;
   const std::scoped_lock lock(mutex_);
@@ -137,13 +142,14 @@ void Capture::join_conflicting(Stream& stream, const detail::OrderedCommand& ord
   const std::map<std::uint64_t, Ref<Capture>> all = open_captures().by_id;
   listing.unlock();
   for (const auto& [id, capture] : all) {
-    if (!capture->has_ordered_work_) continue;  // Its lock may be held for long.
+    if (!capture->has_ordered_work_) continue;  // Avoids a lock that may be held for long.
     const std::scoped_lock lock(capture->mutex_);
     if (capture->log_ && capture->wait_for_conflicts(stream, order)) return;
   }
 }
 
-/// False if there is nothing to wait for.
+/// Makes `stream` wait for the captured commands that conflict with its command. Returns false if
+/// there are none.
 bool Capture::wait_for_conflicts(Stream& stream, const detail::OrderedCommand& order) {
   const std::span<const order::Moment> waits =
       log_->tracker.waits(stream.number(), order.footprint.spans());
@@ -155,6 +161,9 @@ bool Capture::wait_for_conflicts(Stream& stream, const detail::OrderedCommand& o
   return !waits.empty();
 }
 
+/// Gives a captured command to the race check and, if its stream is ordered, records the event that
+/// later commands wait for. Recording the event submits a command, which takes the capture's lock
+/// again.
 void Capture::log(Stream& stream, detail::OrderedCommand& order) {
   if (!log_) return;  // The user's `enqueue` function has ended the capture.
   const detail::Footprint& footprint = order.footprint;
@@ -185,7 +194,8 @@ void Capture::end() {
   const std::scoped_lock lock(mutex_);
   assert(log_ && "a capture ends once");
   try {
-    // Ordered streams join by themselves, so the user need not bring them back.
+    // Ordered streams join a capture automatically, so they are also joined back to the origin
+    // automatically.
     for (const auto& [queue, ordered] : log_->streams) {
       if (ordered.stream == members_.front()) continue;
       Log::wait(*members_.front(), *Log::record_end(*ordered.stream));
@@ -207,8 +217,8 @@ void Capture::abandon() noexcept {
   close();
 }
 
-/// From now on the streams say that they are captured without asking the driver, so that no such
-/// query overlaps with the end of the driver's capture.
+/// Makes the member streams report that they are captured without asking the driver, so that no
+/// such query overlaps with the end of the driver's capture.
 void Capture::stop_queries() noexcept {
   ending_ = true;
   for (Stream* stream : members_) (void)stream->lock_capture();  // Waits for a query under way.
@@ -228,7 +238,8 @@ void Capture::close() noexcept {
     stream->needs_barrier_in_capture_ = false;
     stream->last_start_in_capture_ = Start::no_kernel;
   }
-  // What was kept for work from before the capture can be fenced again.
+  // Owners that were held for work from before the capture can now be stamped, since fences can be
+  // recorded again.
   try {
     for (Stream* stream : members_) detail::Track::of(*stream).stamp_held();
   } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): the next enqueue does it.

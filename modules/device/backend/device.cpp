@@ -45,7 +45,8 @@ int Allocator::open_descriptor(void* /*data*/) { return -1; }
 
 bool Allocator::grow(void* /*data*/, std::size_t /*bytes*/) {
   throw UsageError(
-      "grow a buffer: its resource cannot; allocate it from device.create_virtual_memory");
+      "grow a buffer: its memory resource cannot grow buffers; allocate the buffer from "
+      "device.create_virtual_memory");
 }
 
 const void* Allocator::domain() const noexcept {

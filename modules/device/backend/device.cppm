@@ -1,5 +1,5 @@
-/// Devices and allocators, as a plugin implements them. Arguments arrive checked, and failures are
-/// thrown.
+/// The interfaces that a plugin implements for devices and allocators. Their arguments have already
+/// been checked, and they report failure by throwing.
 module;
 #include <array>
 #include <atomic>
@@ -24,7 +24,7 @@ class Allocation;
 
 /// How one of Tenure's own allocators differs from a user's.
 export struct AllocatorTraits {
-  /// A pool of the driver's, whose allocations queue no work.
+  /// The allocator is one of the driver's memory pools, whose allocations queue no work.
   bool is_pool = false;
   /// Streams may cache the buffers that they drop.
   bool reuses = false;
@@ -39,42 +39,85 @@ export struct AllocatorTraits {
 
 export namespace tenure {
 
-/// Derive from this to supply memory, and use it through `MemoryResource(make_owner<Mine>(...))`.
-/// An allocator outlives its buffers. Any thread calls it, but never in a callback or for 0 bytes.
+/// The base class for a memory resource of your own.
 ///
-/// `stream` is null unless the release rule is `in_order`. If not null, it is a native stream that
-/// is not being captured, and the call takes effect in its order.
+/// Override `allocate` and `deallocate`, create the allocator with `make_owner`, and wrap it in a
+/// `MemoryResource`. The allocator outlives all its buffers.
+///
+/// ```cpp
+/// class HugePages final : public tenure::Allocator {
+///  public:
+///   HugePages() : Allocator({.place = {.space = tenure::Space::host}}) {}
+///
+///   void* allocate(std::size_t bytes, void* /*stream*/) override {
+///     constexpr std::size_t page = 2 << 20;
+///     return std::aligned_alloc(page, (bytes + page - 1) / page * page);
+///   }
+///   void deallocate(void* data, std::size_t /*bytes*/, void* /*stream*/) override {
+///     std::free(data);
+///   }
+/// };
+///
+/// const tenure::MemoryResource huge_pages(tenure::make_owner<HugePages>());
+/// const tenure::Buffer block = huge_pages.allocate(1 << 20);
+/// ```
+///
+/// - Tenure calls the allocator from any thread, but never in a callback and never for 0 bytes.
+/// - With the release rule `Release::in_order`, `allocate` and `deallocate` get a native stream, or
+///   null if there is none. That stream is not being captured, and the call must take effect in its
+///   order. With any other rule, `stream` is always null.
+/// - With `Release::when_idle`, name the device in `AllocatorOptions::keeps_alive`.
+/// - An allocator that calls CUDA must make the context current itself, and relax the thread's
+///   capture mode.
 class Allocator : public Owner {
  public:
-  /// Memory aligned to 256 bytes. If there is not enough it gives null, or throws `OutOfMemory`.
+  /// Allocates memory that is aligned to 256 bytes.
+  ///
+  /// @throws OutOfMemory if there is not enough memory. An override may return null instead.
   virtual void* allocate(std::size_t bytes, void* stream) = 0;
-  /// With no stream, no work uses the memory any more.
+  /// Frees memory that `allocate` returned. If `stream` is null, no work uses the memory any more.
+  /// Throws what the override throws.
   virtual void deallocate(void* data, std::size_t bytes, void* stream) = 0;
-  /// Makes an allocation at least `bytes` long where it is; false if there is not enough memory.
-  /// `deallocate` then gets the largest size. Unless overridden it throws `UsageError`.
+  /// Extends an allocation in place to at least `bytes`. Returns false if there is not enough
+  /// memory. `deallocate` later gets the largest size.
+  ///
+  /// @throws UsageError unless it is overridden.
   virtual bool grow(void* data, std::size_t bytes);
-  /// Returns unused memory to the system, keeping up to `keep` bytes in all.
+  /// Returns unused memory to the system, keeping up to `keep` bytes in all. The default does
+  /// nothing. Throws nothing.
   virtual void trim(std::size_t keep);
+  /// Reports how much memory the allocator has handed out and reserved. The default returns zeros.
+  /// Throws nothing.
   [[nodiscard]] virtual MemoryStatistics statistics();
 
+  /// Where the allocator's memory is.
   [[nodiscard]] inline Place place() const noexcept { return place_; }
-  /// What `when_idle` waits for: the device that `keeps_alive` is or draws on, or else all devices.
+  /// The device that `Release::when_idle` waits for. It is the device that
+  /// `AllocatorOptions::keeps_alive` names or allocates from. Null means all devices.
   [[nodiscard]] const void* domain() const noexcept override;
 
-  // The rest is for Tenure's own allocators.
-
+  /// For Tenure's own allocators: how this one differs from a user's.
   [[nodiscard]] inline const detail::AllocatorTraits& traits() const noexcept { return traits_; }
+  /// For Tenure's own allocators: the kind of the owners of this allocator's buffers.
   [[nodiscard]] inline Kind buffer_kind() const noexcept { return buffer_kind_; }
-  /// What an allocation really takes, for the pending budget. Returns `given`, unless overridden.
+  /// For Tenure's own allocators: what an allocation occupies, with its padding and whole pages,
+  /// and any pool or descriptor that it keeps. The pending budget is charged this much. The default
+  /// returns `given`.
   [[nodiscard]] virtual detail::Holdings occupied_by(MemoryRange given) const noexcept;
-  /// Opens a new descriptor for an allocation. Called only if the traits say `shareable`.
+  /// For Tenure's own allocators: opens a new file descriptor for a shareable allocation. The
+  /// default returns -1. Throws nothing.
   [[nodiscard]] virtual int open_descriptor(void* data);
 
  protected:
+  /// Constructs an allocator that `options` describes. Leave `traits` out: it is for Tenure's own
+  /// allocators.
+  ///
+  /// @throws UsageError if the release rule is `Release::at_drop`.
   explicit Allocator(AllocatorOptions options, detail::AllocatorTraits traits = {});
   ~Allocator() override;
 
-  /// For the message when memory runs out: the bytes that the system has free, if known.
+  /// The bytes that the system has free, for the message of an `OutOfMemory`. The default returns
+  /// `unlimited`, which means unknown. Throws nothing.
   [[nodiscard]] virtual std::size_t free_bytes();
 
  private:
@@ -107,7 +150,7 @@ enum class Ownership : std::uint8_t { borrowed, adopted };
 
 inline constexpr std::size_t longest_core_dump_name = 1023;
 
-/// What the host and a GPU can both do.
+/// The operations that both the host and a GPU support.
 class Device : public Owner {
  public:
   [[nodiscard]] inline Place place() const noexcept { return place_; }
@@ -116,7 +159,7 @@ class Device : public Owner {
   [[nodiscard]] Gpu& gpu(const char* operation);
 
   [[nodiscard]] virtual const DeviceProperties& properties() const = 0;
-  /// Whether work on this device can address memory there.
+  /// Whether work on this device can address memory at `place`.
   [[nodiscard]] virtual bool can_reach(Place place) const = 0;
   virtual Ref<Stream> create_stream(const StreamOptions& options) = 0;
   virtual Ref<Event> create_event(const EventOptions& options) = 0;
@@ -140,14 +183,16 @@ class Partition : public Owner {
   using Owner::Owner;
 };
 
-/// Every device but the host. Most functions are those of the same name in `tenure::Device`.
+/// Any device other than the host. Most functions implement the function of the same name in
+/// `tenure::Device`.
 class Gpu : public Device {
  public:
   /// The bytes of a `CUtensorMap`.
   using TensorMapBytes = std::array<std::byte, 128>;
 
   [[nodiscard]] virtual int attribute(int which) const = 0;
-  /// Where the driver says that an address is: in host memory, if the driver does not know it.
+  /// Asks the driver where an address is. An address that the driver does not know is in host
+  /// memory.
   [[nodiscard]] virtual Place place_of(const void* address) const = 0;
   /// Some device memory whose contents do not matter.
   [[nodiscard]] virtual void* scratch() const noexcept = 0;
@@ -195,7 +240,7 @@ class GpuPlatform : public Platform {
   /// Throws `Unavailable` if there is no driver.
   virtual int count() = 0;
 
-  // With a null `device`, these concern the settings of the process.
+  // With a null `device`, these two functions get and set the settings of the whole process.
   virtual CoreDumpSettings core_dump_settings(Device* device) = 0;
   virtual void set_core_dump_settings(const CoreDumpSettings& settings, Device* device) = 0;
 
@@ -205,9 +250,9 @@ class GpuPlatform : public Platform {
 
 /// Throws `Unavailable` if the plugin is missing.
 [[nodiscard]] Lease<GpuPlatform> gpu_platform();
-/// Zero without a driver.
+/// The number of GPUs, or zero if there is no driver.
 [[nodiscard]] int gpu_count();
-/// Opens the device that memory belongs to. Pinned memory belongs to the host.
+/// Opens the device that memory at `place` belongs to. Pinned memory belongs to the host.
 [[nodiscard]] Ref<Device> device_at(Place place);
 
 /// The service "batch.cuda".
@@ -221,7 +266,8 @@ class Batches : public Service {
   using Service::Service;
 };
 
-/// Units moved between two lattices that the device can reach and that share no byte.
+/// A copy or fill between two strided views that the device can reach and that share no byte. The
+/// data moves in units of `unit_bits`.
 struct StridedCopy {
   /// Strides are in units.
   struct Axis {
@@ -238,7 +284,7 @@ struct StridedCopy {
   std::span<const std::byte> value;
   /// 1, or a power of two from 8 to 128, to which both addresses are aligned.
   int unit_bits;
-  /// From one to `max_rank`, those with the destination's shortest steps first.
+  /// Between one and `max_rank` axes, in rising order of the destination's stride.
   std::span<const Axis> axes;
   std::span<const Retained> retained;
 };
@@ -248,8 +294,8 @@ class Copier : public Service {
  public:
   /// Submits the copy as one command.
   virtual void submit(Sink& sink, const StridedCopy& copy) = 0;
-  /// Does now whatever would make the first copy on `device` wait, such as loading kernels. That
-  /// lasts for as long as the result is held.
+  /// Does now whatever would make the first copy on `device` wait, such as loading kernels. The
+  /// kernels stay loaded for as long as the result is held.
   [[nodiscard]] virtual Handle prepare(Device& device) = 0;
 
  protected:

@@ -33,7 +33,7 @@ using Seconds = std::chrono::duration<double>;
 
 struct ListedCall {
   const std::type_info* function;
-  /// Zero for a call in a graph.
+  /// The number of the call's stream, or zero for a call in a graph.
   std::uint64_t stream_number = 0;
   std::string stream_label{};
   bool given_up = false;
@@ -47,9 +47,9 @@ struct HostWork {
   std::unordered_map<Owner*, ListedCall> calls;
   /// Calls that were released without having run.
   CallCounts behind_failure;
-  /// The domain of host streams, once there is one.
+  /// The host device, which is the domain of host streams. Null until a host stream exists.
   std::atomic<const void*> host{nullptr};
-  /// An exit comes here several times, but waits out the limit only once.
+  /// `finish_host_work` runs several times during an exit, but waits out the time limit only once.
   std::atomic<bool> timed_out{false};
 };
 
@@ -92,7 +92,7 @@ Seconds exit_limit() {
   char* end = nullptr;
   const double seconds = std::strtod(asked.c_str(), &end);
   if (*end == '\0' && seconds >= 0) return Seconds(seconds);
-  report(text("TENURE_EXIT_SECONDS is '{}', which is no number of seconds; using {}", asked,
+  report(text("TENURE_EXIT_SECONDS is '{}', which is not a number of seconds; using {}", asked,
               usual.count()),
          {});
   return usual;
@@ -103,7 +103,7 @@ Points work_of_host_streams() {
   return host != nullptr ? unfinished_work(host) : Points();
 }
 
-/// The last of the queued calls and of `host_streams`, on each timeline.
+/// For each timeline, the latest point among the queued host calls and `host_streams`.
 Points last_host_work(const Points& host_streams) {
   std::map<std::shared_ptr<Progress>, Tick> latest;
   const auto take = [&latest](const Point& point) {
@@ -119,7 +119,7 @@ Points last_host_work(const Points& host_streams) {
   return points;
 }
 
-/// False if some of the points have not passed within `limit`.
+/// Waits for the points. Returns false if some have not passed within `limit`.
 bool passes_within(Seconds limit, Points points) {
   return support::wait_within(limit, [&] {
     std::erase_if(points, poll);
@@ -127,7 +127,8 @@ bool passes_within(Seconds limit, Points points) {
   });
 }
 
-/// Gives up the calls with work for which `test` is true, and adds them to `counts`.
+/// Abandons each call whose work has a point for which `test` is true, and adds the call to
+/// `counts`.
 void give_up(bool (*test)(const Point&) noexcept, CallCounts& counts) {
   for (auto& [owner, call] : host_work().calls) {
     if (call.given_up || std::ranges::none_of(work_reaching(*owner), test)) continue;
@@ -136,8 +137,10 @@ void give_up(bool (*test)(const Point&) noexcept, CallCounts& counts) {
   }
 }
 
-/// An exit destroys its own thread's variables first. So this waits while the statics that a call
-/// may use, and every library, are still there. An exit on another thread has only `atexit`.
+/// Waits for host work from the destructor of a thread-local of the main thread. An exit destroys
+/// its thread's thread-locals before any static and before any `atexit` handler runs, the driver's
+/// included. So all that a host call may use still exists. An exit on another thread has only
+/// `atexit`.
 [[maybe_unused]] const bool watches_main_thread = [] {
   struct AtExit {
     ~AtExit() { finish_host_work(); }
@@ -165,7 +168,7 @@ void finish_host_work() noexcept try {
   lock.unlock();
 
   if (!behind_failure.empty()) {
-    report("earlier work failed, so these were skipped:", behind_failure);
+    report("earlier work failed, so these host calls were skipped:", behind_failure);
   }
   if (finished) return;
   work.timed_out = true;
@@ -173,7 +176,7 @@ void finish_host_work() noexcept try {
   report(text("{} had not finished within {} seconds; synchronize first, or raise "
               "TENURE_EXIT_SECONDS{}",
               late.empty() ? "a host stream" : "host work", limit.count(),
-              late.empty() ? "" : ". These are given up:"),
+              late.empty() ? "" : ". These host calls will not run:"),
          late);
 } catch (...) {
   report_current_exception();
@@ -184,7 +187,8 @@ void finish_host_work_at_exit(const backend::Device& device) {
     host_work().host = &device;
     [[maybe_unused]] static const int registered = std::atexit(finish_host_work);
   } else {
-    // Again, after the driver's own handler, so that it runs before that one.
+    // Registered a second time, after the driver's own handler, so that it runs before the driver
+    // shuts down.
     [[maybe_unused]] static const int registered = std::atexit(finish_host_work);
   }
 }

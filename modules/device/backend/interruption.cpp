@@ -24,7 +24,8 @@ namespace {
 struct Ledger {
   Mutex<Lock::leaf> mutex;
   std::map<const Owner*, DeviceError> causes;
-  /// For the next wait of any sort: other streams may have taken the spoilt results.
+  /// The error for the user's next wait of any kind, since other streams may have read the invalid
+  /// results.
   std::optional<DeviceError> owed;
   std::map<std::shared_ptr<Progress>, DeviceError> owed_by_timeline;
 
@@ -60,7 +61,8 @@ Handle witness_of(Owner& holder) {
 Points unfinished_work_on(Owner& holder) {
   Points points = stamps_of(*witness_of(holder).owner()).unfinished_uses();
   remove_finished(points);
-  // An owner waits for one timeline at a time, and the background must poll them all.
+  // A dropped owner waits for one timeline at a time. So each timeline gets a witness of its own,
+  // which makes the background thread poll them all.
   for (const Point& point : points) stamps_of(*make_witness().owner()).add_uses({point});
   return points;
 }
@@ -72,8 +74,9 @@ bool poll(const Point& point) noexcept {
 }
 
 void remove_finished(Points& points) noexcept {
-  // A poll may record a fence, which the driver can hold up until the stuck work has ended. So it
-  // is left to the background, which looks after the witness like any other owner.
+  // A poll may record a fence, and the driver can hold that call up until the stuck work has ended.
+  // So polling is left to the background thread, which polls for a witness as for any other dropped
+  // owner.
   std::erase_if(points, [alone = background_has_stopped()](const Point& point) {
     return alone ? poll(point) : point.timeline->passed(point.tick);
   });
@@ -82,7 +85,8 @@ void remove_finished(Points& points) noexcept {
 Interruption::Interruption(Owner& cause, const DeviceError& error, bool unseen_work)
     : cause_(cause) {
   interruption_observer.install();
-  // The cause comes first, so a replay is either found below or refused once it has been queued.
+  // The cause is listed first. So a concurrent replay is either found below, or is refused once it
+  // has been queued.
   {
     const std::scoped_lock lock(ledger().mutex);
     ledger().causes.emplace(&cause, error);

@@ -13,7 +13,10 @@ namespace tenure::detail {
 /// usually at the next layer of a model. While the sequence is periodic, runs are whole periods,
 /// and triple in length up to 64 commands. So the device starts early, and later needs few replays.
 ///
-/// A command's `name` stands for its kernel, its function or its type.
+/// Whether a run ends before a command depends only on that command and the earlier ones of the
+/// same batch. So equal batches get equal runs, and the choice never waits for a later command.
+///
+/// A command's `name` is a number that identifies its kernel, its function or its type.
 class RunCutter {
  public:
   static constexpr std::size_t shortest = 8;
@@ -31,7 +34,7 @@ class RunCutter {
   [[nodiscard]] std::size_t length() const noexcept { return length_; }
 
  private:
-  /// Bit `n` stands for `n + 1` commands ago.
+  /// A set of distances back in the sequence. Bit `n` means `n + 1` commands ago.
   using Distances = std::uint64_t;
 
   struct Recent {
@@ -44,7 +47,8 @@ class RunCutter {
 
   /// The names of the last 64 commands, in the order in which the batch first had them.
   std::vector<Recent> recent_;
-  /// Each of the last `streak_` commands has repeated the commands at these distances.
+  /// The candidate periods. Each of the last `streak_` commands equals the earlier commands at all
+  /// these distances.
   Distances periods_ = 0;
   std::size_t streak_ = 0;
   /// How long a periodic run may get. Zero until the batch's first cut.

@@ -1,4 +1,22 @@
-/// A command's way through a stream. Start at `submit`.
+/// How a command goes through a stream. Start reading at `submit`.
+///
+/// These are the locks that a launch takes once its stream has seen its owners. A lock in brackets
+/// is taken under the lock before it.
+///
+/// - Plain: `timeline`. An exposed stream also asks the driver whether it is being captured, under
+///   `timeline[stream_capture]`.
+/// - Batched: `timeline`. A flush takes `timeline[batch_replays, leaf]`. An invoked function is
+///   first looked up under `batch_replays`, and is captured under no lock.
+/// - Ordered: `timeline[order]`. The race check has a second lock of the level `order`. A conflict
+///   adds the `timeline` of both streams, then `order`, and then a second try.
+/// - Captured: `timeline[stream_capture]`, `stream_capture`, and then `capture[stream_capture,
+///   graph]`. With `reuse_memory`, `members` is also taken under `capture`. An ordered stream then
+///   records an event under `capture`, which takes these locks again.
+///
+/// An owner's first use on a stream also takes its `owner` lock, and so does every use from a fifth
+/// stream on. Its first use in a capture takes `routes`, and seldom `cycles`. The per-thread
+/// default stream takes `per_thread_streams`. Any launch may also do the collector's work for its
+/// stream.
 module;
 #include <algorithm>
 #include <array>
@@ -35,8 +53,11 @@ void Stream::submit(const Command& command) {
   is_followed() ? submit_ordered(command) : submit_unordered(command);
 }
 
+/// The path of an ordered stream, and of every stream while the race check is on. Conflicts are
+/// found with the timeline locked, but are waited for with it unlocked, because a wait locks both
+/// timelines. Another conflict can appear meanwhile, so the loop repeats until none is left.
 void Stream::submit_ordered(const Command& command) {
-  // Refuses a host call, before the footprint takes any lock.
+  // Throws inside a host call. That must happen before the footprint takes any lock.
   (void)detail::Track::of(*this).may_be_capturing();
   OrderedCommand order(*this, command);
   do {
@@ -53,14 +74,22 @@ void Stream::submit_unordered(const Command& command) {
   }
 }
 
-/// The enqueue protocol. Returns false, with nothing queued, if the stream's capture has just
-/// ended, if a batch's run has ended before the command, if the command may make the stream join a
-/// capture, or if conflicting work must be waited for.
+/// One attempt to enqueue a command. The caller holds a handle to each owner until this returns, so
+/// no owner can be dropped before it is stamped.
+///
+/// Returns false, with nothing queued, if the caller must try again:
+///
+/// - the stream's capture has just ended;
+/// - a batch's run had to end before the command;
+/// - the command may make the stream join a capture; or
+/// - the stream must first wait for conflicting work.
 bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   const bool in_batch = batcher_.is_open();
   const std::uintptr_t name = in_batch ? batcher_.name_in_run(command) : 0;
   // Locks the timeline, and makes the stream wait for the producers of what the command uses.
   Work work(*this, command.accesses, name != 0 ? detail::Flush::later : detail::Flush::first);
+  // In a capture the `Work` has already unlocked the timeline. Nothing will run, so nothing is
+  // stamped, and the graph holds the owners instead.
   if (work.capturing()) return add_to_capture(command, order);
   if (name != 0 && command.as<Nothing>() == nullptr && batcher_.ends_run(name)) {
     work.flush();  // The next try can then record the fences and frees that waited for the run.
@@ -76,7 +105,8 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
       issue_in(0, command);
     }
   } catch (...) {
-    // Others may wait for an admitted tick, and foreign code may have queued part of its work.
+    // The tick is committed even so. Other streams may already wait for an admitted command's tick,
+    // and another library may have queued part of its work.
     if (order != nullptr || command.as<Foreign>() != nullptr) work.commit();
     throw;
   }
@@ -86,13 +116,15 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   return true;
 }
 
-/// `capture` is the id of the stream's capture, or zero if the command will run.
+/// Gives the command to the back end, with a barrier if one is due. `capture` is the id of the
+/// stream's capture, or zero if the command will run.
 void Stream::issue_in(std::uint64_t capture, const Command& command) {
   Barrier barrier(barrier_flag(capture != 0), command);
   issue_behind_last(command, barrier.needed(), capture != 0);
   barrier.placed();
   if (const auto* record = command.as<Record>()) record->event->capture_id_ = capture;
-  // A programmatic launch would make this edge programmatic too, and so overtake the wait.
+  // In a capture the driver makes every edge into a programmatic launch programmatic, so such a
+  // launch would overtake the wait. The first kernel after a wait therefore gets a barrier.
   if (capture != 0 && command.as<Wait>() != nullptr) join_in_capture();
 }
 
@@ -114,7 +146,8 @@ void Stream::issue_behind_last(const Command& command, bool barrier, bool captur
   }
   const Start start = start_of(*launch);
   if (start == Start::early) {
-    // Such a kernel waits before it touches memory, so reused memory needs no barrier.
+    // A kernel with an early start waits for the previous kernel before it touches memory. So it
+    // may start early even after memory has been reused.
     options.barrier = true;
     options.early =
         may_overlap(before, start) && !launch->options->cooperative && !takes_raw_work();
@@ -154,8 +187,8 @@ bool Stream::add_to_capture(const Command& command, OrderedCommand* order) {
   if (ours) return ours->add(*this, command, order);
   if (!info.capturing) return false;
 
-  // The capture is another library's. Its raw replays will wait for nothing, so the host waits
-  // here.
+  // The capture is another library's. A raw replay of its graph waits for no producer, so the host
+  // waits for the producers here. The graph holds the owners through a user object.
   require_capturable(info, command);
   std::vector<Handle> used;
   for (const Access& access : command.accesses) {
@@ -177,7 +210,8 @@ void Stream::require_capturable(const CaptureInfo& capture, const Command& comma
   }
   if (command.as<Wait>() != nullptr && !may_join_capture(command)) {
     throw UsageError(
-        "wait in a capture: the event was recorded outside it; wait before the capture begins");
+        "wait in a capture: the event was recorded outside the capture; wait before the capture "
+        "begins");
   }
 }
 
@@ -201,8 +235,8 @@ bool Stream::wait_outside_capture(const Command& command) {
   return true;
 }
 
-/// In a forked child the result holds no lock, since the mutex may never come free there. The back
-/// end refuses such a child itself.
+/// Locks the stream's capture state. In a forked child the result holds no lock, since the mutex
+/// may never be unlocked there. The back end itself refuses calls from such a child.
 Stream::CaptureLock Stream::lock_capture() {
   return generation_ == detail::process_generation() ? CaptureLock(capture_mutex_) : CaptureLock();
 }
@@ -256,6 +290,8 @@ Stream* running_stream(Sink& sink) {
 
 // Ordered streams.
 
+/// Makes the stream wait for the conflicts that the last `admit` found. Even if there are none, the
+/// stream joins any open capture whose ordered work uses the same bytes.
 void Stream::wait_for_conflicts(OrderedCommand& order) {
   for (const Conflict& conflict : order.conflicts) {
     if (!queue_wait(conflict)) break;
@@ -264,7 +300,8 @@ void Stream::wait_for_conflicts(OrderedCommand& order) {
   order.conflicts.clear();
   Capture::join_conflicting(*this, order);
 
-  // For some copies a wait by the stream is not enough, and this thread must wait.
+  // A copy that blocks, or that reads its source during the call, touches memory from this thread.
+  // So this thread must wait too, and not only the stream.
   const auto* copy = order.footprint.command.as<Copy>();
   if (copy == nullptr || !(copy->blocks || copy->reads_at_once) || capturing()) return;
   const auto from = reinterpret_cast<order::Address>(copy->from);
@@ -276,7 +313,8 @@ void Stream::wait_for_conflicts(OrderedCommand& order) {
   }
 }
 
-/// False if the stream is being captured. Throws if the awaited work is known to have failed.
+/// Makes this stream wait for the conflicting work. Returns false if the stream is being captured.
+/// Throws if the awaited work is known to have failed.
 bool Stream::queue_wait(const Conflict& conflict) {
   const detail::Point& point = conflict.point;
   if (point.timeline->passed(point.tick)) {
@@ -287,7 +325,8 @@ bool Stream::queue_wait(const Conflict& conflict) {
   if (producer.is_host() == device().is_host()) return detail::Track::of(*this).order_after(point);
   if (capturing()) return false;
 
-  // The host and a GPU have no fences in common, so a relay waits in this stream's place.
+  // The host and a GPU have no fences in common. So a relay, which is a stream on the producer's
+  // device, waits in this stream's place. It then signals by an event or a word of pinned memory.
   Stream& relay = [&]() -> Stream& {
     const DeferralScope deferral;
     const std::scoped_lock lock(relays_mutex_);
@@ -305,12 +344,14 @@ void Stream::order_export(const Tensor& tensor, bool begins) {
   if (begins && detail::checking) detail::LockedChecker()->follow_uses(*this, *tensor.owner());
   const detail::Mode mode = tensor.is_read_only() ? detail::Mode::reads : detail::Mode::writes;
   Access access{tensor.owner(), detail::extent_of(tensor, mode)};
-  access.extent.unchecked = true;  // Nothing says what the other library does.
-  // A deleter runs at any time, and the work that it ends is not the work of a capture.
+  access.extent.unchecked = true;  // The other library's accesses are unknown.
+  // An export's deleter can run at any time, and the use that it ends is no part of a capture. So
+  // only the beginning of an export makes the stream join a capture.
   const Command position{Nothing{.joins_captures = begins}, {&access, 1}};
   if (is_ordered()) return submit(position);
   if (!begins) return;
-  // This stream's own work is not followed, but it sees all that ordered streams did to the bytes.
+  // This stream is not ordered, so its own work is not logged. But the export must still see all
+  // that ordered streams did to the bytes.
   const detail::Footprint footprint(position, false);
   for (const Conflict& conflict : detail::conflicts_with_host(footprint.spans())) {
     (void)queue_wait(conflict);

@@ -1,4 +1,4 @@
-/// Streams, and what a command meets on its way through one: a batch, a capture and the back end.
+/// The base classes of streams, events and captures, which plugins derive from.
 module;
 #include <atomic>
 #include <cstddef>
@@ -55,9 +55,13 @@ class Event : public Owner {
   std::atomic<std::uint64_t> capture_id_{0};
 };
 
-/// A capture that Tenure began. Its one lock is held for each whole command and for the end. So a
-/// command is either wholly in the graph or runs, and no two threads are ever inside the driver
-/// with the capture's graph, which the driver does not guard. The graph plugin derives from it.
+/// A capture that Tenure began. It has the lock, the member streams and the access log. The graph
+/// plugin derives from it and adds the graph, and `tenure::Capture` is the user's scope around it.
+///
+/// The driver does not guard a graph against threads, and a record or a wait on any stream of a
+/// capture changes the capture's graph. So one lock is held for each whole command, on every member
+/// stream, and for the end of the capture. A command is therefore either wholly in the graph, or
+/// runs.
 class Capture : public Owner {
  public:
   void begin();
@@ -65,7 +69,8 @@ class Capture : public Owner {
   void end();
   void abandon() noexcept;
 
-  /// Allocates for `stream`, which is in the capture. Empty unless the capture reuses memory.
+  /// Allocates for `stream`, which is in the capture. The result is empty unless the capture reuses
+  /// memory.
   [[nodiscard]] Buffer allocate(Stream& stream, Allocator& pool, std::size_t bytes);
 
  protected:
@@ -80,27 +85,28 @@ class Capture : public Owner {
   /// The accesses of the captured commands, for ordered streams and the race check.
   struct Log;
 
-  // No other call that concerns the capture overlaps with the next five.
+  // None of the virtual functions below overlaps with any other call on the capture.
   virtual void begin_native() = 0;
   /// Must call `issue`, and make the graph retain what the command uses.
   virtual void record(Stream& stream, const Command& command) = 0;
   /// If this throws, `discard_native` is called next.
   virtual void end_native() = 0;
   virtual void discard_native() noexcept = 0;
-  /// `allocate`, with the lock held.
+  /// Implements `allocate`. The lock is held.
   virtual Buffer allocate_temporary(Stream& stream, Allocator& pool, std::size_t bytes) = 0;
 
-  /// Empty unless the driver's capture with this id is one of Tenure's, and has not ended.
+  /// Finds the capture with this id of the driver's. The result is empty if the capture is not
+  /// Tenure's, or has ended.
   [[nodiscard]] static Ref<Capture> find(std::uint64_t id);
-  /// Makes an ordered stream join any capture that has work in conflict with its command.
+  /// Makes an ordered stream join any open capture whose work conflicts with the stream's command.
   static void join_conflicting(Stream& stream, const detail::OrderedCommand& order);
-  /// False, with nothing done, if `stream` is no longer in this capture.
+  /// Captures a command. Does nothing, and returns false, if `stream` is no longer in this capture.
   [[nodiscard]] bool add(Stream& stream, const Command& command, detail::OrderedCommand* order);
   void note_product(Stream& stream, Owner& product);
 
   [[nodiscard]] inline Timeline* origin_stream() const { return static_cast<Timeline*>(origin()); }
 
-  // The rest need the lock.
+  // The functions below need `mutex_`.
   void add_member(Stream& stream);
   bool wait_for_conflicts(Stream& stream, const detail::OrderedCommand& order);
   void log(Stream& stream, detail::OrderedCommand& order);
@@ -112,7 +118,8 @@ class Capture : public Owner {
   std::uint64_t id_ = 0;
   /// Set by `stop_queries`.
   std::atomic<bool> ending_{false};
-  /// The origin, and then each stream that has joined. The capture keeps them alive.
+  /// The stream that began the capture, and then each stream that has joined. The capture keeps
+  /// them alive.
   std::vector<Stream*> members_;
   /// Whether the log has an ordered stream's access. Read without the lock.
   std::atomic<bool> has_ordered_work_{false};
@@ -123,7 +130,7 @@ class Capture : public Owner {
 /// The blocks that a stream has dropped and keeps for its next allocations. See memory/.
 class MemoryCache {
  public:
-  /// The stream is being released, and so has no work left.
+  /// Called when the stream is released. The stream has no work left by then.
   virtual void close() noexcept = 0;
 
  protected:
@@ -160,7 +167,8 @@ class Stream : public detail::OrderedTimeline, public Sink {
   /// The only way to enqueue a command. It orders the command, hands it to the capture, the batch
   /// or the back end, and stamps the owners of its accesses.
   void submit(const Command& command) final;
-  /// Another library's work on this stream may use `tensor` from now on, or has stopped using it.
+  /// Tells ordering and the race check that another library's work on this stream may use `tensor`
+  /// from now on or, if `begins` is false, has stopped using it.
   void order_export(const Tensor& tensor, bool begins);
   /// Tells the race check that the first use of `product` elsewhere waits for the work so far.
   void note_product(Owner& product);
@@ -172,24 +180,28 @@ class Stream : public detail::OrderedTimeline, public Sink {
   virtual bool done() = 0;
   /// Whether another library will destroy the queue.
   [[nodiscard]] virtual bool is_borrowed() const noexcept = 0;
-  /// The stream that a per-thread handle names now. Valid until this thread's next such call.
+  /// For the per-thread default stream, returns the calling thread's stream, which is valid until
+  /// this thread's next such call. Any other stream returns itself.
   virtual Stream& for_this_thread() = 0;
 
   [[nodiscard]] inline bool is_capturing() { return capturing(); }
-  /// `!is_capturing()`, but throws where no enqueue is allowed, and seldom asks the driver.
+  /// Whether the stream is outside any capture. Unlike `is_capturing`, this seldom asks the driver,
+  /// and throws where no enqueue is allowed.
   [[nodiscard]] bool runs_its_work();
   [[nodiscard]] bool makes_lasting_node() final;
   /// The driver's id for the stream's capture, or zero if there is none.
   [[nodiscard]] std::uint64_t capture_id();
-  /// Empty unless the stream is in a capture that Tenure began.
+  /// The capture that the stream is in. Empty unless Tenure began that capture.
   [[nodiscard]] Ref<Capture> capture();
 
-  /// A programmatic launch can start while earlier kernels still run, even across a free and an
-  /// event. So call this when memory is freed or reused: the next kernel then gets a barrier.
+  /// Gives the next kernel a barrier. Call this when memory is freed or reused, because a
+  /// programmatic launch can start while earlier kernels still run, even across a free and an
+  /// event. Another library's launches cannot be changed, so their barrier is a fill of one byte.
   inline void require_barrier(bool in_capture) noexcept {
     if (!barrier_flag(in_capture)) barrier_flag(in_capture) = true;
   }
-  /// Says that the capture's next kernel also follows nodes of which nothing is known.
+  /// Notes that the stream's next captured kernel also depends on unknown nodes, so that it must
+  /// not start early.
   inline void join_in_capture() noexcept {
     require_barrier(true);
     last_start_in_capture_ = Start::programmatic;
@@ -202,7 +214,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
   MemoryCache& memory_cache(std::shared_ptr<MemoryCache> (*create)(Timeline&));
   /// Waits until `bytes` more of staged uploads fit under `limit`.
   void make_room_to_stage(std::size_t bytes, std::size_t limit);
-  /// Counts staged bytes until the stream's work so far has finished.
+  /// Counts `bytes` as staged until the stream's work so far has finished.
   void count_staged(std::size_t bytes);
 
  protected:
@@ -218,7 +230,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
   Stream(Kind kind, Device& device, StreamTraits traits);
   ~Stream() override;
 
-  /// `Timeline::expose`, which also keeps raw kernels from overlapping the stream's last kernel.
+  /// Calls `Timeline::expose`, and keeps raw kernels from overlapping the stream's last kernel.
   void expose_queue();
 
   /// For a driver call that is illegal in a capture. Throws `UsageError(refusal)` during a capture,
@@ -231,15 +243,17 @@ class Stream : public detail::OrderedTimeline, public Sink {
 
   /// Gives the operation to the queue.
   virtual void issue(const Command& command, IssueOptions options) = 0;
-  // The next two ask the driver. They are never called while a capture of this stream begins or
-  // ends.
+  // `queue_is_capturing` and `capture_info` ask the driver. They are never called while a capture
+  // of this stream begins or ends.
   [[nodiscard]] virtual bool queue_is_capturing() = 0;
   [[nodiscard]] virtual CaptureInfo capture_info() = 0;
   /// Makes another library's native graph, and its executables, keep `handles` alive.
   virtual void attach_to_foreign_graph(void* graph, std::vector<Handle> handles) = 0;
   /// Makes later work wait for `point`, which is on the host if this stream is on a GPU, or the
   /// reverse. `relay` is a stream of that other device, and has just been made to wait for `point`.
-  /// If the awaited work fails, this stream must fail too.
+  ///
+  /// If the awaited work fails, this stream must fail too. A host stream then skips all its later
+  /// work. A GPU cannot skip work, so its stream goes on and is only marked as failed.
   virtual void wait_across(Stream& relay, const detail::Point& point) = 0;
   /// Makes later work wait for the work so far on the legacy stream. Only a batch calls it.
   virtual void wait_for_legacy_stream() = 0;
@@ -265,10 +279,12 @@ class Stream : public detail::OrderedTimeline, public Sink {
   const StreamTraits traits_;
   const std::uint8_t generation_ = detail::process_generation();
   Batcher batcher_{*this};
-  /// Cleared only under the timeline's lock, or the capture's.
+  /// Whether the next kernel needs a barrier. Cleared only under the timeline's lock or, for the
+  /// second flag, the capture's.
   std::atomic<bool> needs_barrier_{false};
   std::atomic<bool> needs_barrier_in_capture_{false};
-  /// How the last kernel that the queue was given starts. Changed under the same locks.
+  /// How the queue's latest kernel starts. Changed only under the timeline's lock or, for the
+  /// second value, the capture's.
   std::atomic<Start> last_start_{Start::no_kernel};
   std::atomic<Start> last_start_in_capture_{Start::no_kernel};
 
@@ -277,7 +293,8 @@ class Stream : public detail::OrderedTimeline, public Sink {
   /// Set while the stream is in a capture that Tenure began.
   Capture* capture_ = nullptr;
 
-  /// For each device of the other sort, the stream there that waits in this stream's place.
+  /// The relays, which wait in this stream's place: one on the host for a GPU's stream, and one on
+  /// each GPU for a host stream.
   std::vector<Ref<Stream>> relays_;
   detail::Mutex<detail::Lock::relays> relays_mutex_;
 
@@ -285,7 +302,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
     detail::Tick tick;
     std::size_t bytes;
   };
-  /// Guards the rest.
+  /// Guards the members below.
   detail::Mutex<detail::Lock::leaf> memory_mutex_;
   std::atomic<bool> has_memory_cache_{false};
   std::shared_ptr<MemoryCache> memory_cache_;
@@ -294,7 +311,7 @@ class Stream : public detail::OrderedTimeline, public Sink {
   std::size_t staged_bytes_ = 0;
 };
 
-/// Every stream of the host device.
+/// The base class of the host device's streams.
 class HostStream : public Stream {
  public:
   /// Inside a `Work`, queues a task that sets `flag` to 1. A GPU cannot skip what it has been
@@ -309,11 +326,11 @@ class HostStream : public Stream {
   inline void wait_for_legacy_stream() final {}
 };
 
-/// A host function. A back end calls `run` with its address, on a thread of its own. The call is
-/// listed until it has run, so that an exit can wait for it.
+/// A host function that has been queued. A back end calls `run` with the call's address, on one of
+/// its own threads. The call is listed until it has run, so that an exit can wait for it.
 class HostCall final : public Owner {
  public:
-  /// `sink` is what the call will be given to.
+  /// Creates and lists a call that will be submitted to `sink`.
   [[nodiscard]] static Ref<HostCall> create(Sink& sink, std::function<void()> function);
   HostCall(std::function<void()> function, bool on_gpu);
   ~HostCall() override;
@@ -341,14 +358,15 @@ export namespace detail {
 /// An exit calls this function. So should an interpreter, before it ends.
 void finish_host_work() noexcept;
 
-/// Says that host work may be queued on `device`, or behind its work.
+/// Makes an exit call `finish_host_work`. Call this when host work may be queued on `device`, or
+/// behind the device's work.
 void finish_host_work_at_exit(const backend::Device& device);
 
-// Work that another library ends early, as NCCL does when a rank has died. The work's queue sees
-// nothing wrong, so the user must be told in another way.
+// Work that another library aborts, as NCCL does when a rank has died. An aborted kernel ends as if
+// it had succeeded, so its queue reports no error, and the user must be told in another way.
 
-/// A new owner that has the stamps of all unfinished work that reaches `holder`, through groups and
-/// executables too.
+/// Creates a witness: an owner that has the stamps of all unfinished work that reaches `holder`,
+/// including work that reaches it through groups and executables.
 [[nodiscard]] Handle witness_of(Owner& holder);
 /// The unfinished work that reaches `holder`. A background thread polls it from now on.
 [[nodiscard]] Points unfinished_work_on(Owner& holder);
@@ -357,12 +375,13 @@ void finish_host_work_at_exit(const backend::Device& device);
 /// Removes the points that are known to have passed, without waiting.
 void remove_finished(Points& points) noexcept;
 
-/// While one exists, graphs that hold `cause` are not replayed. If any work that reaches `cause` is
-/// unfinished, the user's next wait throws `error`, and so does the next for each such timeline.
+/// Reports aborted work to the user. While an `Interruption` exists, graphs that hold `cause` are
+/// not replayed. If any work that reaches `cause` is unfinished, the user's next wait throws
+/// `error`, and so does the next wait for each timeline that has such work.
 class Interruption {
  public:
-  /// `cause` must outlive the interruption. With `unseen_work` it may have work that Tenure knows
-  /// nothing of.
+  /// `cause` must outlive the interruption. Set `unseen_work` if `cause` may have work that Tenure
+  /// does not know of.
   Interruption(Owner& cause, const DeviceError& error, bool unseen_work);
   Interruption(const Interruption&) = delete;
   Interruption& operator=(const Interruption&) = delete;
@@ -375,19 +394,20 @@ class Interruption {
   bool cut_work_short_ = false;
 };
 
-/// While this flag is false, the next two have nothing to do.
+/// While this flag is false, `throw_interruption` and `refuse_interrupted` have nothing to do.
 extern std::atomic<bool> any_interruption;
 
-/// Throws an error that is owed, after a wait for `subject`: a timeline, an owner that work has
-/// named, or with null everything. A release is not the user's wait, and is passed over.
+/// Throws any error of an `Interruption` that a wait for `subject` must report. `subject` is a
+/// timeline, an owner that work has named, or null for a wait for everything. A wait inside a
+/// release is not the user's, and throws nothing.
 void throw_interruption(Owner* subject);
-/// Throws if `holder` leads to the cause of an `Interruption`.
+/// Throws if `holder` is the cause of an `Interruption`, or holds one through its edges.
 void refuse_interrupted(Owner& holder);
 
 }  // namespace detail
 
-/// Takes a stream's need for a barrier if the command can meet it, and puts the need back unless
-/// `placed` is called.
+/// Clears a stream's barrier flag if the command can serve as the barrier. The destructor sets the
+/// flag again unless `placed` has been called.
 class Barrier {
  public:
   inline Barrier(std::atomic<bool>& flag, const backend::Command& command) noexcept

@@ -27,11 +27,12 @@ namespace {
 
 using order::Moment;
 
-/// One command can race with a great many.
+/// The most reports for one command, which can race with a great many others.
 constexpr std::size_t most_reports = 16;
-/// A loop that makes new streams would otherwise report one race for ever.
+/// The most reports for one pair of places in the program. A loop that creates new streams would
+/// otherwise report the same race for ever.
 constexpr std::size_t most_pairs_of_streams = 32;
-/// Nothing tells when a borrowed queue has been destroyed.
+/// The most borrowed queues to remember. Tenure is never told when one has been destroyed.
 constexpr std::size_t most_borrowed = 4096;
 
 /// The uses of memory that `owner` has exported, by way of other libraries' views.
@@ -112,7 +113,7 @@ Moment Checker::command(OrderedTimeline& stream, order::Position position,
     report_conflicts(queue, access, reports);
   }
 
-  // Such a source has been read when the call returns.
+  // This copy has read its source by the time that the call returns, so the read is not logged.
   const auto* copy = footprint.command.as<backend::Copy>();
   if (copy != nullptr && copy->reads_at_once) {
     std::vector<order::ByteAccess> queued(accesses.begin(), accesses.end());
@@ -134,7 +135,7 @@ void Checker::host_access(const order::ByteAccess& access, Reports& reports) {
   report_conflicts(0, access, reports);
 }
 
-/// Queue zero is the host.
+/// Reports the earlier accesses that race with `access`. Queue zero is the host.
 void Checker::report_conflicts(order::QueueId queue, const order::ByteAccess& access,
                                Reports& reports) {
   const std::span<const order::Entry* const> conflicts = tracker_.conflicts(queue, access);
@@ -216,7 +217,7 @@ std::string Checker::label_of_queue(order::QueueId queue) const {
   return known.stream != nullptr ? label_of(*known.stream) : known.label;
 }
 
-/// A queue that is borrowed again and again is one stream.
+/// A name by which reports are deduplicated. All borrowings of one queue count as one stream.
 std::string Checker::identity_of(order::QueueId queue) const {
   const std::uint64_t borrowed = queue != 0 ? queues_.at(queue).borrowed_id : 0;
   return borrowed != 0 ? text("borrowed {}", borrowed) : text("own {}", queue);
@@ -239,9 +240,10 @@ std::string Checker::describe(order::QueueId queue, const order::ByteAccess& lat
   const std::string before =
       text("{} on {} {}", place_of(first), other, first.writes ? "writes" : "reads");
   if (queue == 0) {
-    return text("the host {} {}, which {}, and has not waited for that; synchronize {} first{}",
-                later.writes ? "may write" : "reads", bytes, before, other,
-                later.writes && !first.writes ? ", or ask for const values" : "");
+    return text(
+        "the host {} {}, which {}, and has not waited for that work; synchronize {} first{}",
+        later.writes ? "may write" : "reads", bytes, before, other,
+        later.writes && !first.writes ? ", or ask for const values" : "");
   }
   return text(
       "{} on {} {} {}, which {}, and nothing orders the two; make {} wait for {} between them, or "
@@ -269,7 +271,7 @@ State& state() { return support::per_process<State>(); }
 
 /// glibc lets an exit handler call `exit`, which runs the remaining handlers with the new status.
 void fail_exit(int status, void* /*context*/) {
-  constexpr int failure = 66;  // As ThreadSanitizer's.
+  constexpr int failure = 66;  // ThreadSanitizer uses this status too.
   const std::size_t printed = state().printed;
   if (status != 0 || printed == 0) return;
   std::fprintf(stderr, "tenure: the race check made %zu report%s, so the exit status is %d\n",
@@ -320,7 +322,7 @@ void deliver(const Reports& reports) {
 void note_foreign_wait(Owner& subject) {
   const LockedChecker checker;
   if (!checking) return;
-  checker->settle(checker->work_on(subject));  // Only a device has any.
+  checker->settle(checker->work_on(subject));  // Empty unless `subject` is a device.
   const bool is_stream = dynamic_cast<OrderedTimeline*>(&subject) != nullptr;
   checker->settle(
       checker->awaited(is_stream ? Observer::Wait::timeline : Observer::Wait::producers, &subject));
@@ -340,7 +342,7 @@ bool check_races(bool on) {
   detail::State& state = detail::state();
   const std::scoped_lock lock(state.mutex);
   if (detail::checking == on) return on;
-  // While the check is off it hears of no release, so it must begin afresh.
+  // The check is not told of releases while it is off, so it must begin with no history.
   state.checker = {};
   state.reported.clear();
   detail::host_access_check = on ? detail::check_host_access : nullptr;

@@ -28,7 +28,7 @@ const Title& title_of(const backend::Command& command) {
   if (const auto* launch = command.as<backend::Launch>()) {
     return launch->kernel->description().title;
   }
-  // In the order of the variant.
+  // One title for each alternative of `Command::operation`, in order.
   static const auto* const titles = [] {
     auto* all = new std::vector<Title>;
     for (const char* title :
@@ -58,7 +58,8 @@ bool covers(MemoryRange whole, MemoryRange part) noexcept {
   return begin <= first && first + part.bytes <= begin + whole.bytes;
 }
 
-/// Null if elements share bytes, which then stand for the whole span.
+/// The bytes that a strided view touches. Null if its elements are not whole bytes, and then the
+/// view counts as touching its whole span.
 std::shared_ptr<const order::Lattice> lattice_of(const Layout& layout) {
   const int bits = layout.dtype().storage_bits();
   if (bits % 8 != 0) return nullptr;
@@ -125,7 +126,7 @@ void Footprint::add(const backend::Access& access) {
     return;
   }
   if (extent.whole) return add_held(*access.owner, extent, false);
-  // What an argument keeps alive may be what its pointers lead to, whatever its own type is.
+  // An argument of any type may contain pointers to what it keeps alive, so that memory counts too.
   if (keeps_others(*access.owner)) add_held(*access.owner, extent, true);
   if (extent.mode == Mode::reads && !extent.inferred && launched_ != nullptr) {
     said_reads_.push_back({extent.begin, extent.bytes});
@@ -142,7 +143,7 @@ void Footprint::add_range(Owner& owner, const Extent& extent, const Layout* layo
   span.end = begin + extent.bytes;
   span.allocation = &allocation;
   span.writes = extent.mode != Mode::reads;
-  // A graph keeps no layouts.
+  // A graph keeps no layouts, so the race check cannot see a node's access that has gaps.
   if (!is_exact || extent.unchecked || (extent.sparse && layout == nullptr)) return;
   order::ByteAccess& access = exact_.emplace_back(span);
   if (extent.sparse) access.lattice = lattice_of(*layout);
@@ -155,9 +156,10 @@ void Footprint::add_range(Owner& owner, const Extent& extent, const Layout* layo
   }
 }
 
-/// An access is forgotten when its allocation is released, so a group cannot stand for one: the
-/// group may go while the work runs. Of what `owner` holds, this returns the owner of `address` or,
-/// if no owner claims the address, any owner that lasts.
+/// Finds the owner under which to log an access through a group. An access is forgotten when its
+/// owner is released, and a group may be released while the work still runs. So this returns the
+/// owner of `address` among those that `owner` holds. If none claims the address, it returns any
+/// held owner that outlasts the work.
 Owner& Footprint::lasting_holder(Owner& owner, const void* address) {
   Owner* found = &owner;
   for (Handle& held : walk_edges(std::span<Owner* const>(&found, 1), ends_at_drop)) {
@@ -169,7 +171,8 @@ Owner& Footprint::lasting_holder(Owner& owner, const void* address) {
   return *found;
 }
 
-/// An owner that has memory stands for that. Any other, such as a group, stands for what it holds.
+/// Adds the memory of `owner` and of what it keeps alive. An owner with no memory, such as a group,
+/// contributes all that it holds. With `only_kept`, the owner's own memory is left out.
 void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
   std::vector<std::pair<Owner*, Mode>> open;
   Mode mode = extent.inferred ? Mode::unknown : extent.mode;
@@ -217,7 +220,8 @@ void Footprint::add_held(Owner& owner, Extent extent, bool only_kept) {
 }
 
 void Footprint::add_held_kernel(const backend::Kernel& kernel, Mode mode) {
-  // A typed kernel and the plain one are the same function.
+  // Functions are compared, not owners, because a typed kernel and its untyped original share one
+  // function.
   if (launched_ != nullptr && launched_->description().function == kernel.description().function) {
     writes_no_variable_ |= mode == Mode::reads;
   } else if (uses_variables(kernel)) {

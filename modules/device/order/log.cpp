@@ -12,8 +12,8 @@ bool conflict(const ByteAccess& a, const ByteAccess& b) {
   if (!(a.writes || b.writes) || a.begin >= b.end || b.begin >= a.end) return false;
   if (a.exclusive && b.exclusive && a.allocation != b.allocation) return false;
   if (!a.lattice && !b.lattice) return true;
-  // Two layouts overlap if steps up from one's lowest byte meet steps down from the other's
-  // highest.
+  // Two layouts overlap if some sum of strides up from the lowest byte of `a` meets some sum of
+  // strides down from the highest byte of `b`.
   std::map<std::int64_t, std::int64_t> times_by_step;
   for (const ByteAccess* each : {&a, &b}) {
     const auto span = static_cast<std::int64_t>(each->end - each->begin);
@@ -39,7 +39,7 @@ auto Log::first_sparse(Address address) const noexcept {
 
 bool Log::add(const ByteAccess& access, const Moment& moment) {
   if (access.lattice) return add_sparse(access, moment);
-  // A loop uses the same ranges again, which needs no allocation.
+  // A loop uses the same ranges again and again. Renewing the entry in place allocates nothing.
   if (const auto same = dense_.find(access.begin);
       same != dense_.end() && same->second->access.end == access.end) {
     Entry& use = *same->second;
@@ -107,7 +107,8 @@ void Log::find(const ByteAccess& access, Position known, std::vector<const Entry
   const auto dense = first_dense(access.begin);
   const auto sparse = first_sparse(access.begin);
 
-  // Steps through both lists together, to learn which is the shorter.
+  // Steps through the entries by time and by address together, and searches whichever list ends
+  // first.
   auto recent = by_time_.rbegin();
   for (auto [one, other] = std::pair(dense, sparse);
        is_near(dense_, one) || is_near(sparse_, other);) {

@@ -13,7 +13,7 @@
 
 namespace tenure::order {
 
-/// A queue whose commands run in order. Zero stands for the host, which has none.
+/// Identifies a queue whose commands run in order. Zero is the host, which has no queue.
 using QueueId = std::uint64_t;
 /// A command's place in its queue. Positions rise from 1.
 using Position = std::uint64_t;
@@ -23,10 +23,11 @@ struct ClockEntry {
   Position position;
 };
 
-/// Commands that are certain to come earlier, at most one for each queue. The latest news is first.
+/// A vector clock: commands that are certain to come earlier, at most one for each queue. The
+/// entries that were learnt last come first.
 using Clock = std::vector<ClockEntry>;
 
-/// The end of one command. By default, a time before all of them.
+/// The end of one command. The default value comes before every command.
 struct Moment {
   QueueId queue = 0;
   Position position = 0;
@@ -37,7 +38,8 @@ struct Moment {
 
 using Address = std::uintptr_t;
 
-/// The bytes of a strided view, from its lowest: each axis repeats all that the others make.
+/// The bytes of a strided view, counted from its lowest byte. Each axis repeats the pattern that
+/// the other axes make.
 struct Lattice {
   struct Axis {
     std::int64_t extent;
@@ -62,15 +64,17 @@ struct ByteAccess {
   /// Null if the command uses every byte.
   std::shared_ptr<const Lattice> lattice{};
   bool writes = false;
-  /// No other exclusive allocation has these bytes at the same time, so two never conflict.
+  /// Whether the allocation never shares bytes with another exclusive one at the same time.
+  /// Accesses to two different exclusive allocations never conflict.
   bool exclusive = false;
 
-  // Only carried along, for reports.
+  // These two fields are used only in reports.
   int argument = -1;
   std::shared_ptr<const std::string> command{};
 };
 
-/// Whether one writes a byte that the other uses. True also if a bounded search cannot rule it out.
+/// Whether either access writes a byte that the other uses. Also true if a bounded search cannot
+/// rule that out.
 [[nodiscard]] bool conflict(const ByteAccess& a, const ByteAccess& b);
 
 struct Entry {
@@ -81,8 +85,9 @@ struct Entry {
 /// Which queues have uses at which addresses.
 using QueueIndex = support::Intervals<QueueId>;
 
-/// One queue's latest reads, or its latest writes: of each byte only the last. They are listed both
-/// by address and by time, so a search costs only as much as the shorter of its two lists.
+/// One queue's latest reads, or its latest writes. Only the last access to each byte is kept. The
+/// entries are listed both by address and by time. So a search costs only as much as the shorter of
+/// two lists: the entries near the bytes, and the entries that have not been waited for.
 class Log {
  public:
   /// The log keeps `index` up to date with its entries.
@@ -95,16 +100,19 @@ class Log {
     return empty() ? 0 : by_time_.back().moment.position;
   }
 
-  /// `moment` is no earlier than any so far. False if only an equal entry was renewed.
+  /// Logs an access. `moment` must be no earlier than any so far. Returns false if this only
+  /// renewed an entry of the same range and allocation.
   bool add(const ByteAccess& access, const Moment& moment);
-  /// Appends the uses after `known` that conflict with `access`. They last until the next change.
+  /// Appends to `found` the entries after position `known` that conflict with `access`. The
+  /// pointers are valid until the log next changes.
   void find(const ByteAccess& access, Position known, std::vector<const Entry*>& found) const;
 
-  /// Gives the moment of the latest use that it erases, if any.
+  /// Erases the entries up to `position`. Returns the moment of the latest erased entry, if there
+  /// is one.
   Moment erase_through(Position position) noexcept;
-  /// Takes these bytes from the uses that have no gaps.
+  /// Removes this range of bytes from the entries that have no gaps.
   void erase_bytes(Address begin, Address end);
-  /// All the allocation's uses lie between `begin` and `end`.
+  /// Erases an allocation's entries, which must all lie between `begin` and `end`.
   void erase_allocation(const void* allocation, Address begin, Address end) noexcept;
 
  private:

@@ -1,4 +1,4 @@
-/// The log of the ordered streams that are running, and each command's way through it.
+/// The access log of the ordered streams that are not being captured, and how a command enters it.
 module;
 #include <atomic>
 #include <cassert>
@@ -21,8 +21,8 @@ import :ordering;
 namespace tenure::detail {
 namespace {
 
-/// A stream with this many entries looks for finished ones now and then, at the cost of about one
-/// launch.
+/// A stream with this many entries looks for finished ones at every `commands_between_looks`th
+/// command. A look costs about as much as one launch.
 constexpr std::size_t many_entries = 256;
 constexpr std::size_t commands_between_looks = 256;
 
@@ -44,7 +44,8 @@ struct Ordering {
 
 Ordering& ordering() { return support::per_process<Ordering>(); }
 
-/// Failed work is not forgotten, so that what conflicts with it fails too.
+/// Forgets the accesses of the stream's finished work. Failed work is not forgotten, so that later
+/// work that conflicts with it fails too.
 void forget_finished(order::QueueId queue, OrderedStream& stream) noexcept {
   assert(holds(Lock::order));
   const Tick ended = stream.timeline->completed();
@@ -59,7 +60,8 @@ void record(OrderedTimeline& timeline, Tick tick, std::span<const order::ByteAcc
   if (!stream.timeline) stream = {progress_of(timeline), Handle::share(timeline.device_owner())};
   for (const order::ByteAccess& access : accesses) observe(*static_cast<Owner*>(access.allocation));
   ordering().tracker.record(timeline.number(), tick, accesses);
-  // For a program that waits by events or raw calls, which say nothing of the ticks.
+  // A program may wait only through events or raw calls, which do not tell Tenure that ticks have
+  // passed. Its log would grow without an occasional poll.
   if (++stream.commands % commands_between_looks != 0) return;
   if (ordering().tracker.size(timeline.number()) < many_entries) return;
   forget_finished(timeline.number(), stream);
@@ -75,8 +77,9 @@ void find_conflicts(order::QueueId queue, std::span<const order::ByteAccess> acc
   }
 }
 
-/// Keeps both logs from growing: accesses are forgotten when their memory is released, and when
-/// the user has waited for them.
+/// Keeps the logs of ordering and of the race check from growing. Accesses are forgotten when their
+/// memory is released, and when the user has waited for them. The race check never forgets an
+/// access merely because a poll saw it finish, or its reports would depend on timing.
 class OrderObserver final : public Observer {
   void recycling(Owner& owner) noexcept override { released(owner); }
 
@@ -103,7 +106,8 @@ class OrderObserver final : public Observer {
     return true;
   }
 
-  /// Looks at one stream and the work that it has waited for or, given null, at all streams.
+  /// Forgets the finished work of one stream, and the work that it has waited for. Given null, does
+  /// so for all streams.
   static void forget_finished_work(const OrderedTimeline* only) noexcept {
     if (only != nullptr && !only->is_ordered()) return;
     const std::scoped_lock lock(ordering().mutex);
@@ -159,6 +163,9 @@ OrderedCommand::OrderedCommand(OrderedTimeline& stream, const backend::Command& 
 
 bool OrderedCommand::admit() {
   assert(holds(Lock::timeline) && conflicts.empty());
+  // The timeline is locked, so the next tick is this command's, and can serve as its position in
+  // the tracker. The search and the logging share one hold of the `order` lock, so of two
+  // conflicting commands one always finds the other.
   const Tick tick = progress_of(stream_)->submitted() + 1;
   if (stream_.is_ordered() && !footprint.spans().empty()) {
     const std::scoped_lock lock(ordering().mutex);
@@ -166,8 +173,8 @@ bool OrderedCommand::admit() {
     if (!conflicts.empty()) return false;
     record(stream_, tick, footprint.spans());
   }
-  // Data that came from another stream usually goes back to one, and a fence that was recorded only
-  // then would cover later work too.
+  // A stream that has had to wait records a fence before its next command. Data that came from
+  // another stream usually goes back to one, and a late fence would cover later commands too.
   if (has_waited_) detail::Track::of(stream_).request(detail::Track::fence_first);
   if (footprint.is_exact) {
     const LockedChecker checker;

@@ -29,7 +29,8 @@ namespace tenure::detail {
 /// what those lead to: a group's members, kept memory, a kernel's variables and a graph's nodes.
 class Footprint {
  public:
-  /// With `exact`, the footprint also has what only the race check needs.
+  /// With `exact`, the footprint also collects the layouts and names that only the race check
+  /// needs.
   Footprint(const backend::Command& given, bool exact);
 
   /// Each access from its lowest byte to its highest.
@@ -60,19 +61,20 @@ class Footprint {
   std::vector<Handle> reached_;
   std::vector<Owner*> recorded_;
   std::set<std::pair<const Owner*, Mode>> seen_;
-  /// A usual command allocates nothing. GCC refuses Boost's small vector in a partition.
+  /// A command with up to this many accesses allocates nothing. The storage is an arena, because
+  /// GCC refuses Boost's small vector in a module partition.
   static constexpr std::size_t usual_uses = 16;
   alignas(order::ByteAccess) std::array<std::byte, usual_uses * sizeof(order::ByteAccess)> room_;
   std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
   std::pmr::vector<order::ByteAccess> spans_{&arena_};
   std::vector<order::ByteAccess> exact_;
 
-  // The rest describes the launch that is being added, if its kernel uses variables.
+  // The members below describe the launch that is being added, if its kernel uses global variables.
 
   const backend::Kernel* launched_ = nullptr;
-  /// `reads` has named the kernel itself.
+  /// Whether the user has passed the kernel itself to `reads`, to say that it writes no variable.
   bool writes_no_variable_ = false;
-  /// The memory that `reads` has named.
+  /// The memory that the user has passed to `reads`.
   std::vector<MemoryRange> said_reads_;
 };
 
@@ -85,8 +87,8 @@ struct Report {
 };
 using Reports = std::vector<Report>;
 
-/// Gives the error handler the reports that are new, within the limits of checker.cpp. Hold no
-/// lock.
+/// Gives the error handler the reports that are new, within the limits in checker.cpp. The caller
+/// must hold no lock, since the handler is the user's code.
 void deliver(const Reports& reports);
 
 /// The race check of the running streams, or of one capture. It has no lock of its own.
@@ -97,17 +99,19 @@ class Checker {
                         const Footprint& footprint, Reports& reports);
   void host_access(const order::ByteAccess& access, Reports& reports);
 
+  /// Notes that the stream's work so far is a producer of `product`.
   void produce(OrderedTimeline& stream, Owner& product);
-  /// The stream has been made to wait for the work that named `owner`.
+  /// Notes that the stream has been made to wait for the work that named `owner`.
   void follow_uses(OrderedTimeline& stream, Owner& owner);
 
-  /// What has ended once such a wait, if it begins now, returns.
+  /// The moments that will have passed when a wait of this kind, begun now, returns.
   [[nodiscard]] std::vector<order::Moment> awaited(Observer::Wait what, Owner* subject);
   /// The end of the work so far on each of a device's streams.
   [[nodiscard]] std::vector<order::Moment> work_on(const Owner& device) const;
   void settle(const std::vector<order::Moment>& moments) noexcept;
 
-  /// `heirs` are the owners that `owner` held, if they take over its unfinished work.
+  /// Forgets a released owner. `heirs` are the owners that it held and that take over its
+  /// unfinished work.
   void released(Owner& owner, std::span<Owner* const> heirs);
   void closed(OrderedTimeline& stream) noexcept;
 
@@ -117,7 +121,7 @@ class Checker {
     OrderedTimeline* stream;
     /// The label that the stream had when it was released.
     std::string label{};
-    /// Only to be compared.
+    /// Only compared, and never dereferenced.
     const Owner* device;
     /// See `OrderedTimeline::borrowed_id`.
     std::uint64_t borrowed_id;
@@ -143,12 +147,13 @@ class Checker {
   order::Tracker tracker_;
   std::map<order::QueueId, StreamInfo> queues_;
   std::unordered_map<const Owner*, History> histories_;
-  /// The latest queue of each queue that has been borrowed and, if that has closed, its end.
+  /// For each borrowed queue, by the driver's id: the stream that last borrowed it and, if that
+  /// stream has been released, the end of its work.
   std::map<std::uint64_t, order::Moment> borrowed_;
   std::size_t closings_ = 0;
 };
 
-/// Locks the check of the running streams, and gives access to it.
+/// Locks the `Checker` of the streams that are not being captured, and gives access to it.
 class LockedChecker {
  public:
   LockedChecker();
@@ -170,8 +175,9 @@ struct Conflict {
 [[nodiscard]] std::vector<Conflict> conflicts_with_host(
     std::span<const order::ByteAccess> accesses);
 
-/// One command on its way through ordering and the race check, on a stream that is running its
-/// work. The stream calls `admit` until that succeeds, and waits for the `conflicts` in between.
+/// One command's state for ordering and the race check. A stream that is running its work calls
+/// `admit` until that succeeds, and waits for the `conflicts` in between. A capture uses only the
+/// footprint and the reports, and has a log of its own.
 class OrderedCommand {
  public:
   OrderedCommand(OrderedTimeline& stream, const backend::Command& command);
@@ -179,13 +185,13 @@ class OrderedCommand {
   /// Call this with the timeline locked. If it returns true the command has been logged under the
   /// timeline's next tick, which the caller must commit even if the command then fails.
   [[nodiscard]] bool admit();
-  /// Says that the stream has been made to wait for one of the `conflicts`.
+  /// Notes that the stream has been made to wait for one of the `conflicts`.
   void note_wait(const Conflict& conflict);
   /// Reports the command's races. Call this last, with no lock held.
   void finish();
 
   const Footprint footprint;
-  /// What the last `admit` found in the way.
+  /// The work that the last `admit` found, and that the stream must wait for.
   std::vector<Conflict> conflicts;
   Reports reports;
 
@@ -196,7 +202,8 @@ class OrderedCommand {
   bool has_waited_ = false;
 };
 
-/// Has the core tell ordering and the race check about releases and waits from now on.
+/// Installs the observer through which the core tells ordering and the race check of releases and
+/// waits.
 void start_observing() noexcept;
 
 }  // namespace tenure::detail

@@ -12,7 +12,8 @@ RunDependencies::Set RunDependencies::add(std::size_t position,
   for (const ByteAccess& access : accesses) conflicts |= note(command, access);
   Set after = with_ancestors(conflicts & (command - 1));
 
-  // The command extends a branch that it follows anyway, or begins one, or else extends the oldest.
+  // The command extends a branch that it already follows. Failing that it begins a new branch or,
+  // if there are `most_branches` already, extends the oldest.
   tips_ &= command - 1;
   if ((tips_ & after) == 0 && std::popcount(tips_) == most_branches)
     after |= with_ancestors(Set{1} << std::countr_zero(tips_));

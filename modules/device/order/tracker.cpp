@@ -10,7 +10,8 @@
 namespace tenure::order {
 namespace {
 
-/// Asking so many queues costs less than searching the indexes.
+/// With up to this many queues, searching each queue's log costs less than searching the indexes by
+/// address.
 constexpr std::size_t few_queues = 4;
 
 std::span<const ClockEntry> entries_of(const std::shared_ptr<const Clock>& clock) noexcept {
@@ -26,7 +27,8 @@ Position Tracker::State::known(QueueId other) const noexcept {
 
 Tracker::State& Tracker::state_of(QueueId queue) {
   if (const auto state = queues_.find(queue); state != queues_.end()) return state->second;
-  // So that no later step needs memory for these lists, not even in a drop.
+  // Reserves now, so that no later step allocates for these lists. Some of those steps run in a
+  // drop, which must not fail.
   support::make_room(busy_, queues_.size() + 1 - busy_.size());
   near_.reserve(busy_.capacity());
   closed_.reserve(most_closed + 1);
@@ -88,7 +90,7 @@ std::span<const Moment> Tracker::waits(QueueId queue, std::span<const ByteAccess
   for (const Entry* use : found_) {
     if (waits_.empty() || waits_.back().queue != use->moment.queue) waits_.push_back(use->moment);
   }
-  // A wait that another implies gets position zero.
+  // A wait that another wait implies is marked with position zero, and then removed.
   for (const Moment& later : waits_) {
     for (const ClockEntry earlier : entries_of(later.clock)) {
       const auto wait =
@@ -156,7 +158,7 @@ void Tracker::follow(QueueId queue, const Moment& moment) {
     known->second = entry.position;
   };
   learn({moment.queue, moment.position});
-  // Also what the other queue has waited for since its latest command.
+  // The queue also comes after all that the other queue had waited for at that moment.
   std::ranges::for_each(entries_of(moment.clock), learn);
   if (merged_.empty()) return;
 
@@ -182,7 +184,8 @@ void Tracker::settle_queue(ClockEntry ended) noexcept {
   const Moment read = state->second.reads.erase_through(ended.position);
   const Moment write = state->second.writes.erase_through(ended.position);
   tidy(state->second);
-  // A short clock leaves queues out, which the clocks of the ended uses lead on to.
+  // A shortened clock leaves some queues out. They are reached through the clocks of the entries
+  // that have just ended.
   if (!queues_wait_) return;
   const Moment& latest = read.position > write.position ? read : write;
   for (const ClockEntry earlier : entries_of(latest.clock)) settle_queue(earlier);
