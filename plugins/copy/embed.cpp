@@ -45,7 +45,8 @@ void write(std::ofstream& out, int architecture, const std::string& bytes) {
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
   std::ofstream out(argv[2]);
-  // NVRTC states its own version, which an older driver refuses. The kernels need nothing so new.
+  // NVRTC writes its own PTX version, which an older driver refuses. The kernels need nothing so
+  // new, so the version is lowered.
   std::string ptx = compile(argv[1], "compute_75");
   const std::size_t version = ptx.find(".version");
   ptx.replace(version, ptx.find('\n', version) - version, ".version 8.4");

@@ -9,7 +9,8 @@ struct Offsets {
   long long from = 0;
 };
 
-/// Of a position among the axes from `first` on. Dividing in 32 bits is several times faster.
+/// The offsets of a position among the axes from `first` on. `Position` is a template parameter
+/// because dividing in 32 bits is several times faster.
 template <class Position>
 __device__ Offsets locate(const Plan& plan, int first, Position position) {
   Offsets at;

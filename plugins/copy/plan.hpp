@@ -1,10 +1,11 @@
-/// What the copy kernels take. NVRTC reads it too, so it includes nothing.
+/// The parameters of the copy kernels. NVRTC compiles this file too, so it includes nothing.
 #pragma once
 
 namespace tenure::copying {
 
 inline constexpr int block_threads = 256;
-/// By each thread of `copy_units`, whose loads are in flight together.
+/// How many units each thread of `copy_units` moves in one round. Their loads are in flight
+/// together.
 inline constexpr int units_at_once = 4;
 inline constexpr int most_axes = 64;
 
@@ -24,13 +25,14 @@ struct Plan {
   };
 
   void* to;
-  /// Null to read `value`.
+  /// Null for a fill, whose source is `value`.
   const void* from;
   long long units;
   int unit_bits;
   int rank;
   Widest value[4];
-  /// For `copy_tiles` the first is short in the destination, and the second in the source.
+  /// For `copy_tiles`, the first axis has the destination's shortest stride, and the second has the
+  /// source's.
   Axis axes[most_axes];
 };
 

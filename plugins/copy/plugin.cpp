@@ -17,7 +17,7 @@ namespace tenure::copying {
 namespace {
 
 struct Image {
-  /// Zero for the PTX, which is first.
+  /// Zero for the PTX image, which comes first.
   int architecture;
   std::string_view bytes;
 };
@@ -26,11 +26,12 @@ constexpr Image images[] = {
 #include "images.inc"
 };
 
-/// The PTX suits every driver, unless its compiler has been turned off.
+/// Loads the PTX, which suits every GPU. If that fails, as when the driver's compiler has been
+/// turned off, loads the device's cubin.
 Library load_kernels(const Device& device) {
   const auto load = [&](const Image& image) {
     Library library = device.load(std::as_bytes(std::span(image.bytes)));
-    (void)library.kernel("copy_units");  // The driver may compile only now.
+    (void)library.kernel("copy_units");  // The driver may put off compiling until here.
     return library;
   };
   try {
@@ -63,8 +64,9 @@ Plan plan_of(const backend::StridedCopy& copy) {
   return plan;
 }
 
-/// If the sides run along different axes, makes the source's the second and returns the number of
-/// tiles. Zero if they do not, or if tiles would be mostly empty.
+/// Prepares the plan for `copy_tiles`, by making the source's shortest stride the second axis, and
+/// returns the number of tiles. Returns zero if both views have their shortest stride on the same
+/// axis, or if the tiles would be mostly empty.
 long long arrange_in_tiles(Plan& plan) {
   if (plan.from == nullptr || plan.unit_bits == 1) return 0;
   Plan::Axis* shortest = plan.axes;
@@ -127,7 +129,8 @@ class Copier final : public backend::Copier {
     return loaded_.emplace_back(kernels);
   }
 
-  /// Called from a release, so the kernels are released only after the unlock.
+  /// This runs inside a release, which defers other releases. So the kernels are released only
+  /// after the locks have been unlocked.
   void unload(const backend::Device* device) {
     const std::scoped_lock lock(loading_, mutex_);
     std::erase_if(loaded_, [&](const Kernels& kernels) { return kernels.device == device; });

@@ -29,8 +29,8 @@ void enqueue(const ContextScope& api, CUstream stream, const backend::Launch& la
 }
 
 void enqueue(const ContextScope& api, CUstream stream, backend::Copy copy) {
-  // Pool and mapped memory is found by its address only with peer access. But a capture takes only
-  // a copy by address.
+  // Between two GPUs, a copy by address finds pool and mapped memory only with peer access. So the
+  // copy names both contexts, except in a capture, which takes only a copy by address.
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   if (copy.to_device != nullptr) check(api->cuStreamIsCapturing(stream, &capture), "copy");
   if (copy.to_device != nullptr && capture == CU_STREAM_CAPTURE_STATUS_NONE) {
@@ -39,8 +39,8 @@ void enqueue(const ContextScope& api, CUstream stream, backend::Copy copy) {
                      static_cast<CUcontext>(copy.from_device), copy.bytes, stream),
                  "copy");
   }
-  // While it copies ordinary host memory, the driver lets no other thread make an event or a
-  // stream.
+  // While the driver copies pageable host memory, no other thread can create an event or a stream.
+  // So a large copy is made in pieces.
   constexpr std::size_t piece = std::size_t{16} << 20U;
   if ((copy.blocks || copy.reads_at_once) && copy.bytes > piece) {
     check(api->cuStreamIsCapturing(stream, &capture), "copy");
@@ -80,7 +80,8 @@ void issue_other(Device& gpu, CUstream stream, const backend::Command& command, 
       },
       [&](backend::Foreign work) {
         constexpr int first_with_early_start = 90;
-        // Another library's launches cannot be changed, but none starts early across a fill.
+        // Another library's launches cannot be changed, but no kernel starts early across a fill.
+        // So a fill of one byte is their barrier.
         if (barrier && gpu.properties().architecture >= first_with_early_start) {
           check(api->cuMemsetD8Async(gpu.context.scratch(), 0, 1, stream), "enqueue");
         }
@@ -98,7 +99,8 @@ void issue_on(Device& gpu, CUstream stream, const backend::Command& command,
   const auto* replay = command.as<backend::Replay>();
   if (launch == nullptr && replay == nullptr)
     return issue_other(gpu, stream, command, options.barrier);
-  // A node may take the current context, where work that runs takes its stream's.
+  // A captured node may take the current context, so the device's is made current. Work that runs
+  // takes its stream's context.
   const ContextScope api(options.captured ? gpu.context.get()
                                           : context_for(stream, gpu.context.get()));
   if (launch != nullptr) return enqueue(api, stream, *launch, options);

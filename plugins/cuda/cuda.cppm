@@ -31,7 +31,8 @@ struct Kinds {
   Kind library;
   Kind kernel;
   Kind partition;
-  /// For what is put off: until it is out of a drop, and until the device is idle.
+  /// Kinds for actions that are put off. `cleanup` runs soon but never in a drop, and `retired`
+  /// runs once the device is idle.
   Kind cleanup;
   Kind retired;
 };
@@ -40,7 +41,8 @@ class Resource;
 /// See mapped_memory.cpp.
 struct Mapping;
 
-/// A device's primary context, and what all its resources share. They all depend on it.
+/// A device's primary context, and the state that the device's resources share. Every resource
+/// depends on the context.
 class Context final : public Owner {
  public:
   Context(Kind kind, Handle plugin, int index);
@@ -56,29 +58,35 @@ class Context final : public Owner {
   /// `scratch_bytes` of device memory that anyone may write.
   [[nodiscard]] inline CUdeviceptr scratch() const noexcept { return scratch_; }
 
-  /// What a thread does while it waits for an event. One that lets it sleep is dearer to record.
+  /// What a thread does while it waits for an event. An event that lets the thread sleep costs more
+  /// to record.
   enum class Wait : std::uint8_t { spins, sleeps };
-  /// What the program has asked of waits for this context's streams.
+  /// The kind of wait that the program has chosen, through the context's flags.
   [[nodiscard]] Wait chosen_wait() const;
 
-  /// Events for fences, shared by the streams.
+  /// Takes an event for a fence from the pool that all the streams share.
   CUevent take_event(Wait wait = Wait::spins);
   void return_event(CUevent event, Wait wait = Wait::spins) noexcept;
 
-  /// Keeps an event from being destroyed for a long while. False if there is no memory for that.
+  /// Puts off destroying an event until 1024 more have been retired. The driver crashes if an event
+  /// is destroyed on one thread while its capture goes on in another, and Tenure cannot tell
+  /// whether raw calls have captured an exposed event. Returns false if there is no memory to list
+  /// the event.
   [[nodiscard]] bool retire_event(CUevent event) noexcept;
-  /// Destroys all but the latest 1024 retired events.
+  /// Destroys all but the latest 1024 retired events. Destroying an event can wait, so this is
+  /// called by a thread that creates or adopts an event, and not in a drop.
   void destroy_retired_events();
 
   const int ordinal;
   CUdevice device = 0;
 
-  /// The devices that may reach this one's memory, and the resources that must each let them in.
+  /// The peer devices that may access this device's memory, and the resources that must each grant
+  /// them access.
   struct Sharing {
     detail::Mutex<detail::Lock::leaf> mutex;
     std::vector<int> peers;
     std::unordered_set<Resource*> resources;
-    /// What has been exported or imported, by the tag on its descriptors.
+    /// The allocations that have been exported or imported, by the tag on their descriptors.
     std::map<std::uint64_t, std::weak_ptr<Mapping>> mappings;
   } sharing;
 
@@ -89,7 +97,7 @@ class Context final : public Owner {
   CUstream idle_stream_ = nullptr;
   CUdeviceptr scratch_ = 0;
   detail::Mutex<detail::Lock::leaf> mutex_;
-  /// By `Wait`.
+  /// The spare events, indexed by `Wait`.
   std::array<std::vector<CUevent>, 2> events_;
   std::deque<CUevent> retired_events_;
 };
@@ -141,17 +149,18 @@ class Device final : public backend::Gpu {
   Ref<backend::Kernel> wrap_kernel(void* native, Handle owner,
                                    std::optional<std::size_t> parameters) override;
 
-  /// Runs `call`, with the context current, soon but not in a drop. Use it to destroy a stream
-  /// or an event, which waits while another thread loads a kernel.
+  /// Runs `call`, with the context current, soon but not in a drop. Use it to destroy a stream or
+  /// an event, since those calls wait while another thread loads a kernel.
   void clean_up_later(const std::function<void(const ContextScope&)>& call) noexcept;
 
   const Kinds kinds;
   Context& context;
 
-  /// No handle is dropped under the mutex.
+  /// Finds the stream that already stands for a native queue, so that two borrowings of the queue
+  /// share one timeline. No handle is dropped under the mutex.
   struct Directory {
     detail::Mutex<detail::Lock::stream_directory> mutex;
-    /// The streams that others can name, by the driver's id, which unlike a handle is never reused.
+    /// The exposed streams, by the driver's id. Unlike a handle, an id is never reused.
     std::unordered_map<unsigned long long, backend::Stream*> streams;
     /// The streams that have been seen in a capture, where the driver gives no id.
     std::unordered_multimap<CUstream, backend::Stream*> captured;
@@ -166,15 +175,18 @@ class Device final : public backend::Gpu {
   Ref<Allocator> plain_;
   Ref<Allocator> managed_;
   Ref<Allocator> shareable_;
-  /// By ordinal.
+  /// Whether this device can reach each GPU's memory, by that GPU's ordinal.
   std::vector<std::atomic<bool>> reachable_;
 };
 
-/// Memory from the driver. It depends on the context only, since the device holds some resources.
+/// The base class of the allocators that get memory from the driver. A resource depends on the
+/// context and not on the device, because the device holds some resources and that would be a
+/// cycle.
 class Resource : public Allocator {
  public:
   [[nodiscard]] const void* domain() const noexcept override { return domain_; }
-  /// Lets a device reach this memory. Called with `Context::sharing` locked, if listed there.
+  /// Lets a peer device access this memory. It is called only between `list` and `unlist`, with
+  /// `Context::sharing` locked.
   virtual void open_to(int ordinal);
 
  protected:
@@ -182,17 +194,19 @@ class Resource : public Allocator {
            detail::AllocatorTraits traits = {});
 
   std::size_t free_bytes() override { return context.free_bytes(); }
-  /// Opens the resource to present and future peers. The destructor must `unlist` it first of all.
+  /// Opens the resource to present and future peers. The destructor must then call `unlist` before
+  /// it tears anything down.
   void list();
   void unlist() noexcept;
-  /// An owner whose release, once the device is idle, is `action`.
+  /// Creates an owner that runs `action` once it has been dropped and the device is idle.
   [[nodiscard]] Handle when_idle(Handle origin, std::function<void()> action) const;
   /// Runs `action` soon, but not in a drop. Until then `held` counts against the pending budget.
   void clean_up_later(detail::Holdings held, std::function<void()> action) const;
 
   const Kinds kinds;
   Context& context;
-  /// More than this is refused at once: the driver would take all there is before it failed.
+  /// The device's total memory. A larger request is refused at once, because the driver would take
+  /// all the memory before it failed.
   const std::size_t device_bytes;
 
  private:
@@ -203,7 +217,7 @@ class Resource : public Allocator {
   return (bytes + step - 1) / step * step;
 }
 
-/// Full access for one device.
+/// Describes read and write access for one device.
 CUmemAccessDesc access_for(int ordinal) noexcept;
 /// Gives one device full access to a mapped range.
 void allow(const ContextScope& api, CUdeviceptr first, std::size_t size, int ordinal);
@@ -211,7 +225,8 @@ void allow(const ContextScope& api, CUdeviceptr first, std::size_t size, int ord
 Ref<Allocator> make_default_pool(Device& device);
 Ref<Allocator> make_pinned_pool(Device& device);
 Ref<Allocator> make_shareable(Device& device);
-/// One driver allocation for each buffer. `space` is `cuda` or `managed`.
+/// Creates an allocator that makes one driver allocation for each buffer. `space` is `cuda` or
+/// `managed`.
 Ref<Allocator> make_direct(Device& device, Space space);
 
 /// Gives the driver a command for `stream`.

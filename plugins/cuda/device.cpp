@@ -231,7 +231,8 @@ void Device::enable_peer_access(backend::Gpu& peer) {
   Context& other = static_cast<Device&>(peer).context;
   const std::scoped_lock lock(other.sharing.mutex);
   if (reachable_[other.ordinal]) return;
-  // This covers cuMemAlloc only. Pools and mapped ranges each keep their own list.
+  // This call covers only memory from cuMemAlloc. Each pool and mapped range has its own list of
+  // peers.
   const CUresult result = RelaxedScope(context.get())->cuCtxEnablePeerAccess(other.get(), 0);
   if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result, "enable peer access");
   for (Resource* resource : other.sharing.resources) resource->open_to(context.ordinal);
@@ -247,7 +248,7 @@ void Device::for_each_owner(const Visitor& visit) const {
 
 namespace {
 
-// The driver calls the parts of a GPU green contexts.
+// Partitions, which the driver calls green contexts.
 
 constexpr const char* operation = "partition a device";
 
@@ -293,7 +294,8 @@ std::vector<Ref<backend::Partition>> Device::create_partitions(
     std::span<const int> multiprocessors) {
   require_driver(12050, "a partition of a device");
   std::vector<Ref<backend::Partition>> parts;
-  // The driver divides only what a device or a green context has, so each rest becomes one.
+  // The driver can split only the multiprocessors of a device or of a green context. So each
+  // remainder becomes a temporary green context before it is split further.
   std::vector<Ref<Partition>> rests;
   const RelaxedScope api(context.get());
   CUdevResource rest{};
@@ -302,8 +304,8 @@ std::vector<Ref<backend::Partition>> Device::create_partitions(
     const int left = rest.type == CU_DEV_RESOURCE_TYPE_SM ? static_cast<int>(rest.sm.smCount) : 0;
     const auto refusal = [&] {
       return UsageError(
-          text("{}: part {} asks for {} multiprocessors, and cannot be made of the {} of {} that "
-               "are left; the driver rounds each count up",
+          text("{}: part {} asks for {} multiprocessors, and cannot be made from the {} of {} that "
+               "are left; the driver rounds each count up, so ask for fewer",
                operation, parts.size(), count != 0 ? std::to_string(count) : "the rest of the",
                left, properties_.multiprocessors));
     };

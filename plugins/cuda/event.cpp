@@ -65,7 +65,9 @@ class Event final : public backend::Event {
             ? RelaxedScope(context_.get())->cuEventElapsedTime(&milliseconds, first.event_, event_)
             : CUDA_ERROR_INVALID_HANDLE;
     if (result == CUDA_ERROR_INVALID_HANDLE) {
-      throw UsageError("time two events: both must be timed, recorded and done");
+      throw UsageError(
+          "time two events: both must be timed, recorded and done; create them with the "
+          "option timed, record them, and synchronize first");
     }
     check(result, "time two events");
     return static_cast<double>(milliseconds) / 1000;
@@ -76,9 +78,10 @@ class Event final : public backend::Event {
   void require_uncaptured(const char* operation) const {
     require_outside_callback(operation);
     if (!is_captured()) return;
-    throw UsageError(text(
-        "{}: it was last recorded in a capture, where it only orders the capture's own streams",
-        operation));
+    throw UsageError(
+        text("{}: the event was last recorded in a capture, where it only orders the capture's own "
+             "streams; record it again outside the capture",
+             operation));
   }
 
   Context& context_;

@@ -32,8 +32,9 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
       .ptx_architecture = attribute_of(function, CU_FUNC_ATTRIBUTE_PTX_VERSION),
       .code = code,
       .has_own_cluster = required_cluster(function).x != 0};
-  // The driver has no count. Without the image's, the first index that it refuses is the end, but
-  // compute-sanitizer reports that refusal as an error.
+  // The driver cannot say how many parameters a kernel has. If the image does not say either, the
+  // count is the first index that the driver refuses. compute-sanitizer reports that refusal as an
+  // error, so the image's count is preferred.
   for (std::size_t index = 0; parameters != index; ++index) {
     std::size_t offset = 0;
     std::size_t size = 0;
@@ -47,17 +48,19 @@ backend::Kernel::Description describe(const Context& context, CUfunction functio
   return description;
 }
 
-/// The driver would find these only at the first kernel, and name neither side.
+/// Throws if the device cannot run the image. The driver would notice only when the first kernel is
+/// loaded, and its error names neither the code's version nor the device's.
 void require_runnable(const backend::Image& image, const DeviceProperties& device) {
   if (image.format != Format::cubin && image.format != Format::ptx &&
       image.format != Format::fatbin) {
-    throw UsageError(text("load code: it is {}, which a device cannot run; link it first",
+    throw UsageError(text("load code: the code is {}, which a device cannot run; link it first",
                           image.format == Format::ltoir ? "LTO-IR" : "a host object or archive"));
   }
   if (image.architecture > device.architecture ||
       (image.format == Format::cubin && image.architecture / 10 != device.architecture / 10)) {
-    throw UsageError(text("load code: it is for sm_{0}, but {1} is sm_{2}; compile it for sm_{2}",
-                          image.architecture, device.name, device.architecture));
+    throw UsageError(
+        text("load code: the code is for sm_{0}, but {1} is sm_{2}; compile it for sm_{2}",
+             image.architecture, device.name, device.architecture));
   }
   // PTX 9.n came with CUDA 13.n at the earliest.
   const int major = image.ptx_version / 10 + 4;
@@ -109,7 +112,7 @@ class Kernel final : public backend::Kernel {
   int blocks_per_multiprocessor(int block_threads, std::size_t shared_bytes) override {
     const RelaxedScope api(context_.get());
     if (shared_bytes > most_shared_bytes()) return 0;
-    // The driver counts only what the kernel has opted in to.
+    // The driver's answer allows only for the shared memory that the kernel has opted in to.
     permit({.shared_bytes = shared_bytes});
     int blocks = 0;
     check(api->cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function_, block_threads,
@@ -158,7 +161,8 @@ class Kernel final : public backend::Kernel {
     large_clusters_ = true;
   }
 
-  /// Opts in to the most there is, so that no launch ever lowers what another needs.
+  /// Opts the kernel in to the device's largest amount of shared memory, so that no launch ever
+  /// lowers the limit that another launch needs.
   void permit_shared(std::size_t bytes) {
     const RelaxedScope api(context_.get());
     auto allowed = static_cast<std::size_t>(
@@ -166,8 +170,9 @@ class Kernel final : public backend::Kernel {
     if (bytes > allowed) {
       allowed = most_shared_bytes();
       if (bytes > allowed) {
-        throw UsageError(text("launch '{}': shared_bytes is {}, but this device allows it {}",
-                              support::source_name(description().name), bytes, allowed));
+        throw UsageError(
+            text("launch '{}': shared_bytes is {}, but this device allows the kernel at most {}",
+                 support::source_name(description().name), bytes, allowed));
       }
       check(api->cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                     static_cast<int>(allowed)),
@@ -207,7 +212,8 @@ class Library final : public backend::Library {
     CUkernel kernel = nullptr;
     const std::string name = symbol_for(wanted);
     check(api->cuLibraryGetKernel(&kernel, library_, name.c_str()), "get a kernel");
-    // A function launches faster than a kernel, and is loaded now rather than at its first launch.
+    // A CUfunction launches faster than a CUkernel, and is loaded now rather than at its first
+    // launch.
     CUfunction function = nullptr;
     check(api->cuKernelGetFunction(&function, kernel), "load a kernel");
     const auto entry = std::ranges::lower_bound(entries_, name, {}, &backend::Image::Entry::name);
@@ -259,7 +265,8 @@ class Library final : public backend::Library {
  private:
   [[nodiscard]] const void* domain() const noexcept override { return &device_; }
 
-  /// The driver is not asked for a name that it lacks, which compute-sanitizer would report.
+  /// Finds the symbol that `name` means. The driver is never asked for a name that it lacks,
+  /// because compute-sanitizer would report that as an error.
   std::string symbol_for(const std::string& name) {
     if (std::ranges::binary_search(entries_, name, {}, &backend::Image::Entry::name)) return name;
     const std::vector<std::string> all = kernel_names();
@@ -271,7 +278,9 @@ class Library final : public backend::Library {
       list += (list.empty() ? "" : ", ") + support::source_name(symbol) +
               (meant.empty() ? "" : " (" + symbol + ")");
     }
-    if (!meant.empty()) throw UsageError(text("get a kernel: '{}' could be any of {}", name, list));
+    if (!meant.empty())
+      throw UsageError(text(
+          "get a kernel: '{}' could be any of {}; give the full name or the symbol", name, list));
     throw UsageError(text("get a kernel: there is none named '{}'{}. The library has: {}", name,
                           name.find('<') != std::string::npos
                               ? "; list a template's instance in the option names"
@@ -302,7 +311,7 @@ Ref<backend::Library> wrap(Device& device, CUlibrary library, bool owned,
 
 Ref<backend::Library> Device::load(std::span<const std::byte> image) {
   require_outside_callback("load code");
-  // The driver is told no size, and believes the image's own offsets.
+  // The driver takes no size, and trusts the offsets in the image. So the image is checked first.
   backend::Image contents = backend::inspect(image, "load code");
   require_runnable(contents, properties());
   // PTX must end in a NUL, which the caller's bytes need not have.

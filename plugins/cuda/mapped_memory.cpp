@@ -1,9 +1,15 @@
 /// The two resources that map memory themselves.
 ///
-/// Buffers that grow in place: each reserves addresses, and maps memory into them as it is needed.
+/// Virtual memory has buffers that grow in place. Each reserves addresses, and maps memory into
+/// them as it is needed.
 ///
-/// Memory that other processes can map. Each buffer is one physical allocation, which is never
-/// handed out again: only the driver knows when the last process has let go of it.
+/// Shareable memory can be mapped by other processes. Each buffer is one physical allocation, which
+/// is never handed out again. So the driver's own count of mappings and descriptors is the memory's
+/// lifetime across processes. A shared pool would expose all its memory, and would have to be freed
+/// by its importers first.
+///
+/// Unmapping is slow but waits for no work, so both free a buffer after its last use, on a
+/// background thread.
 module;
 #include <cuda.h>
 #include <fcntl.h>
@@ -176,12 +182,13 @@ struct Mapping {
   Context& context;
   /// In bytes, and a whole number of pages.
   const std::size_t size;
-  /// What every descriptor of the allocation carries: see `set_tag`.
+  /// The number that every descriptor of the allocation carries: see `set_tag`.
   const std::uint64_t tag;
   CUmemGenericAllocationHandle memory = 0;
   CUdeviceptr base = 0;
   bool mapped = false;
-  /// The driver cannot export what it has imported, so an import keeps one to pass on.
+  /// The driver cannot export memory that it has imported, so an import keeps a descriptor to pass
+  /// on.
   int descriptor = -1;
 };
 
@@ -189,14 +196,15 @@ namespace {
 
 constexpr CUmemAllocationHandleType by_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-// A number that travels with a file descriptor, through `dup`, `fork` and Unix sockets.
+// A tag is a number that travels with a file descriptor, through `dup`, `fork` and Unix sockets.
 //
-// The driver cannot say whether two descriptors are of one allocation: each export opens the same
-// device file afresh, and each import gives a new handle. So the exporter tags them. A tag is a
-// shared lock on one byte, whose offset is the number. Such a lock belongs to the open file
-// description, holds nobody up, and ends with the last descriptor.
+// The driver cannot say whether two descriptors belong to one allocation: each export opens the
+// same device file afresh, and each import gives a new handle, buffer id and block id. So the
+// exporter tags its descriptors with a random number. A tag is a shared lock on one byte, whose
+// offset is the number. Such a lock belongs to the open file description, blocks nobody, and ends
+// with the last descriptor.
 
-/// Far beyond the end of any file that a lock could mean something for.
+/// Tags lie far beyond the end of any file, where no real lock would be.
 constexpr std::uint64_t least_tag = std::uint64_t{1} << 62U;
 
 [[nodiscard]] inline std::uint64_t random_tag() {
@@ -204,7 +212,7 @@ constexpr std::uint64_t least_tag = std::uint64_t{1} << 62U;
   return std::uniform_int_distribution<std::uint64_t>(least_tag, 2 * least_tag - 2)(entropy);
 }
 
-/// Does nothing on a kernel that lacks such locks.
+/// Tags a descriptor. Does nothing if the operating system lacks open file description locks.
 void set_tag(int descriptor, std::uint64_t tag) noexcept {
   struct flock byte{};
   byte.l_type = F_RDLCK;
@@ -239,7 +247,8 @@ class Mapper : public Resource {
   void* allocate(std::size_t bytes, void* /*stream*/) final {
     if (bytes > device_bytes) return nullptr;
     if (context.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
-      throw Unavailable("share memory: this device cannot do so by file descriptor");
+      throw Unavailable(
+          "share memory: this device cannot export or import memory by file descriptor");
     }
     const RelaxedScope api(context.get());
     const CUmemAllocationProp wanted = properties();
@@ -285,7 +294,8 @@ class Mapper : public Resource {
     allow(api, base, mapping.size, context.ordinal);
   }
 
-  /// Lists a mapping for later imports to find. If its tag has one already, gives that instead.
+  /// Lists a mapping for later imports to find. If a mapping with the same tag is listed already,
+  /// returns that one instead.
   [[nodiscard]] std::shared_ptr<Mapping> publish(const std::shared_ptr<Mapping>& mapping) const {
     const std::scoped_lock lock(context.sharing.mutex);
     std::weak_ptr<Mapping>& listed = context.sharing.mappings[mapping->tag];
@@ -317,7 +327,8 @@ class Mapper : public Resource {
     check(RelaxedScope(context.get())
               ->cuMemExportToShareableHandle(&descriptor, mapping->memory, by_descriptor, 0),
           "export memory");
-    // A program that this one starts would otherwise hold the memory without knowing.
+    // Otherwise a program that this process starts would inherit the descriptor, and keep the
+    // memory allocated.
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     set_tag(descriptor, mapping->tag);
     return descriptor;
@@ -328,7 +339,7 @@ class Mapper : public Resource {
     for (const auto& [base, mapping] : mappings_) allow(api, base, mapping->size, ordinal);
   }
 
-  /// Known from the first allocation on.
+  /// The page size, which is known from the first allocation on.
   std::atomic<std::size_t> page_{1};
   backend::Tally tally_;
   /// Guarded by the context's sharing mutex.
@@ -360,7 +371,8 @@ class Imported final : public Mapper {
 
  private:
   [[nodiscard]] detail::Holdings occupied_by(MemoryRange given) const noexcept override {
-    // The address stands for the mapping's descriptor.
+    // An import keeps a descriptor, of which a process has few. The address identifies the
+    // descriptor to the pending budget.
     return {.memory = {given.address, in_pages(given.bytes)}, .scarce = given.address};
   }
 
@@ -397,11 +409,11 @@ class Imported final : public Mapper {
     // Which error a foreign descriptor gets is not documented.
     if (result == CUDA_ERROR_OUT_OF_MEMORY || ends_all_work(result)) fail(result, "import memory");
     if (result != CUDA_SUCCESS) {
-      throw UsageError(
-          text("import memory: descriptor {} is not of GPU memory that this process can map "
-               "(driver error {}); pass the one of export_memory, through a Unix socket or by "
-               "inheritance, and check CUDA_VISIBLE_DEVICES",
-               given_, static_cast<int>(result)));
+      throw UsageError(text(
+          "import memory: descriptor {} is not of GPU memory that this process can map "
+          "(driver error {}); pass the descriptor from export_memory, through a Unix socket or by "
+          "inheritance, and check CUDA_VISIBLE_DEVICES",
+          given_, static_cast<int>(result)));
     }
     mapping.memory = memory;
     CUmemAllocationProp found{};
@@ -410,15 +422,16 @@ class Imported final : public Mapper {
       throw UsageError(text("import memory: descriptor {} is not of a GPU's own memory", given_));
     }
     if (found.location.id != context.ordinal) {
-      throw UsageError(text("import memory: it is on cuda:{}, not cuda:{}; import it there",
-                            found.location.id, context.ordinal));
+      throw UsageError(text(
+          "import memory: it is on cuda:{}, not cuda:{}; import it on the device that it is on",
+          found.location.id, context.ordinal));
     }
   }
 
   [[noreturn]] static void refuse_size(std::size_t bytes) {
     throw UsageError(
         text("import memory: the allocation is not of {} bytes; give the size that export_memory "
-             "did, which is that of the whole",
+             "returned, which is the size of the whole allocation",
              bytes));
   }
 

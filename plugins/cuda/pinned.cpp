@@ -1,4 +1,6 @@
-/// Pinned host memory. Freeing it stalls the device, so it is kept, and cut up again as needed.
+/// Pinned host memory. Freeing it stalls the device, so it is kept in chunks that later buffers
+/// reuse. Chunks that have been unused for a whole interval of expiry are freed once the device is
+/// idle.
 module;
 #include <cuda.h>
 
@@ -22,14 +24,15 @@ namespace tenure::cuda {
 namespace {
 
 constexpr std::size_t grain = 512;
-/// Smaller buffers have chunks of their own, so that one which lasts holds no large chunk.
+/// Buffers below this size come from separate chunks, so that a small, long-lived buffer never
+/// holds a large chunk.
 constexpr std::size_t large = std::size_t{1} << 20U;
 
 /// Up to this much unused memory is not worth a stall.
 constexpr std::size_t least_to_expire = std::size_t{64} << 20U;
 
-/// Powers of two fit one another's requests best. Where that would waste much, there are eight
-/// sizes to each doubling.
+/// The size of the chunk for a request. Powers of two are the easiest to reuse. For huge requests
+/// those would waste too much, so there are eight sizes to each doubling.
 std::size_t chunk_size(std::size_t size) {
   constexpr std::size_t huge = std::size_t{256} << 20U;
   return size <= huge ? std::bit_ceil(size) : round_up(size, std::bit_floor(size) / 8);
@@ -48,7 +51,7 @@ class PinnedPool final : public Resource, detail::Expiring {
   }
 
   void* allocate(std::size_t bytes, void* /*stream*/) override {
-    // The driver would take all that there is before it failed.
+    // The driver would take all the host's memory before it failed.
     if (bytes > installed_bytes_) return nullptr;
     const std::size_t size = round_up(bytes, grain);
     std::unique_lock lock(mutex_);
@@ -61,7 +64,9 @@ class PinnedPool final : public Resource, detail::Expiring {
       range = {chunk, size, chunk};
       add_chunk(*range);
       lock.unlock();
-      schedule_expiry();  // Only now, or an alarm could find nothing to wait for, and be the last.
+      // Only after the chunk is listed. An earlier expiry could find no reserve, and stop
+      // recurring.
+      schedule_expiry();
       lock.lock();
     }
     statistics_.used_bytes += size;
@@ -142,7 +147,7 @@ class PinnedPool final : public Resource, detail::Expiring {
     return 2 * (classes_[0].peak + classes_[1].peak);
   }
 
-  /// Zero if there is not enough memory.
+  /// Allocates a chunk for a request of `size`. Returns zero if there is not enough memory.
   [[nodiscard]] std::uintptr_t new_chunk(std::size_t size) const {
     void* data = nullptr;
     const CUresult result = RelaxedScope(context.get())
@@ -164,7 +169,8 @@ class PinnedPool final : public Resource, detail::Expiring {
         std::max(statistics_.peak_reserved_bytes, statistics_.reserved_bytes);
   }
 
-  /// Sizes that keep growing leave chunks behind that are too small for anything.
+  /// Frees chunks, once the device is idle, if the reserve is over twice the peak use. Requests
+  /// that keep growing leave chunks behind that are too small to reuse.
   void shrink_if_too_large(std::unique_lock<detail::Mutex<detail::Lock::leaf>>& lock) noexcept {
     if (statistics_.reserved_bytes <= most_to_keep() || std::exchange(shrinking_, true)) return;
     lock.unlock();
@@ -179,8 +185,9 @@ class PinnedPool final : public Resource, detail::Expiring {
     });
   }
 
-  /// The smallest first, since the others can do all that they can. It spares those that have been
-  /// used in the interval `spare_from` or later.
+  /// Frees unused chunks until at most `keep` bytes are reserved. The smallest go first, since a
+  /// larger chunk can serve their requests too. Chunks that were used in the interval `spare_from`
+  /// or later are kept.
   void free_chunks(std::size_t keep, std::uint64_t spare_from = UINT64_MAX) {
     std::unique_lock lock(mutex_);
     std::vector<std::pair<std::size_t, std::uintptr_t>> by_size;
@@ -209,7 +216,7 @@ class PinnedPool final : public Resource, detail::Expiring {
   std::array<SizeClass, 2> classes_;
   MemoryStatistics statistics_;
   std::uint64_t interval_ = 0;
-  // Whether each job already waits for the device to be idle.
+  // Whether a job to shrink, or to expire, is already waiting for the device to be idle.
   bool shrinking_ = false;
   bool expiring_ = false;
 };

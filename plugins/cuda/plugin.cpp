@@ -16,8 +16,8 @@ import tenure_cuda.backend;
 namespace tenure::cuda {
 namespace {
 
-// The driver's core-dump settings, of a context or, if that is null, of the process. Every value
-// goes through storage that is the call's own.
+// The driver's core-dump settings, of a context or, if the context is null, of the process. The
+// driver is only ever given a pointer to a local copy of a value.
 
 using Name = std::array<char, backend::longest_core_dump_name + 1>;
 
@@ -47,7 +47,8 @@ void write(const Context* context, CUcoredumpSettings which, const char* field, 
           : cu().cuCoredumpSetAttributeGlobal(which, &value, &size);
   if (result == CUDA_ERROR_NOT_PERMITTED) {
     throw UsageError(
-        text("set core-dump settings: the driver has fixed {}; unset its CUDA_COREDUMP_* or "
+        text("set core-dump settings: the driver does not allow {} to change; unset its "
+             "CUDA_COREDUMP_* or "
              "CUDA_ENABLE_* variable, and set pipe before on_user_trigger",
              field));
   }
@@ -76,7 +77,8 @@ class Platform final : public backend::GpuPlatform {
     const int devices = count();
     if (ordinal < 0 || ordinal >= devices) {
       throw Unavailable(
-          text("open CUDA device {}: there are {}; check the ordinal and CUDA_VISIBLE_DEVICES",
+          text("open CUDA device {}: the number of devices is {}; check the ordinal and "
+               "CUDA_VISIBLE_DEVICES",
                ordinal, devices));
     }
     const DeferralScope deferral;
@@ -94,7 +96,7 @@ class Platform final : public backend::GpuPlatform {
 
   CoreDumpSettings core_dump_settings(backend::Device* device) override {
     const Context* context = context_of(device);
-    // The trigger and its pipe are the process's alone.
+    // The trigger and its pipe are settings of the process, and not of a context.
     return {.on_exception = read<bool>(context, CU_COREDUMP_ENABLE_ON_EXCEPTION,
                                        "get core-dump setting on_exception"),
             .on_user_trigger = read<bool>(nullptr, CU_COREDUMP_ENABLE_USER_TRIGGER,
@@ -110,7 +112,8 @@ class Platform final : public backend::GpuPlatform {
   void set_core_dump_settings(const CoreDumpSettings& settings, backend::Device* device) override {
     const Context* context = context_of(device);
     if (settings.flags) require_driver(first_with_flags, "the core-dump setting flags");
-    // Where and what before when: no dump goes to the old place, and a trigger fixes its pipe.
+    // The file, pipe and flags are set before dumps are enabled. So no dump goes to the old file,
+    // and the pipe is set before the trigger makes it unchangeable.
     if (settings.file) write_name(context, CU_COREDUMP_FILE, "file", *settings.file);
     if (settings.pipe) write_name(context, CU_COREDUMP_PIPE, "pipe", *settings.pipe);
     if (settings.flags) write(context, CU_COREDUMP_GENERATION_FLAGS, "flags", *settings.flags);
@@ -123,13 +126,14 @@ class Platform final : public backend::GpuPlatform {
   }
 
  private:
-  /// Loading a kernel waits for all the work on the device, so the copier's are loaded while Tenure
-  /// has none there.
+  /// Loading a kernel waits for all the work on the device. So the copy kernels are loaded as the
+  /// device is opened, while Tenure has no work there.
   static Handle prepare_copier(Device& device) {
     try {
       return backend::ServiceLookup("copier.cuda").get<backend::Copier>()->prepare(device);
     } catch (const Error&) {
-      return {};  // All else works, and a copy that needs it tries again and reports the error.
+      // Everything else still works. A copy that needs the kernels tries again, and throws.
+      return {};
     }
   }
 

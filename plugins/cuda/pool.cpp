@@ -17,7 +17,8 @@ namespace {
 
 void trim_pool(CUcontext context, CUmemoryPool pool, CUstream housekeeping, std::size_t keep) {
   const RelaxedScope api(context);
-  // The pool gives back only what the host has seen to be free.
+  // A trim takes only memory whose free the host has waited for. A query of an event behind the
+  // free is not enough.
   check(api->cuStreamSynchronize(housekeeping), "trim a pool");
   check(api->cuMemPoolTrimTo(pool, keep), "trim a pool");
 }
@@ -42,7 +43,7 @@ class Demand {
     const std::scoped_lock lock(mutex_);
     span_.least = std::min(span_.least, now_ -= bytes);
   }
-  /// Gives the interval that has ended.
+  /// Begins a new interval, and returns the demand in the one that has ended.
   Span begin_interval() {
     const std::scoped_lock lock(mutex_);
     return std::exchange(span_, {now_, now_});
@@ -56,8 +57,12 @@ class Demand {
 
 class Pool final : public Resource, detail::Expiring {
  public:
-  /// The default pool lasts as long as its device, so it may as well wait until that is idle, which
-  /// saves each free a stamp. Any other must give its memory back after its last use.
+  /// A pool is stamped with each queued free, so that it outlasts them, and is destroyed after its
+  /// last use. That stamp costs a fence on an exposed stream.
+  ///
+  /// The default pool is spared the stamp. It lasts as long as its device, so it can wait until the
+  /// device is idle, and each buffer's last use keeps the device busy. The pool may then be
+  /// destroyed a moment before a free has run, which the driver allows.
   Pool(Device& device, const PoolOptions& options, bool is_default)
       : Resource(device, Space::cuda, Release::in_order, is_default,
                  {.is_pool = true,
@@ -73,7 +78,8 @@ class Pool final : public Resource, detail::Expiring {
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = access_for(context.ordinal).location;
-    // The driver reserves addresses for the whole of a limit, so one that cannot bind is left out.
+    // The driver reserves addresses for the whole of a limit. So a limit beyond the device's memory
+    // is left out.
     if (options.max_bytes < device_bytes) properties.maxSize = options.max_bytes;
     check(api->cuStreamCreateWithPriority(&housekeeping_, CU_STREAM_NON_BLOCKING, 0),
           "create a memory pool");
@@ -155,7 +161,9 @@ class Pool final : public Resource, detail::Expiring {
     return bytes;
   }
 
-  /// Each pool takes addresses for twice the device's memory.
+  /// Each pool takes addresses for twice the device's memory, so a process has room for only some
+  /// hundreds. The pending budget therefore counts dropped pools, and `create_pool` waits while too
+  /// many are pending.
   [[nodiscard]] const void* as_scarce() const noexcept { return is_default_ ? nullptr : pool_; }
 
   [[nodiscard]] detail::Holdings holdings() const noexcept override {
@@ -172,7 +180,8 @@ class Pool final : public Resource, detail::Expiring {
     const auto [least, most] = demand_.begin_interval();
     const std::size_t expired = detail::free_expired(*this);
     if (expired != 0) (void)demand_.begin_interval();
-    // Memory that comes and goes leaves gaps, which a steady loop would need again at once.
+    // The pool keeps its peak use in the interval, plus half of what came and went. A steady loop
+    // leaves gaps between its buffers, and would need that memory again at once.
     const std::size_t needed = most - std::min(most, expired) + (most - least) / 2;
     const std::size_t keep = std::max(needed, always_kept_);
     const std::size_t reserved = reserved_bytes();
@@ -191,12 +200,13 @@ class Pool final : public Resource, detail::Expiring {
   }
 
   const bool is_default_;
-  /// A release threshold that was asked for.
+  /// The release threshold that the user has set, or zero.
   const std::size_t always_kept_;
   Demand demand_;
   CUmemoryPool pool_ = nullptr;
-  /// For what is allocated or freed with no stream. Each pool has its own, because the driver makes
-  /// an allocation from a full pool wait for a free, and with it all that is queued behind.
+  /// The stream for allocations and frees that name no stream. Each pool has its own, because the
+  /// driver makes an allocation from a full pool wait for a free, which holds up all later work on
+  /// that stream.
   CUstream housekeeping_ = nullptr;
 };
 

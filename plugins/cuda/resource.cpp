@@ -131,7 +131,8 @@ void Device::prefetch(void* queue, MemoryRange memory, Place to) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   check(api->cuStreamIsCapturing(stream, &status), "prefetch");
   if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
-    throw UsageError("prefetch: it cannot be captured; prefetch before the graph is launched");
+    throw UsageError(
+        "prefetch: a prefetch cannot be captured; prefetch before the graph is launched");
   }
   const CUmemLocation location = location_of(to, "prefetch");
   if (!takes_hints(context, location)) return;

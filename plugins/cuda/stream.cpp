@@ -1,4 +1,4 @@
-/// Streams as timelines: pooled events are the fences.
+/// CUDA streams as timelines. Their fences are events from the context's pool.
 module;
 #include <cuda.h>
 
@@ -25,8 +25,9 @@ CUevent event_of(Fence fence) noexcept {
   return reinterpret_cast<CUevent>(fence);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Asking for a stream's id would spoil its capture. Unless Tenure has seen it in that capture, it
-/// then gets a second timeline, which at worst makes the stream wait for itself.
+/// The id of a stream that is borrowed during a capture, which asking for the id would invalidate.
+/// Its timeline is then found by the handle and the capture's id. If Tenure has not seen the stream
+/// in that capture, the stream gets a second timeline, and at worst waits for its own earlier work.
 constexpr StreamId unknown_id = ~StreamId{0};
 
 StreamId id_of(const Context& context, CUstream stream) {
@@ -40,8 +41,9 @@ StreamId id_of(const Context& context, CUstream stream) {
   return id;
 }
 
-/// compute-sanitizer credits a wait on the host only to the streams that exist at the time. This
-/// wait, for a stream with no real work, passes all that on to a newer one.
+/// Makes a new stream wait for the context's idle stream, which costs no time. compute-sanitizer
+/// takes a wait on the host as proof of order only for the streams that exist at the time. This
+/// wait passes that proof on to the new stream.
 void introduce(Context& context, CUstream stream) {
   const RelaxedScope api(context.get());
   CUevent event = context.take_event();
@@ -69,14 +71,18 @@ CUcontext context_of(const Device& device, CUstream stream) {
     check(ContextScope(home)->cuCtxGetDevice(&where), "get a stream's device");
   }
   if (green != nullptr && where == device.context.device) return home;
-  throw UsageError("use a native stream: it is not of the primary context of " +
-                   to_string(device.place()) + ", nor of a green context there");
+  throw UsageError("use a native stream: it does not belong to the primary context of " +
+                   to_string(device.place()) +
+                   ", or to a green context there; create the stream in one of those");
 }
 
 backend::StreamTraits with_batches_if_possible(const Device& device, backend::StreamTraits traits) {
-  // A replay's nodes would leave a green context. Any thread may have to flush, and to any other
-  // thread the per-thread handle names another queue. CUDA_LAUNCH_BLOCKING is for finding the
-  // kernel at fault, which a replay would hide.
+  // A stream does not batch in these cases:
+  // - It is in a green context, which a replay's nodes would leave.
+  // - It is the per-thread stream. Any thread may have to flush, and on another thread the handle
+  //   names another queue.
+  // - CUDA_LAUNCH_BLOCKING is set to find the kernel at fault, which a replay would hide.
+  // - TENURE_BATCH turns batches off.
   traits.can_batch = traits.context == device.context.get() &&
                      traits.queue != CU_STREAM_PER_THREAD &&
                      support::environment("CUDA_LAUNCH_BLOCKING") != "1" &&
@@ -119,7 +125,7 @@ class Stream : public backend::Stream {
         });
   }
 
-  /// The one timeline of the stream with this id.
+  /// Returns the one timeline of the native stream with this id, and creates it if there is none.
   static Ref<Stream> find_or_borrow(Device& device, CUstream stream, StreamId id,
                                     CUcontext context) {
     if (id == unknown_id) return find_in_capture(device, stream, context);
@@ -140,7 +146,8 @@ class Stream : public backend::Stream {
     return borrowed;
   }
 
-  /// The timeline that is already in the stream's capture, whose locks the borrower must share.
+  /// Returns the timeline that is already in the stream's capture, since the borrower must share
+  /// that timeline's locks. If Tenure has seen none there, creates a second timeline.
   static Ref<Stream> find_in_capture(Device& device, CUstream stream, CUcontext context) {
     Ref<Stream> second = make_owner<Stream>(
         device, unknown_id,
@@ -152,14 +159,16 @@ class Stream : public backend::Stream {
     return second;
   }
 
-  /// A second timeline may have no handle left but its own, while it holds an export for its next
-  /// tick. So a call that shows that the stream exists gives it that tick.
+  /// Gives a tick to each second timeline of this queue that is waiting for one. Such a timeline
+  /// may hold an export until its next tick, and have no handle left through which to get one. A
+  /// borrowed queue may be touched only while it is known to exist, so call this from a user's call
+  /// on the queue.
   void tick_second_timelines() {
     for (const Ref<Stream>& twin : captured_twins()) {
       try {
         if (twin->id_ == unknown_id) detail::Track::of(*twin).stamp_held();
       } catch (const UsageError&) {
-        return;  // This is inside an enqueue, so it is left to a later call.
+        return;  // This thread is inside an enqueue, so a later call gives the tick.
       }
     }
   }
@@ -178,8 +187,9 @@ class Stream : public backend::Stream {
   }
 
   bool done() override {
-    const CaptureLock lock =
-        lock_outside_capture("query a stream: it is being captured, so its work is not running");
+    const CaptureLock lock = lock_outside_capture(
+        "query a stream: it is being captured, so its work is not running; end the "
+        "capture first");
     const CUresult result = RelaxedScope(context_)->cuStreamQuery(stream_);
     if (result != CUDA_ERROR_NOT_READY) check(result, "query a stream");
     return result == CUDA_SUCCESS;
@@ -240,7 +250,9 @@ class Stream : public backend::Stream {
     const RelaxedScope api(context_);
     CUresult result = api->cuEventQuery(event_of(fence));
     if (result == CUDA_ERROR_NOT_READY) return false;
-    // The wait returns at once. compute-sanitizer takes a wait as proof of order, but no query.
+    // The event has passed, so this wait returns at once. But compute-sanitizer takes only a wait
+    // as proof of order, and a pool's trim takes only memory whose free the host has waited for. A
+    // query serves for neither.
     if (result == CUDA_SUCCESS) result = api->cuEventSynchronize(event_of(fence));
     try {
       check(result, "wait for work");
@@ -270,8 +282,8 @@ class Stream : public backend::Stream {
     return true;
   }
 
-  /// Waits for an event, which takes no longer. A wait for the stream itself would hold up or
-  /// invalidate a capture that another thread begins meanwhile.
+  /// Waits for the stream through an event, which is no slower. A wait for the stream itself would
+  /// hold up or invalidate a capture that another thread begins meanwhile.
   void finish() override {
     tick_second_timelines();
     CaptureLock lock =
@@ -287,7 +299,8 @@ class Stream : public backend::Stream {
       end = gpu_.context.take_event(wait);
       check(api->cuEventRecord(end, stream_), "synchronize");
     } catch (const DeviceError&) {
-      // The core calls this when it cannot record a fence, so it must do without one too.
+      // The core calls `finish` when it cannot record a fence, so `finish` must also work without
+      // an event.
       check(api->cuStreamSynchronize(stream_), "synchronize");
       lock.unlock();
       return report_current_exception();
@@ -305,8 +318,8 @@ class Stream : public backend::Stream {
     attach_to_graph(static_cast<CUgraph>(graph), std::move(handles));
   }
 
-  /// Waits for a word of memory that the relay sets. A host function that waited would hold up
-  /// every other host function, and so perhaps what it waits for.
+  /// Waits for a word of pinned memory that the relay sets. A host function that blocked instead
+  /// would hold up every other host function, perhaps including the work that it waits for.
   void wait_across(backend::Stream& relay, const detail::Point& /*point*/) override {
     const Buffer word = detail::allocate(gpu_.pinned_memory(), nullptr, sizeof(std::uint32_t));
     auto* flag = static_cast<std::uint32_t*>(word.data());
@@ -328,7 +341,8 @@ class Stream : public backend::Stream {
   void wait_for_legacy_stream() override {
     constexpr const char* operation = "wait for the default stream";
     const RelaxedScope api(context_);
-    // While a blocking stream is being captured, only the per-thread stream can stand in.
+    // The legacy stream cannot be used while a blocking stream is being captured. Only the
+    // per-thread stream can then stand in for it.
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     const bool is_barred =
         api->cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
@@ -358,7 +372,8 @@ class Stream : public backend::Stream {
   std::atomic<std::uint64_t> last_capture_{0};
 };
 
-/// The per-thread default handle, which is no queue itself.
+/// The per-thread default stream. It is not a queue itself: `for_this_thread` finds the calling
+/// thread's.
 class PerThreadStream final : public Stream {
  public:
   explicit PerThreadStream(Device& device)

@@ -16,7 +16,8 @@ bool is_floating(DType type) {
          type == dtype::float64;
 }
 
-/// The type matters only to reductions and to NaN fill, so any other moves as plain bits.
+/// The element type matters only to reductions and to NaN fill. So a type that the driver lacks
+/// moves as an unsigned integer of the same width.
 CUtensorMapDataType type_of(DType type) {
   if (type == dtype::float16) return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   if (type == dtype::bfloat16) return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;

@@ -107,7 +107,9 @@ class Event final : public backend::Event {
   Time time() {
     const Record record = latest();
     if (!timed_ || !record.time || !record.position.reached()) {
-      throw UsageError("time two events: both must be timed, recorded and done");
+      throw UsageError(
+          "time two events: both must be timed, recorded and done; create them with the "
+          "option timed, record them, and synchronize first");
     }
     return *record.time;
   }
@@ -142,8 +144,8 @@ class Stream final : public backend::HostStream {
     throw UsageError("enqueue: a host stream cannot be captured");
   }
 
-  /// Waits for an event of the relay's. Polling the producer would need its lock, which a thread
-  /// may hold while the driver blocks it behind this very wait.
+  /// Waits for an event that is recorded on the relay. Polling the producer would need the
+  /// producer's lock, which a thread may hold while the driver blocks it behind this very wait.
   void wait_across(backend::Stream& relay, const detail::Point& point) override {
     detail::finish_host_work_at_exit(relay.device());
     const Ref<backend::Event> passed = relay.device().create_event({});
@@ -152,7 +154,8 @@ class Stream final : public backend::HostStream {
     Work work(*this, std::span<const backend::Access>(accesses), detail::Flush::first);
     push([event = passed.get(), point] {
       try {
-        // A query never waits for the driver's lock, which a load holds until the GPU has drained.
+        // Polls, because a query never waits for the driver's lock. Loading a kernel holds that
+        // lock until the GPU is idle.
         support::wait_until([&] { return event->done(); });
         point.timeline->require_success(point.tick);
       } catch (const DeviceError& error) {
@@ -199,12 +202,14 @@ class Stream final : public backend::HostStream {
           });
         },
         [](const auto& /*kernel or foreign work*/) {
-          throw UsageError("enqueue: a host stream has no kernels and no native handle; use call");
+          throw UsageError(
+              "enqueue: a host stream has no kernels and no native handle; use call to run a host "
+              "function");
         }};
     std::visit(visitor, command.operation);
   }
 
-  /// The task is skipped if the stream has failed by then.
+  /// Queues a task, which is skipped if the stream has failed by the time that its turn comes.
   template <class Task>
   Position push(Task task) {
     return push_always([task = std::move(task)](const DeviceError* failure) {

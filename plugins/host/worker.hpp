@@ -1,4 +1,4 @@
-/// Include it last: it imports.
+/// The thread behind a host stream. Include this header last, because it imports a module.
 #pragma once
 
 #include <condition_variable>
@@ -16,13 +16,14 @@ import tenure.core;
 
 namespace tenure::host {
 
-/// Null if there is none.
+/// The error that made a worker fail, or null.
 using Failure = std::shared_ptr<const DeviceError>;
 
-/// How many of a worker's tasks have run. It outlives the worker for those who still wait on it.
+/// Counts how many of a worker's tasks have run. It outlives the worker while others still wait on
+/// it.
 class Progress {
  public:
-  /// Counts one task. The first failure is also that of every later task.
+  /// Counts one task. Once a task has failed, every later task counts as having the same failure.
   void advance(const Failure& failure) {
     const std::scoped_lock lock(mutex_);
     ++done_;
@@ -54,7 +55,7 @@ class Progress {
   Failure failure_;
 };
 
-/// A point in some worker's queue. An empty one has been reached.
+/// A point in some worker's queue. An empty position counts as reached.
 struct Position {
   std::shared_ptr<Progress> progress;
   std::uint64_t count = 0;
@@ -63,15 +64,15 @@ struct Position {
   void wait() const {
     if (progress) progress->wait(count);
   }
-  /// The failure of the tasks up to here, as far as they have run.
+  /// The first failure among the tasks up to this position that have run, or null.
   [[nodiscard]] Failure failure() const { return progress ? progress->failure_at(count) : nullptr; }
   void require_success() const {
     if (const Failure error = failure()) throw DeviceError(*error);
   }
 };
 
-/// Runs tasks in order, on a thread that starts with the first. It fails, for good, when a task
-/// throws or a position that it has waited for has failed.
+/// Runs tasks in order, on a thread that starts with the first task. A worker fails, for good, when
+/// a task throws or a position that the worker has waited for has failed.
 class Worker {
  public:
   /// A task gets the worker's failure, or null.

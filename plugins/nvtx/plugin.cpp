@@ -41,8 +41,8 @@ class Tracer final : public detail::Tracer {
     if (stream != nullptr && stream->queue() != nullptr) {
       return nvtxNameCuStreamA(static_cast<CUstream>(stream->queue()), std::string(label).c_str());
     }
-    // A timeline has no row for the rest, so their names are marks, with the address if there is
-    // one.
+    // A profiler's timeline has no row for other owners, so their labels become marks. A mark
+    // includes the owner's address, if it has one.
     std::string message = text("{} '{}'", owner.kind().name(), label);
     if (const MemoryRange memory = owner.memory_range(); memory.address != nullptr) {
       message += text(": {} bytes at {}", memory.bytes, memory.address);
@@ -52,7 +52,7 @@ class Tracer final : public detail::Tracer {
   }
 
  private:
-  /// Made at first need, since that loads the tool.
+  /// Tenure's NVTX domain. It is created at first need, since creating it loads the profiling tool.
   static nvtxDomainHandle_t ours() noexcept {
     static auto* const made = nvtxDomainCreateA("Tenure");
     return made;

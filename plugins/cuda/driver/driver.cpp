@@ -29,7 +29,8 @@ constexpr int oldest_driver = 12040;
 
 bool forked = false;
 
-/// Stands in for a function that the driver lacks, so that only what needs it fails.
+/// Stands in for a function that the driver lacks, so that only the features that need the function
+/// fail.
 template <class... Arguments>
 CUresult missing(Arguments... /*arguments*/) {
   return CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
@@ -55,7 +56,7 @@ std::string describe(CUresult result) {
 void open_driver() {
   const std::string chosen = support::environment("TENURE_CUDA_DRIVER");
   const std::string file = chosen.empty() ? "libcuda.so.1" : chosen;
-  // Never closed: the driver has threads of its own.
+  // The library is never closed, because the driver has threads of its own.
   void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   if (library == nullptr) {
     throw Unavailable(text(

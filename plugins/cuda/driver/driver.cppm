@@ -1,4 +1,5 @@
-/// The CUDA driver, opened at run time, and the habits that every call into it needs.
+/// The CUDA driver, which is opened at run time, and the helpers for calling it: error checks,
+/// context scopes and deferred releases.
 module;
 #include <cuda.h>
 
@@ -29,19 +30,19 @@ extern std::atomic<bool> usable;
 void make_usable();
 }  // namespace opened
 
-/// Opens and initialises the driver at first use. Throws `Unavailable` if that fails, and in a
-/// child that was forked after it.
+/// Returns the driver, which is opened and initialised at first use. Throws `Unavailable` if that
+/// fails, or in a child that was forked after the driver was initialised.
 inline const Driver& cu() {
   if (!opened::usable) opened::make_usable();
   return opened::driver;
 }
 
-/// The message of `cu`'s error, or nothing.
+/// The message of the error that `cu` throws, or an empty string if the driver works.
 std::string driver_problem();
 
 [[nodiscard]] int device_count();
 
-/// Throws `Unavailable`, naming the feature, if the driver is older.
+/// Throws `Unavailable`, naming the feature, if the driver is older than `version`.
 void require_driver(int version, const char* feature);
 
 [[noreturn]] void fail(CUresult result, const char* operation);
@@ -53,13 +54,15 @@ inline void check(CUresult result, const char* operation) {
 /// Whether the result says that the context is dead, so that none of its work will run again.
 bool ends_all_work(CUresult result) noexcept;
 
-/// False if the context is dead, which the call that follows will find for itself.
+/// Like `check`, but returns false if the context is dead. The next driver call then reports that
+/// error.
 inline bool check_unless_dead(CUresult result, const char* operation) {
   if (result != CUDA_SUCCESS && !ends_all_work(result)) fail(result, operation);
   return result == CUDA_SUCCESS;
 }
 
-/// Runs a release. A dead context has nothing left to release; other errors go to the handler.
+/// Runs a release, and gives any error to the error handler. The error of a dead context is
+/// ignored, since such a context has nothing left to release.
 template <class Action>
 void release_quietly(const Action& action) noexcept {
   try {
@@ -71,12 +74,13 @@ void release_quietly(const Action& action) noexcept {
   }
 }
 
-/// An owner whose release calls `action`, so `kind` decides how long the call is put off. `domain`
-/// is for `Release::when_idle`. Until the call, `held` counts against the pending budget.
+/// Creates an owner whose release calls `action`, so `kind` decides how long the call is put off.
+/// `domain` is the device that `Release::when_idle` waits for. Until the call, `held` counts
+/// against the pending budget.
 Handle run_at_release(Kind kind, Handle origin, std::function<void()> action,
                       const void* domain = nullptr, detail::Holdings held = {});
 
-/// Releases a native object, unless dismissed once its owner exists.
+/// A scope guard that releases a native object. Dismiss it once the object has an owner.
 template <class Action>
 class Undo {
  public:
@@ -93,7 +97,8 @@ class Undo {
   bool dismissed_ = false;
 };
 
-/// Makes a context current, and puts the caller's back. With null it leaves the thread as it is.
+/// Makes a context current, and restores the caller's at the end of the scope. Given null, it
+/// leaves the current context alone.
 class ContextScope {
  public:
   inline explicit ContextScope(CUcontext context) : driver_(cu()) {
@@ -131,8 +136,8 @@ class RelaxedScope : public ContextScope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// The context that a launch, record or allocation on `stream` needs to be current. A stream brings
-/// its own, unless it is a default one.
+/// The context that must be current for a launch, record or allocation on `stream`. Null if any
+/// will do: only the two default streams depend on the current context.
 inline CUcontext context_for(void* stream, CUcontext context) noexcept {
   return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD ? context : nullptr;
 }
@@ -180,12 +185,13 @@ class LaunchConfig : public CUlaunchConfig {
   std::array<CUlaunchAttribute, 4> attributes_;
 };
 
-/// The size of a device's scratch memory. The graph plugin needs room for a fill that is not small.
+/// The size of a device's scratch memory. The graph plugin needs room there for a fill of more than
+/// 4,096 bytes.
 inline constexpr std::size_t scratch_bytes = 8192;
 
-/// The kernel's context must be current for this function and the next.
+/// Gets an attribute of a kernel, whose context must be current.
 [[nodiscard]] int attribute_of(CUfunction function, CUfunction_attribute which);
-/// A kernel's `__cluster_dims__`, or zeros.
+/// A kernel's `__cluster_dims__`, or zeros. The kernel's context must be current.
 [[nodiscard]] Dim3 required_cluster(CUfunction function);
 
 /// Makes a native graph, and its clones and executables, keep `handles` alive.
