@@ -4,8 +4,9 @@ function(_tenure_find_nvcc)
                PATHS /usr/local/cuda PATH_SUFFIXES bin)
 endfunction()
 
-# Makes `fatbin` from one PTX file for each architecture, to which `tenure compile` has given an early
-# start. The fatbin is not compressed, since Tenure must read which kernels have one.
+# Builds `fatbin` for EARLY_START. For each architecture, nvcc makes PTX, `tenure compile` adds the
+# early start to it, and nvcc assembles the result. The fatbin is not compressed, because Tenure
+# must read which kernels have an early start.
 function(_tenure_fatbin_with_early_start fatbin source architectures options)
   if(TARGET tenure_command)
     set(tenure tenure_command)
@@ -16,7 +17,7 @@ function(_tenure_fatbin_with_early_start fatbin source architectures options)
   cmake_path(GET nvcc PARENT_PATH tools)
   find_program(TENURE_FATBINARY fatbinary HINTS ${tools} REQUIRED)
   if(NOT architectures)
-    # These are the ones of -arch=all-major.
+    # Chooses the architectures that -arch=all-major would.
     execute_process(COMMAND ${TENURE_NVCC} --list-gpu-code OUTPUT_VARIABLE known
                     COMMAND_ERROR_IS_FATAL ANY)
     string(REGEX MATCHALL "[0-9]+" architectures "${known}")
@@ -41,12 +42,32 @@ function(_tenure_fatbin_with_early_start fatbin source architectures options)
     COMMAND ${TENURE_FATBINARY} -64 --compress=false --create=${fatbin} ${images} ${last_ptx} VERBATIM)
 endfunction()
 
-# tenure_embed_kernels(<target> <name> <source.cu> [EARLY_START] [ARCHITECTURES <sm>...] [OPTIONS <option>...])
+# tenure_embed_kernels(<target> <name> <source.cu>
+#                      [EARLY_START] [ARCHITECTURES <sm>...] [OPTIONS <option>...])
 #
-# Compiles the source to a fatbin with nvcc, and links that into the target. <name>.hpp declares
-# `std::span<const std::byte> <name>()`, for Device::load. Each architecture, such as 90 or 90a, gets
-# machine code, and the last also PTX. Without any, nvcc's all-major is used. OPTIONS go to nvcc.
-# EARLY_START does what the compile option early_start does.
+# Compiles a CUDA source to a fatbin with nvcc, at build time, and embeds the fatbin in a target.
+#
+# - `<target>`: an existing executable or library. It gets a generated source file, and a private
+#   include folder that has `<name>.hpp`.
+# - `<name>`: a C++ identifier. `<name>.hpp` declares `std::span<const std::byte> <name>()`, which
+#   returns the fatbin for `Device::load`.
+# - `<source.cu>`: one source file. A relative path starts at the current source folder. The source
+#   can include Tenure's headers for kernels, and is compiled again when a header changes.
+# - `EARLY_START`: lets each kernel start before the previous one has ended, as the compile option
+#   `early_start` does. The fatbin is then not compressed. This needs the `tenure` command, and the
+#   `fatbinary` that comes with nvcc.
+# - `ARCHITECTURES`: compute capabilities, such as `80` or `90a`. Each gets machine code, and the
+#   last also gets PTX. The default is nvcc's `all-major`.
+# - `OPTIONS`: further options for nvcc, such as `-lineinfo`. The target's own include folders and
+#   definitions are not passed on.
+#
+# Set the variable `TENURE_NVCC` to choose the nvcc. Otherwise it is looked for in
+# `CUDAToolkit_ROOT`, `$CUDA_HOME`, `$CUDA_PATH`, the `PATH` and `/usr/local/cuda`. Configuring
+# fails if there is none.
+#
+# For example, after this call `device.load(my_kernels()).kernel("saxpy")` gives a kernel:
+#
+#     tenure_embed_kernels(app my_kernels kernels.cu ARCHITECTURES 80 90a OPTIONS -lineinfo)
 function(tenure_embed_kernels target name source)
   cmake_parse_arguments(PARSE_ARGV 3 arg "EARLY_START" "" "ARCHITECTURES;OPTIONS")
   if(arg_UNPARSED_ARGUMENTS)
