@@ -1,4 +1,5 @@
-/// What a batch costs the host and takes to its end, against launches and a frozen graph.
+/// A batch's time on the host and its time to completion, against plain launches and a frozen
+/// graph.
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -13,7 +14,7 @@ using namespace tenure;
 
 constexpr int commands = 128;
 
-/// Three buffers and an int, which differs at every launch.
+/// Launches with three buffers and an int. The int differs at every launch.
 struct Loop {
   Loop() {
     for (std::size_t i = 0; i < buffers.size(); ++i) {
@@ -53,7 +54,7 @@ using Command = std::function<void(Loop&, int)>;
 enum class Until : std::uint8_t { queued, ended };
 enum class Batched : std::uint8_t { no, plainly, in_parallel };
 
-/// The time for each command.
+/// Measures the time for each command.
 Sample sample(const std::shared_ptr<Loop>& loop, Batched batched, Until until, Command command) {
   const auto all = [loop, batched, until, command = std::move(command)] {
     const auto body = [&] {
@@ -81,8 +82,8 @@ Row row(std::string name, std::string baseline, double target, Until until, Comm
           }};
 }
 
-/// A step of 24 layers, to its end. Each layer has 7 tiny kernels of its own, and then 1 to 4 more
-/// that are chosen at random from `experts` kernels.
+/// Times a step of 24 layers to completion. Each layer has 7 tiny kernels of its own, and then 1 to
+/// 4 more that are chosen at random from `experts` kernels.
 Sides varying_layers(std::size_t experts) {
   constexpr std::size_t fixed = 7;
   const auto loop = std::make_shared<Loop>();
@@ -171,7 +172,8 @@ std::vector<Row> rows() {
     };
   };
   return {
-      // First, since the driver waits only when more executables exist than ever before.
+      // This row comes first, since the driver waits only when more executables exist than ever
+      // before.
       {.name = "batches that build, beside a long kernel",
        .baseline = "no batch",
        .target = 3,

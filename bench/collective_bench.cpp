@@ -18,14 +18,14 @@ using namespace tenure;
 
 constexpr const char* as_second_rank = "TENURE_BENCH_SECOND_RANK";
 
-/// What rank 0 is about to do. With no calls it has finished.
+/// What rank 0 is about to do. An order of zero calls means that rank 0 has finished.
 struct Order {
   std::int64_t elements = 0;
   std::int64_t calls = 0;
 };
 
 struct Rank {
-  /// Rank 0's order, on both.
+  /// Returns rank 0's order on both ranks.
   [[nodiscard]] Order agree(Order order) const {
     const Tensor message = stream.upload(std::array{order});
     world.broadcast(stream, message, 0);
@@ -45,7 +45,7 @@ struct Rank {
   Stream stream = device.create_stream();
 };
 
-/// It makes the matching calls.
+/// The other rank's loop, which makes the calls that match rank 0's.
 void follow() {
   const Rank rank;
   Tensor values;

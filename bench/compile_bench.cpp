@@ -39,7 +39,7 @@ extern "C" __global__ void sum(const float* values, float* total) {
   if (reinterpret_cast<decltype(&(function))>(dlsym(library, #function))(__VA_ARGS__)) \
   throw std::runtime_error(#function " failed")
 
-/// With the library and headers that Tenure found.
+/// Times a direct call of NVRTC, with the library and headers that Tenure found.
 Sample direct(const char* source) {
   const CompilerInfo found = compilers()[0];
   if (!found.problem.empty()) throw std::runtime_error(found.problem);

@@ -22,7 +22,7 @@ struct Copies {
   Tensor from;
 };
 
-/// A large copy is timed to its end, and a small one for what it costs the host.
+/// A large copy is timed to completion. For a small copy only the host's time counts.
 Row copy_row(const char* name, std::int64_t side, bool transposed, double target) {
   return {.name = name, .baseline = "cuMemcpyAsync", .target = target, .set_up = [=] {
             const auto state = std::make_shared<Copies>(side);

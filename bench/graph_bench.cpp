@@ -78,7 +78,7 @@ Row replay_row(bool user_object) {
           }};
 }
 
-/// The time for each node. Destroying the graph is left out.
+/// Measures the time to build a graph, for each node. Destroying the graph is not timed.
 Row build_row(int nodes, int pairs) {
   return {.name = text("graph build, {} kernel nodes", nodes),
           .baseline = "cuGraphAddKernelNode",
@@ -98,7 +98,7 @@ Row build_row(int nodes, int pairs) {
           }};
 }
 
-/// Swaps one buffer for another.
+/// Measures a node update that swaps one buffer for another.
 Row update_row(bool whole) {
   return {.name = whole ? "graph node update, whole launch" : "graph node update, one argument",
           .baseline = "cuGraphExecKernelNodeSetParams",

@@ -1,4 +1,5 @@
-/// A vector's way to the GPU and back, to its end, against the driver's own blocking copies.
+/// Uploads and downloads of a vector, timed to completion, against the driver's own blocking
+/// copies.
 #include <atomic>
 #include <cstddef>
 #include <cstdint>

@@ -29,7 +29,7 @@ DLManagedTensorVersioned* produce() {
   return result;
 }
 
-/// It validates nothing.
+/// The baseline: a typical hand-written wrapper, which validates nothing.
 struct Wrapper {
   explicit Wrapper(DLManagedTensorVersioned* managed)
       : owner(managed, managed->deleter),
@@ -85,7 +85,8 @@ Row row(const char* name, double target, Sides (*set_up)()) {
           .target = target,
           .needs_gpu = false,
           .set_up = [set_up] {
-            // Any program that uses a GPU has threads, and libc skips its atomics until the first.
+            // Any program that uses a GPU has threads, and libc skips its atomics until a thread
+            // has been started.
             std::thread([] {}).join();
             return set_up();
           }};

@@ -72,7 +72,8 @@ Row launch_row(bool borrowed, double target) {
           }};
 }
 
-/// What a borrowed stream asks of the driver, whoever keeps the books.
+/// The baseline makes the three driver calls that any safe launch on a borrowed stream needs, so
+/// the ratio shows only Tenure's bookkeeping.
 Row floor_row() {
   return {.name = "launch, borrowed stream, against its driver calls",
           .baseline = "cuStreamIsCapturing + cuLaunchKernelEx + cuEventRecord",
@@ -92,8 +93,8 @@ Row floor_row() {
           }};
 }
 
-/// What safety costs by hand: shared_ptrs to the buffers, kept until the launch is known to have
-/// ended.
+/// The baseline for safety without Tenure: shared_ptrs to the buffers, which are kept until the
+/// launch is known to have ended.
 using Kept = std::array<std::shared_ptr<int>, 3>;
 
 Row by_hand_row(bool with_callback) {
@@ -113,7 +114,7 @@ Row by_hand_row(bool with_callback) {
         };
         std::vector<Event> events(batch);
         for (Event& event : events) event = gpu().create_event();
-        // Each launch asks whether the oldest has ended.
+        // Each launch asks whether the oldest unfinished launch has ended.
         const auto polling = [state, kept, events, held = std::vector<Kept>(batch), next = 0U,
                               oldest = 0U]() mutable {
           static const auto query =

@@ -22,7 +22,7 @@ namespace {
 struct Options {
   bool paired = false;
   std::string filter;
-  /// Gets a line of JSON for each row, appended.
+  /// The file to which a line of JSON is appended for each row.
   std::string json;
 };
 

@@ -1,5 +1,5 @@
-/// What stream-ordered memory costs through Tenure: host time, and the peak with the host far
-/// ahead.
+/// What stream-ordered memory costs through Tenure: the host's time, and the peak memory when the
+/// host runs far ahead of the device.
 #include <cstddef>
 #include <cstdint>
 #include <random>
@@ -125,7 +125,10 @@ Row peak_row(Use use, double target) {
           }};
 }
 
-/// The other way to free what two streams used: on a third, which waits for the last use.
+/// The baseline is the alternative way to free memory that two streams used: a private third stream
+/// waits for the last use, and frees. Tenure does not do that. It leaves the host free to run ahead
+/// while the pool can reuse nothing, so the peak grows with the loop. It would also let the pool
+/// make a user's stream wait on a late fence.
 Row private_stream_row() {
   return {.name = "peak of 40 x 1 GiB, two streams",
           .baseline = "cuMemFreeAsync on a private stream",
@@ -203,7 +206,8 @@ void forward_pass(const Loop& loop) {
   (void)make(50257, make(768, x));
 }
 
-/// By the device's free memory, which counts a pool's and a capture's alike.
+/// Measures the peak by the device's free memory, which counts a pool's memory and a capture's
+/// alike.
 Row capture_row() {
   return {.name = "peak of a capture that reuses memory",
           .baseline = "the same code on a stream",
@@ -227,7 +231,7 @@ Row capture_row() {
           }};
 }
 
-/// The baseline's pool is to keep its memory over a synchronize, as Tenure's does.
+/// Makes the baseline's pool keep its memory across a synchronize, as Tenure's does.
 void keep_default_pool() {
   CUmemoryPool pool = nullptr;
   cuuint64_t threshold = UINT64_MAX;

@@ -22,7 +22,7 @@ struct Launches {
     drain();
   }
 
-  /// Goes round the buffers, three at a time.
+  /// Launches on the next three buffers, in a cycle.
   void ours(std::size_t side) {
     next = next + 6 <= buffers.size() ? next + 3 : 0;
     streams[side].launch(kernel, {.block = 32}, buffers[next], buffers[next + 1], buffers[next + 2],
@@ -38,7 +38,8 @@ struct Launches {
     RAW(cuLaunchKernel, function, 1, 1, 1, 32, 1, 1, 0, queues[side], values.data(), nullptr);
   }
 
-  /// In a way that the trackers do not see, so that no wait makes them forget.
+  /// Waits for the streams with raw calls. Tenure does not see those, so its trackers forget
+  /// nothing.
   void drain() const {
     for (CUstream queue : queues) RAW(cuStreamSynchronize, queue);
   }
@@ -89,8 +90,8 @@ Row back_and_forth_row() {
           }};
 }
 
-/// The switch is the process's, and forgets all when it is turned. So the baseline is the raw
-/// launch, against which one without the check costs 1.05.
+/// The race check is on or off for the whole process, and loses its history when it is switched. So
+/// the two sides cannot alternate between on and off, and the baseline is the raw launch.
 Row checked_row(std::size_t buffers) {
   return {.name = text("launch with the check, {} live buffers", buffers),
           .baseline = "cuLaunchKernel",

@@ -23,7 +23,7 @@ Comparison compare(const Sides& sides, int pairs) {
   std::vector<double> baseline;
   std::vector<double> ratios;
   std::vector<double> controls;
-  // Ours, the baseline and the baseline again, through all six orders.
+  // Samples Tenure, the baseline and the baseline again, cycling through all six orders.
   std::array order{0, 1, 2};
   for (int i = 0; i < pairs; ++i) {
     std::array<double, 3> samples{};

@@ -1,6 +1,6 @@
-/// Rows that compare Tenure with a baseline. Each program runs them under Google Benchmark, or with
-/// --paired in alternation, which is the only fair way: the driver's own speed drifts by the
-/// second.
+/// Rows that compare Tenure with a baseline. Each program runs its rows under Google Benchmark or,
+/// with --paired, samples the two sides in alternation. Only alternation is fair, because the
+/// driver's own speed drifts from second to second.
 #pragma once
 
 #include <chrono>
@@ -31,7 +31,7 @@ struct Row {
   std::function<Sides()> set_up{};
 };
 
-/// Each program defines its own.
+/// The rows to run. Each benchmark program defines this function.
 std::vector<Row> rows();
 
 /// Nanoseconds for each of `calls` calls of `body`. `after` runs untimed.

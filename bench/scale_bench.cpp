@@ -1,5 +1,6 @@
-/// Whether cost depends on size or history. Each row is the time for one operation at ten times the
-/// size, against the same at one times, so a ratio of 1 means that it does not.
+/// Whether cost depends on size or history. Each row compares the time for one operation at ten
+/// times a base size with its time at the base size. A ratio of 1 means that the size does not
+/// matter.
 #include <atomic>
 #include <chrono>
 #include <future>
@@ -104,7 +105,8 @@ Sample dependencies_of_each(int nodes) {
   };
 }
 
-/// While a release of another timeline's owner blocks in the background, and while none does.
+/// Times `synchronize` while the release of another timeline's owner blocks in the background,
+/// against the same with no blocked release.
 Row blocked_release_row() {
   const auto synchronising = [](bool blocked) {
     return [blocked] {

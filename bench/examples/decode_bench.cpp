@@ -15,7 +15,7 @@
 namespace bench {
 namespace {
 
-/// Each side goes round these positions, so a batch has arguments to patch at each step.
+/// Each side cycles through these positions, so a batch has arguments to patch at each step.
 constexpr int first_position = 100;
 constexpr int positions = 4;
 
@@ -52,7 +52,7 @@ struct Subject {
   tenure::Owned<decode::Blas> blas;
   decode::Decoder plain;
   decode::Decoder decoder;
-  /// What plain launches give at each turn.
+  /// The logits that plain launches give at each position.
   std::vector<std::vector<float>> logits;
   std::vector<tenure::Executable> graphs;
 };
@@ -106,7 +106,7 @@ Row row(const std::string& how, const Step& step, Setting setting) {
           .set_up = set_up};
 }
 
-/// What a batch is instead of: raw calls, captured at each step, with `cuGraphExecUpdate`.
+/// The alternative to a batch: raw calls that are captured at each step, with `cuGraphExecUpdate`.
 Sides capturing_at_each_step() {
   const auto subject = std::make_shared<Subject>(narrow, Products::cublas, false);
   const auto raw = std::make_shared<RawDecoder>(subject->stream, subject->model, *subject->blas);

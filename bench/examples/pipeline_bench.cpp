@@ -1,4 +1,4 @@
-/// The pipeline example, to its end.
+/// The pipeline example, timed to completion.
 #include <array>
 #include <memory>
 #include <vector>
@@ -27,7 +27,7 @@ struct Stages {
   pipeline::Job job{Device::cuda(0), 16, 1 << 22, 400};
   pipeline::Streams ordered = three({.ordered = true});
   pipeline::Streams plain = three({});
-  /// For each of the two buffers.
+  /// One event of each kind for each of the two buffers.
   std::array<tenure::Event, 2> uploaded, computed, downloaded;
 };
 

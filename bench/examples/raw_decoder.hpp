@@ -9,7 +9,7 @@
 #include "apps/examples/cublas.hpp"
 // Last, since they import.
 #include "bench/raw.hpp"
-// After the driver's header, which the last one includes.
+// This must follow the driver's header, which bench/raw.hpp includes.
 #include "apps/examples/decode/decoder.hpp"
 
 namespace bench {

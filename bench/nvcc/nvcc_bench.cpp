@@ -78,7 +78,7 @@ class Allocations {
     for (char* pointer : all_) (void)tenure_free(pointer);
   }
 
-  /// An address inside an allocation. A sample goes round 99 of them.
+  /// An address inside an allocation. A sample cycles through 99 allocations.
   char* operator()(int launch, int argument) const {
     return all_[3 * (launch % 33) + argument] + 32;
   }

@@ -6,5 +6,5 @@ target_include_directories(tenure_support SYSTEM PUBLIC
                            $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(tenure_support PUBLIC tenure_boost_headers Threads::Threads ${CMAKE_DL_LIBS})
 
-# This one has state, which all binaries must share.
+# python_path.cpp has state that all binaries must share, so it goes into the core library alone.
 target_sources(tenure PRIVATE python_path.cpp)

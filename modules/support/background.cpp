@@ -13,8 +13,9 @@ using namespace std::chrono_literals;
 
 constexpr auto shortest_nap = 500us;
 constexpr auto longest_nap = 8000us;
-/// How long releases must be stuck before another thread is started, times the threads that there
-/// are. It grows so that many releases which all wait for one lock do not get a thread each.
+/// Another releasing thread is started once releases have been stuck for this long, times the
+/// number of releasing threads. The delay grows so that many releases that all wait for one lock do
+/// not get a thread each.
 constexpr auto patience = 10ms;
 
 }  // namespace
@@ -57,7 +58,7 @@ void Background::stop() noexcept {
 }
 
 bool Background::start(void (Background::*job)(), const char* name) noexcept {
-  // A new thread inherits the signal mask, and the application's signals are not for it.
+  // A new thread inherits the signal mask, and must not receive the application's signals.
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);
@@ -66,7 +67,7 @@ bool Background::start(void (Background::*job)(), const char* name) noexcept {
   try {
     pthread_setname_np(threads_.emplace_back(job, this).native_handle(), name);
   } catch (...) {
-    started = false;  // The program's own calls still collect, and the next need tries again.
+    started = false;  // The program's own calls still collect, and a later call tries again.
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   return started;

@@ -12,9 +12,10 @@
 
 namespace tenure::support {
 
-/// The threads that collect when the program makes no call. One polls, and never releases. Others
-/// release, and whenever all of them seem stuck another is started, so a release that blocks holds
-/// up no other. They start at first need, and sleep while nothing is parked and no alarm is due.
+/// The background threads that release dropped owners while the program makes no call. One thread
+/// polls, every 0.5 to 8 ms, and never releases. The others release. Whenever all of those seem
+/// stuck another is started, so a release that blocks holds up no other. The threads start at first
+/// need, and sleep while nothing is parked and no alarm is due.
 class Background {
  public:
   enum class Backlog : std::uint8_t { none, waiting, due };
@@ -22,8 +23,9 @@ class Background {
   /// The most releases that can block at once before the rest wait for them.
   static constexpr std::size_t most_releasers = 64;
 
-  /// `poll` looks for what has become due. `release_one` is false if nothing was. Both are called
-  /// under no lock, and must not throw. `on_start` is called once there is a thread to stop.
+  /// `poll` looks for releases that have become due. `release_one` runs one, and returns false if
+  /// none was due. Both are called under no lock, and must not throw. `on_start` is called when the
+  /// first thread has started.
   Background(std::function<Backlog()> poll, std::function<bool()> release_one, void (*on_start)());
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
@@ -34,14 +36,14 @@ class Background {
   /// Has a releasing thread call `function` once, after `delay`. False if there is no thread to do
   /// it. The function must not throw.
   bool set_alarm(std::chrono::milliseconds delay, void (*function)());
-  /// Ends the threads for good, and waits for the releases that they are in, unless it is called
-  /// from one of those.
+  /// Ends the threads for good. Waits for the releases under way, unless it is called from one of
+  /// these threads.
   void stop() noexcept;
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // With the mutex held.
+  // These three functions need `mutex_`.
   bool start(void (Background::*job)(), const char* name) noexcept;
   void find_releaser() noexcept;
   [[nodiscard]] bool alarm_is_due() const noexcept;
@@ -53,11 +55,11 @@ class Background {
   const std::function<bool()> release_one_;
   void (*const on_start_)();
 
-  /// No other lock is taken under it.
+  /// No other lock is taken under this mutex.
   std::mutex mutex_;
   std::condition_variable poller_wakes_;
   std::condition_variable releaser_wakes_;
-  /// The first is the poller.
+  /// The first thread polls, and the others release.
   std::vector<std::thread> threads_;
   std::multimap<Clock::time_point, void (*)()> alarms_;
   bool stopped_ = false;

@@ -1,7 +1,7 @@
-/// Going up the addresses, the number of ranges that cover the current one, the *depth*, changes
-/// only at their boundaries. The union is everything but the stretches of depth zero. So the
-/// boundaries are kept in a balanced tree (a treap), in which each subtree knows its lowest depth
-/// and how much of it lies that low.
+/// The depth at an address is the number of ranges that cover it. The depth changes only at the
+/// ranges' boundaries, and the union is every address whose depth is above zero. So the boundaries
+/// are kept in a balanced tree (a treap), in which each subtree knows its lowest depth and how many
+/// bytes have that depth.
 #include "modules/support/coverage.hpp"
 
 #include <algorithm>
@@ -15,7 +15,8 @@ namespace {
 /// An address, and whether ranges begin there. Ends sort first, which keeps touching ranges apart.
 using Boundary = std::pair<std::uintptr_t, bool>;
 
-/// The last address is no place either: nothing could end after it.
+/// Whether the range's address is unknown. The highest address counts as unknown too, since no
+/// range could end after it.
 bool is_unplaced(Coverage::Range range) {
   return range.address == 0 || range.address == std::numeric_limits<std::uintptr_t>::max();
 }
@@ -27,7 +28,7 @@ Boundary end_of(Coverage::Range range) {
   return {range.address + std::min<std::uintptr_t>(range.bytes, room), false};
 }
 
-/// A run of boundaries. Depths count from that just before the run.
+/// A summary of consecutive boundaries. Depths are relative to the depth just before the first.
 struct Run {
   std::uintptr_t first;
   std::uintptr_t last;
@@ -57,7 +58,8 @@ Run join(const Run& a, const Run& b) {
 struct Coverage::Node {
   using Tree = std::unique_ptr<Node>;
 
-  /// Higher ones go nearer the root. Scrambling the address makes them as good as random.
+  /// Nodes of higher priority go nearer the root. Hashing the address makes the priorities as good
+  /// as random.
   [[nodiscard]] std::uint64_t priority() const noexcept {
     constexpr std::uint64_t odd = 0x9e3779b97f4a7c15;
     const std::uint64_t mixed = (2 * at.first + (at.second ? 1 : 0)) * odd;
@@ -97,7 +99,7 @@ struct Coverage::Node {
                                                    : std::pair(&Node::above, &Node::below);
       Tree& child = (*tree).*toward;
       adjust(child, where, by);
-      if (child && child->priority() > tree->priority()) {  // Rotates it up.
+      if (child && child->priority() > tree->priority()) {  // Rotates the child up.
         Tree top = std::move(child);
         child = std::move((*top).*away);
         tree->summarise();

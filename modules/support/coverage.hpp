@@ -6,11 +6,11 @@
 
 namespace tenure::support {
 
-/// A bag of address ranges that always knows the size of their union. Adding or removing a range
-/// takes logarithmic time, however they overlap.
+/// A multiset of address ranges that always knows the size of their union. Adding or removing a
+/// range takes logarithmic time, however the ranges overlap.
 class Coverage {
  public:
-  /// Ranges with address zero are somewhere unknown, and are taken to overlap nothing.
+  /// Address zero means that the address is unknown. Such a range is taken to overlap no other.
   struct Range {
     std::uintptr_t address = 0;
     std::size_t bytes = 0;

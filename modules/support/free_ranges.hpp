@@ -10,13 +10,13 @@
 
 namespace tenure::support {
 
-/// The unused parts of some chunks of memory. Parts of one chunk that touch become one.
+/// The unused parts of some chunks of memory. Adjacent parts of one chunk are merged.
 class FreeRanges {
  public:
   struct Range {
     std::uintptr_t address = 0;
     std::size_t size = 0;
-    /// Where its chunk begins.
+    /// The first address of the range's chunk.
     std::uintptr_t chunk = 0;
   };
 
@@ -32,7 +32,7 @@ class FreeRanges {
     by_size_.emplace(range.size, range.address);
   }
 
-  /// From the start of the smallest range that is large enough.
+  /// Takes `size` bytes from the start of the smallest range that is large enough.
   [[nodiscard]] std::optional<Range> take(std::size_t size) {
     const auto best = by_size_.lower_bound({size, 0});
     if (best == by_size_.end()) return std::nullopt;
@@ -41,7 +41,7 @@ class FreeRanges {
     return Range{whole.address, size, whole.chunk};
   }
 
-  /// The whole range of `chunk` that ends at `end`, if there is one.
+  /// Takes the whole range of `chunk` that ends at `end`, if there is one.
   [[nodiscard]] std::optional<Range> take_before(std::uintptr_t end, std::uintptr_t chunk) {
     const auto after = by_address_.lower_bound(end);
     if (after == by_address_.begin()) return std::nullopt;

@@ -8,8 +8,8 @@
 
 namespace tenure::support {
 
-/// Address ranges that may overlap, each with a value. Ranges are kept apart by their size, to the
-/// power of two, so one wide range does not make every search pass over all the narrow ones.
+/// Address ranges that may overlap, each with a value. Ranges are grouped by the power of two of
+/// their size, so one wide range does not make every search pass over all the narrow ones.
 template <class Value>
 class Intervals {
  public:
@@ -21,7 +21,7 @@ class Intervals {
     by_size_[size_class(end - begin)].emplace(std::pair(begin, value), end);
   }
 
-  /// Removes one such range, if there is one.
+  /// Removes one range with these bounds and this value, if there is one.
   void erase(Address begin, Address end, Value value) noexcept {
     const auto ranges = by_size_.find(size_class(end - begin));
     if (ranges == by_size_.end()) return;
@@ -46,7 +46,7 @@ class Intervals {
   }
 
  private:
-  /// The largest size that has as many bits.
+  /// The largest size with the same bit width as `size`.
   static Address size_class(Address size) noexcept { return 2 * std::bit_floor(size) - 1; }
 
   /// For each size class, the end of each range by its beginning and value.

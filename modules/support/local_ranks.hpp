@@ -13,8 +13,9 @@
 
 namespace tenure::support {
 
-/// A launcher in miniature, for examples, benchmarks and tests. This process becomes rank 0, and
-/// the others are copies of it. Make it before NCCL is first used, which reads its variables once.
+/// A minimal launcher of ranks on one machine, for examples, benchmarks and tests. This process
+/// becomes rank 0, and starts copies of itself as the other ranks. Create the launcher before NCCL
+/// is first used, because NCCL reads its environment variables only once.
 class LocalRanks {
  public:
   LocalRanks(int size, int gpus, std::vector<std::string> arguments) {
@@ -52,7 +53,7 @@ class LocalRanks {
       unsetenv(name);
   }
 
-  /// Whether all the others have ended well.
+  /// Waits for the other ranks. Returns true if all have exited with status 0.
   bool wait() {
     bool well = true;
     for (const pid_t child : std::exchange(others_, {})) {

@@ -25,15 +25,16 @@ inline std::string source_name(const std::string& symbol) {
   return std::string(name);
 }
 
-/// So that two spellings of one name compare equal.
+/// Removes white space and any leading `&` or `::`, so that two spellings of one name compare
+/// equal.
 inline std::string squeezed(std::string name) {
   std::erase_if(name, [](unsigned char c) { return std::isspace(c) != 0; });
   name.erase(0, name.find_first_not_of("&:"));
   return name;
 }
 
-/// The symbols whose whole name it is. Failing those, the ones whose namespaces or template
-/// arguments it leaves out.
+/// The symbols whose full source name is `name`. If there are none, the symbols that match `name`
+/// without their namespaces or template arguments.
 inline std::vector<std::string> symbols_named(const std::string& name,
                                               const std::vector<std::string>& symbols) {
   const std::string wanted = squeezed(name);
@@ -48,7 +49,8 @@ inline std::vector<std::string> symbols_named(const std::string& name,
   return whole.empty() ? partly : whole;
 }
 
-/// The symbol of a variable: "_ZN2ns5countE" for "ns::count". Outside a namespace it is the name.
+/// The symbol of a variable: "_ZN2ns5countE" for "ns::count". Outside a namespace the symbol is the
+/// name itself.
 inline std::string symbol_of_variable(const std::string& name) {
   std::string qualified = squeezed(name);
   if (qualified.find("::") == std::string::npos) return qualified;

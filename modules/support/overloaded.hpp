@@ -2,7 +2,7 @@
 
 namespace tenure::support {
 
-/// Lambdas as one visitor.
+/// Combines lambdas into one visitor for `std::visit`.
 template <class... Cases>
 struct Overloaded : Cases... {
   using Cases::operator()...;

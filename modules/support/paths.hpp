@@ -6,7 +6,8 @@
 
 namespace tenure::support {
 
-/// Empty if the variable is not set, or the process is privileged.
+/// The value of an environment variable. Empty if the variable is not set, or the process is
+/// privileged.
 std::string environment(const char* variable);
 
 /// The non-empty entries of a colon-separated variable.

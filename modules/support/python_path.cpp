@@ -8,10 +8,10 @@
 namespace tenure::support {
 namespace {
 
-/// None is ever freed, so a reader needs no lock, which a forked child could find taken.
+/// A `Setting` is never freed, so a reader needs no lock. A forked child could find a lock taken.
 struct Setting {
   std::vector<std::filesystem::path> folders;
-  const Setting* earlier;  // Keeps it reachable for leak checkers.
+  const Setting* earlier;  // Keeps old settings reachable for leak checkers.
 };
 
 std::atomic<const Setting*> latest;

@@ -9,7 +9,8 @@ namespace tenure::support {
 
 void set_python_path(std::vector<std::filesystem::path> folders);
 
-/// What was last set, or else the entries of `PYTHONPATH`. Some may be relative, or empty.
+/// The folders that were last set, or else the entries of `PYTHONPATH`. Some may be relative, or
+/// empty.
 std::vector<std::filesystem::path> python_path();
 
 }  // namespace tenure::support

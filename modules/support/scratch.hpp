@@ -25,7 +25,7 @@ class ScratchFolder {
   ScratchFolder& operator=(const ScratchFolder&) = delete;
   ~ScratchFolder() {
     std::error_code ignored;
-    // A forked child leaves it to its parent.
+    // A forked child leaves the folder for its parent to remove.
     if (getpid() == creator_) remove_all(path_, ignored);
   }
 

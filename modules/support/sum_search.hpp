@@ -9,8 +9,8 @@
 
 namespace tenure::support {
 
-/// Decides whether a number is a sum of steps, each taken a bounded number of times. If the
-/// search takes too long, it says that it may be.
+/// Decides whether a number is a sum of steps, each taken a bounded number of times. If the search
+/// takes too long, it gives up and answers true.
 class SumSearch {
  public:
   explicit SumSearch(const std::map<std::int64_t, std::int64_t>& times_by_step) {
@@ -24,7 +24,8 @@ class SumSearch {
   bool may_reach(std::int64_t sum) { return may_reach(sum, terms_.size()); }
 
  private:
-  /// `reach` and `divisor` are of this term and all the shorter ones.
+  /// `reach` is the largest sum of this term and all those with shorter steps, and `divisor` is the
+  /// greatest common divisor of their steps.
   struct Term {
     std::int64_t step;
     std::int64_t times;

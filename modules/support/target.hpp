@@ -1,4 +1,4 @@
-/// What the library and the command both accept as a description of a GPU.
+/// Checks of compile options that the library and the `tenure` command share.
 #pragma once
 
 #include <string_view>
@@ -11,7 +11,7 @@ constexpr bool is_architecture(std::string_view name) {
          name.find_first_not_of("0123456789", 3) == std::string_view::npos;
 }
 
-/// Zero stands for none.
+/// Whether `count` is a valid limit on a thread's registers. Zero means no limit.
 constexpr bool is_register_limit(int count) { return count == 0 || (count >= 16 && count <= 255); }
 
 }  // namespace tenure::support

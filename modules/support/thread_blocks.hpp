@@ -44,7 +44,8 @@ class ThreadBlocks {
   /// Has no destructor, because other thread-local destructors may still free blocks, in any order.
   struct Cache {
     std::array<Block*, sizes> first{};
-    /// How many more of each size may be cached. All zero unless a `Closer` will free them.
+    /// How many more blocks of each size may be cached. All zero unless the thread has a `Closer`
+    /// to free them.
     std::array<std::uint8_t, sizes> room{};
     bool opened = false;
   };

@@ -111,7 +111,8 @@ bool Walk::may_write_twice() const noexcept {
 }
 
 bool Walk::may_overlap() const {
-  // The sides overlap if steps up from one's lowest byte meet steps down from the other's highest.
+  // The two views overlap if some sum of strides up from the destination's lowest unit meets some
+  // sum of strides down from the source's highest.
   const auto bytes = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(from_) -
                                           reinterpret_cast<std::uintptr_t>(to_));
   int64_t distance = unit_bits_ == 1 ? bytes * 8 : bytes / (unit_bits_ / 8);

@@ -1,4 +1,4 @@
-/// The arithmetic of strided copies, apart from devices and owners.
+/// The arithmetic of strided copies. It knows nothing of devices or owners.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,8 @@
 
 namespace tenure::support {
 
-/// Two lattices of equal shape, stepped through together in as few and as wide steps as can be.
+/// The plan of a copy between two strided views of equal shape. It merges axes, and widens the unit
+/// that is moved, as far as both views allow.
 class Walk {
  public:
   struct Axis {
@@ -17,22 +18,24 @@ class Walk {
     std::int64_t from;
   };
 
-  /// Strides are in elements, and no extent is zero. For a fill `from` is null and its strides
+  /// Strides are in elements, and no extent is zero. For a fill, `from` is null and its strides are
   /// zero.
   Walk(void* to, const void* from, std::vector<Axis> axes, std::int64_t element_bits);
 
   [[nodiscard]] std::byte* to() const noexcept { return to_; }
   [[nodiscard]] const std::byte* from() const noexcept { return from_; }
-  /// 1, or a power of two from 8 to 128.
+  /// The size of the unit that is moved: 1, or a power of two from 8 to 128.
   [[nodiscard]] int unit_bits() const noexcept { return unit_bits_; }
-  /// In units, the destination's shortest steps first. Never empty.
+  /// The axes, with strides in units, in rising order of the destination's stride. Never empty.
   [[nodiscard]] const std::vector<Axis>& axes() const noexcept { return axes_; }
 
-  /// Whether each side is one run of whole bytes, in the same order.
+  /// Whether both views are contiguous whole bytes, in the same order.
   [[nodiscard]] bool is_one_run() const noexcept;
-  /// False if each step of the destination clears all the shorter ones, as in any view of an array.
+  /// Whether the destination may have an element twice. False if each of its strides is longer than
+  /// the span of all the shorter ones, as in any view of an array.
   [[nodiscard]] bool may_write_twice() const noexcept;
-  /// Whether the two sides share a bit. True also if a bounded search cannot rule that out.
+  /// Whether the source and the destination share a bit. Also true if a bounded search cannot rule
+  /// that out.
   [[nodiscard]] bool may_overlap() const;
 
   /// Does the copy or fill on the host. `value` is the source of a fill.

@@ -53,7 +53,8 @@ struct Graphs {
 
 Graphs& all();
 bool has_conditional_or_memory_node(CUgraph graph);
-/// For a call that changes `list`, which may be null. The lock may be let go meanwhile.
+/// Notes that the current call changes `list`, which may be null. The simulator's lock may be
+/// released meanwhile.
 void change_copies(const std::shared_ptr<CopyList>& list);
 
 /// Gives a node new parameters. A kernel node keeps its attributes.

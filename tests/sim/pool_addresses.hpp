@@ -1,5 +1,5 @@
-/// The addresses of pools' memory. As on a GPU they have ranges to themselves, so a freed one
-/// never becomes the host's.
+/// Address ranges for the simulated pools. As on a GPU, pools have ranges of their own, so a freed
+/// address never becomes a host address.
 #pragma once
 
 #include <sanitizer/asan_interface.h>
@@ -42,7 +42,7 @@ class PoolAddresses {
   }
 
  private:
-  /// With a gap, in which AddressSanitizer sees an overrun.
+  /// The size of an allocation with a gap behind it, in which AddressSanitizer sees an overrun.
   static std::size_t room_for(std::size_t bytes) { return (bytes + 511) / 256 * 256; }
 
   tenure::support::FreeRanges unused_;

@@ -8,9 +8,9 @@ namespace sim {
 
 struct Stream;
 
-/// `mark` has just been queued on `stream`.
+/// Notes that `mark` has just been queued on `stream`.
 void note_mark(const Stream& stream, const std::shared_ptr<double>& mark);
-/// The host has waited for `mark`.
+/// Notes that the host has waited for `mark`.
 void note_host_wait(const std::shared_ptr<double>& mark);
 
 }  // namespace sim

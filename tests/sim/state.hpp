@@ -1,6 +1,6 @@
-/// A CUDA driver in miniature. Work runs on the host, only once somebody asks about it or waits for
-/// it, and no further than the test's gates allow. What a real driver forbids, or lets corrupt
-/// memory, is a violation.
+/// The state of the simulated CUDA driver. Work runs on the host, only when a call queries it or
+/// waits for it, and no further than the test's gates allow. A call that a real driver forbids, or
+/// that would corrupt memory there, is counted as a violation.
 #pragma once
 
 #include <cuda.h>
@@ -23,7 +23,7 @@ namespace sim {
 inline constexpr int device_count = 2;
 inline constexpr int shared_bytes_limit = 227 * 1024;
 
-/// Ends a call with this result.
+/// Thrown to end a driver call with this result.
 struct Failure {
   CUresult result;
 };
@@ -62,7 +62,7 @@ struct Stream;
 struct Op {
   std::function<void(Stream&)> run{};
   std::function<bool()> ready{};
-  /// Runs unlocked, on the callback thread.
+  /// Runs on the callback thread, without the simulator's lock.
   std::function<void()> callback{};
 };
 
@@ -74,7 +74,8 @@ Emit emit(Op op);
 struct Facts {
   CUcontext context = nullptr;
 
-  // Of a kernel node. Only the x of a cluster is kept, and zero is none.
+  // These fields describe a kernel node. Only the x of a cluster is kept, and zero means no
+  // cluster.
   CUfunction function = nullptr;
   unsigned cluster = 0;
   unsigned required_cluster = 0;
@@ -84,7 +85,7 @@ struct Facts {
   bool programmatic = false;
 
   CUDA_MEMSET_NODE_PARAMS fill{};
-  /// Of a copy: the destination and the source. Of an allocation: the address and the size.
+  /// For a copy, the destination and the source. For an allocation, the address and the size.
   std::pair<CUdeviceptr, CUdeviceptr> operands{};
   /// Whether a copy's destination and source are `is_mapped`, which an executable cannot change.
   std::pair<bool, bool> mapped{};
@@ -145,7 +146,8 @@ struct Pool {
   cuuint64_t used = 0;
   cuuint64_t reserved = 0;
   cuuint64_t peak = 0;
-  /// Freed in some stream's order, which has not come that far yet, and the mark after the last.
+  /// The bytes whose free is queued but has not run yet. `last_free` is the mark behind the latest
+  /// such free.
   cuuint64_t freeing = 0;
   std::shared_ptr<double> last_free{};
 };
@@ -154,14 +156,14 @@ struct Allocation {
   std::size_t size = 0;
   /// Negative for host memory.
   int device = -1;
-  /// Between its allocation and its free, in stream order.
+  /// True between the allocation and the free, in stream order.
   bool usable = true;
   bool freed = false;
   std::shared_ptr<Pool> pool{};
-  /// The address range of a memory node, which is kept for good.
+  /// Whether this is the address range of a graph's memory node, which is never given back.
   bool of_graph = false;
   bool managed = false;
-  /// A range of addresses that memory is mapped into.
+  /// Whether this is a reserved range of addresses, which memory is mapped into.
   bool reserved = false;
   unsigned long long id = 0;
 };
@@ -189,7 +191,7 @@ struct State {
   bool loading = false;
   /// See `Control::slow_graph_copies`.
   int graph_copy_milliseconds = 0;
-  /// Of the kernel that is running.
+  /// The cluster size of the kernel that is running.
   unsigned cluster_blocks = 1;
   std::size_t memory_limit = std::size_t{16} << 30U;
   std::size_t memory_used = 0;
@@ -201,7 +203,7 @@ struct State {
   Table<CUlibrary, Library> libraries{"library"};
   Table<CUfunction, Function> functions{"function"};
   std::map<const std::byte*, std::shared_ptr<Allocation>> allocations;
-  /// With work left, destroyed or not.
+  /// The streams that have work left, including destroyed ones.
   std::set<std::shared_ptr<Stream>> busy;
   std::set<std::shared_ptr<Capture>> captures;
   std::map<cuuint64_t, unsigned> conditions;
@@ -209,9 +211,10 @@ struct State {
 
 State& state();
 
+/// Flags that say how the simulator treats a driver function.
 enum Rules : std::uint8_t {
   none = 0,
-  /// Needs a current context, and fails once a kernel has.
+  /// The call needs a current context, and fails once a kernel has failed.
   context = 1,
   /// Breaks global-mode captures, unless the thread has relaxed its mode.
   unsafe = 2,
@@ -219,11 +222,11 @@ enum Rules : std::uint8_t {
   reliable = 4,
   /// Like `context`, but a stream other than a default one brings its own.
   on_stream = 8,
-  /// If it is made to fail it still takes effect, so that only the caller can leak.
+  /// The call takes effect even when it is made to fail, so that any leak is the caller's fault.
   destroys = 16,
 };
 
-/// Runs one driver call, locked.
+/// Runs one driver call under the simulator's lock.
 CUresult call(const char* name, unsigned rules, const std::function<void()>& body);
 #define SIM_CALL(rules, ...)             \
   const auto sim_body = [&] __VA_ARGS__; \
@@ -240,7 +243,7 @@ CUcontext context_of(const Stream& stream);
 void count(const char* name);
 /// Runs whatever can run.
 void pump();
-/// Pumps until `done`. The lock is let go meanwhile.
+/// Calls `pump` until `done` returns true. The simulator's lock is released meanwhile.
 void wait_until(const std::function<bool()>& done);
 void on_callback_thread(std::function<void()> function);
 
@@ -257,12 +260,14 @@ Emit await_event(CUevent event);
 Emit host_call(CUhostFn function, void* data);
 
 // memory.cpp
-/// A check, for when work runs, that the memory at `address` is still what it is now.
+/// Returns a check for work to make when it runs: that `address` still belongs to the allocation
+/// that it belongs to now.
 std::function<bool()> watch(const void* address, std::size_t bytes, bool pageable_too);
-/// For a kernel's pointer, which is only an address: if its memory has been freed by the time that
-/// the kernel is queued, the check is of whatever is there then.
+/// Like `watch`, for a kernel's pointer argument, which is only an address. If the memory has been
+/// freed by the time that the kernel is queued, the check applies to the allocation that is there
+/// then.
 std::function<std::function<bool()>()> watch_pointer(const void* address);
-/// Whether it is pool, virtual or shareable memory, which belongs to no context.
+/// Whether `address` is in pool, virtual or shareable memory, which belongs to no context.
 bool is_mapped(CUdeviceptr address);
 Emit copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes);
 Emit fill(CUdeviceptr to, unsigned pattern, std::size_t width, std::size_t count);
@@ -292,7 +297,7 @@ inline int driver_version() {
   return older != nullptr ? std::stoi(older) : CUDA_VERSION;
 }
 
-/// Whether SIMULATED_CUDA_LACKS is the attribute's number.
+/// Whether the environment variable SIMULATED_CUDA_LACKS holds the number of this attribute.
 inline bool lacks(CUdevice_attribute feature) {
   const char* lacked = std::getenv("SIMULATED_CUDA_LACKS");
   return lacked != nullptr && std::to_string(feature) == lacked;

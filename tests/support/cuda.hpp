@@ -15,18 +15,18 @@ namespace tenure::test {
 
 void* driver_symbol(const char* name);
 
-/// Null on a real driver.
+/// The controls of the simulated driver, or null on a real driver.
 const sim::Control* simulator();
 
 /// How often the simulated driver has had this call. Always zero on a real driver.
 long driver_calls(const char* name);
 
-/// Holds up a stream, of a GPU or the host, until the test lets it go: slow work, without the wait.
-/// If the test is still blocked after ten seconds, it opens and fails the test.
+/// Holds up a stream, of a GPU or the host, until the test opens the gate. So a test has unfinished
+/// work for as long as it needs. After ten seconds the gate opens by itself, and fails the test.
 class Gate {
  public:
   explicit Gate(const Device& device);
-  /// With a first stop on `stream`.
+  /// Creates the gate, and queues a first stop on `stream`.
   explicit Gate(const Stream& stream);
   Gate(const Gate&) = delete;
   Gate& operator=(const Gate&) = delete;
@@ -62,20 +62,20 @@ class CudaTest : public Test {
   void SetUp() override;
   void TearDown() override;
 
-  /// One of tests/support/kernels.cu.
+  /// A kernel of tests/support/kernels.cu.
   [[nodiscard]] Kernel kernel(const std::string& name) const;
-  /// The same kernels, loaded afresh.
+  /// Loads the kernels of kernels.cu as a new library.
   [[nodiscard]] Library load_kernels() const;
   /// The kernels compiled with `early_start`, and loaded from their saved bytes.
   [[nodiscard]] Library load_early_kernels() const;
-  /// The same with their source, from which signatures are inferred.
+  /// The kernels of kernels.cu as code that has its source, from which signatures are inferred.
   [[nodiscard]] Code compile_kernels() const;
 
-  /// Device memory that is ready, with these contents. No stream's order will free it.
+  /// Device memory that is ready, with these contents. It is never freed in a stream's order.
   [[nodiscard]] Buffer ints(const std::vector<int>& values) const;
   /// Reads memory on `stream`, and waits.
   [[nodiscard]] std::vector<int> read(const Buffer& buffer) const;
-  /// A stream that is the test's to destroy.
+  /// Creates a raw stream, which the test must destroy.
   [[nodiscard]] CUstream raw_stream() const;
 
   Device device;
@@ -92,7 +92,8 @@ class CheckedTest : public CudaTest {
   void SetUp() override;
   void TearDown() override;
 
-  /// That the error handler has had exactly one report since it was last asked, with these words.
+  /// Succeeds if the error handler has had exactly one report since it was last asked, and the
+  /// report has these words.
   testing::AssertionResult reported(std::initializer_list<std::string_view> words);
 
  private:

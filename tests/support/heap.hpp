@@ -6,7 +6,8 @@
 
 namespace tenure::test {
 
-/// In use, by glibc's count. A sanitizer's heap is its own, so there this does not change.
+/// The heap bytes in use, as glibc counts them. A sanitizer has its own heap, so under one this
+/// does not change.
 inline std::size_t heap_bytes() {
 #if __GLIBC_PREREQ(2, 33)
   return mallinfo2().uordblks;

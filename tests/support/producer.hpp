@@ -6,7 +6,7 @@ namespace tenure::test {
 
 struct Description {
   std::vector<std::int64_t> shape{};
-  /// Null if empty.
+  /// If this is empty, the tensor's strides are null.
   std::vector<std::int64_t> strides{};
   DLDataType dtype{kDLInt, 32, 1};
   DLDevice device{kDLCPU, 0};
@@ -17,14 +17,14 @@ struct Description {
 /// Another library's side of DLPack. Each tensor it gives is the only owner of its storage.
 class Producer {
  public:
-  /// Over `data`; the deleter calls `release`.
+  /// Gives a tensor over `data`, whose deleter calls `release`.
   DLManagedTensorVersioned* give(void* data, Description description,
                                  std::function<void()> release = {}) const;
   DLManagedTensor* give_legacy(void* data, Description description,
                                std::function<void()> release = {}) const;
-  /// Over host ints 0, 1, 2 and so on, which the deleter overwrites and frees.
+  /// Gives a tensor over the host ints 0, 1, 2 and so on, which the deleter overwrites and frees.
   [[nodiscard]] DLManagedTensorVersioned* give_counting(std::vector<std::int64_t> shape) const;
-  /// Over `storage`, as ints. The deleter drops it.
+  /// Gives a tensor of ints over `storage`, which the deleter drops.
   [[nodiscard]] DLManagedTensorVersioned* give(const Buffer& storage) const;
 
   /// Counts deleter calls.

@@ -19,7 +19,7 @@ void settle();
 testing::AssertionResult mentions(const std::string& message,
                                   std::initializer_list<std::string_view> words);
 
-/// That `action` throws an `Expected` whose message has all the `words`.
+/// Succeeds if `action` throws an `Expected` whose message has all the `words`.
 template <class Expected = UsageError, class Action>
 testing::AssertionResult refuses(const Action& action,
                                  std::initializer_list<std::string_view> words) {
@@ -34,7 +34,7 @@ testing::AssertionResult refuses(const Action& action,
 /// Counts the releases of an owner.
 class Probe {
  public:
-  /// A new owner.
+  /// Creates an owner whose release this probe counts.
   [[nodiscard]] Handle make(OwnOptions options = {}) const;
 
   /// Counts the release of `handle`'s owner, and passes the handle on.
@@ -46,9 +46,9 @@ class Probe {
 
   void count() const { ++*count_; }
   [[nodiscard]] int releases() const { return *count_; }
-  /// Still unreleased after `settle`.
+  /// Whether the owner is still unreleased after `settle`.
   [[nodiscard]] bool held() const;
-  /// Released once, by now or soon, with no help from this thread.
+  /// Whether the owner is released exactly once, now or soon, with no help from this thread.
   [[nodiscard]] bool released() const;
 
  private:
@@ -61,7 +61,7 @@ class Test : public testing::Test {
   void SetUp() override;
   void TearDown() override;
 
-  /// What has reached the error handler.
+  /// Returns the messages that have reached the error handler, and clears them.
   std::vector<std::string> take_errors();
   /// The owners made in this test, other than those that plugins keep.
   [[nodiscard]] std::vector<LiveOwner> live() const;
