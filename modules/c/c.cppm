@@ -1,4 +1,4 @@
-/// Between the modules' handles and those of <tenure/tenure.h> and <tenure/cu.hpp>.
+/// Converts between the modules' handles and those of `<tenure/tenure.h>` and `<tenure/cu.hpp>`.
 module;
 #include <concepts>
 export module tenure.c;
@@ -20,11 +20,24 @@ template <class T>
 concept Crosses =
     OneOf<T, Handle, Device, Stream, Event, Buffer, Tensor, Code, Kernel, Graph, Executable>;
 
-/// A C handle to the same object, which the caller must drop. Throws `UsageError` if it is empty.
+/// Makes a C handle to the same object, for code that uses `<tenure/tenure.h>` or
+/// `<tenure/cu.hpp>`.
+///
+/// The caller must pass the result to `tenure_drop`, or to the constructor of a `tenure::cu`
+/// handle, which takes it over. `T` is `Handle`, `Device`, `Stream`, `Event`, `Buffer`, `Tensor`,
+/// `Code`, `Kernel`, `Graph` or `Executable`.
+///
+/// @throws UsageError if `handle` is empty.
 export template <Crosses T>
 [[nodiscard]] tenure_object* to_c(T handle);
 
-/// The reverse, which leaves the C handle the caller's. Throws `UsageError` unless it is a `T`.
+/// Makes a `T` that refers to the same object as a C handle. The C handle still belongs to the
+/// caller.
+///
+/// For a `tenure::cu` handle, pass its `get()`. `from_c<Handle>` accepts any C handle except a
+/// batch or a capture.
+///
+/// @throws UsageError if `handle` is null, or does not refer to a `T`.
 export template <Crosses T>
 [[nodiscard]] T from_c(const tenure_object* handle);
 

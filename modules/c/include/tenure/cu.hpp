@@ -1,9 +1,7 @@
-/// Tenure for C++17 and nvcc: a thin wrapper over <tenure/tenure.h>, with the modules' names.
-///
-///     auto stream = tenure::cu::Device::cuda(0).create_stream();
-///     tenure::cu::Tensor x = stream.upload(input);
-///     stream.launch(scale, tenure::cu::cover(n, 256), x, 2.0f, n);  // A __global__ function.
-///     std::vector<float> output = stream.download<float>(x);
+// Tenure for C++17 and nvcc: a thin wrapper over <tenure/tenure.h>, in the namespace `tenure::cu`.
+//
+// Link the CMake target `tenure::cu`, or use `pkg-config --cflags --libs tenure`. Start with the
+// comments of `Stream`, in <tenure/cu/stream.hpp>, and of `Handle`, in <tenure/cu/handle.hpp>.
 #pragma once
 
 // These headers have no static variable in an inline function, and call no library function that

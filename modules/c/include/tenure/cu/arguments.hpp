@@ -1,5 +1,5 @@
-/// The arguments of kernels and invoked functions, which are checked against the parameters' types
-/// at compile time.
+// The arguments of kernels and invoked functions, which are checked against the parameters' types
+// at compile time.
 #pragma once
 
 #include <array>
@@ -27,11 +27,18 @@ struct AsIs {
 };
 }  // namespace detail
 
-/// Passes a tensor as the address of its first element, even if it is not contiguous.
+/// Passes a tensor for a pointer parameter as the address of its first element, even if the tensor
+/// is not contiguous.
+///
+/// Throws nothing.
 [[nodiscard]] inline detail::AddressOf address_of(Tensor tensor) { return {std::move(tensor)}; }
 
-/// Passes an argument's bits to a parameter of another type, on purpose. The argument is not
-/// converted or checked against that type, but must have the parameter's size.
+/// Passes an argument's bits to a parameter of another type, such as a tensor of another dtype.
+///
+/// The argument is neither converted nor checked against the parameter's type, but must have the
+/// parameter's size. Its memory is still kept alive.
+///
+/// Throws nothing.
 template <class T>
 [[nodiscard]] detail::AsIs<T> as_is(T argument) {
   return {std::move(argument)};
@@ -44,7 +51,7 @@ inline constexpr bool is_strided = false;
 template <class T>
 inline constexpr bool is_strided<T, std::void_t<typename T::strided_element>> = true;
 
-/// A pointer to a `__device__` function is only a value.
+/// True for a pointer to data. A pointer to a `__device__` function is passed as a plain value.
 template <class T>
 inline constexpr bool is_data_pointer =
     std::is_pointer_v<T> && !std::is_function_v<std::remove_pointer_t<T>>;
@@ -53,13 +60,14 @@ template <class T>
 inline constexpr bool is_memory = std::is_base_of_v<Handle, T> || std::is_same_v<T, Marked> ||
                                   std::is_same_v<T, AddressOf> || is_unmanaged<T>;
 
-/// One for `void`, and for a type that is incomplete.
+/// The alignment of `T`, or 1 for `void` and for an incomplete type.
 template <class T, class = void>
 inline constexpr std::size_t alignment_of = 1;
 template <class T>
 inline constexpr std::size_t alignment_of<T, std::void_t<decltype(sizeof(T[1]))>> = alignof(T);
 
-/// `std::to_string` has a static variable. See <tenure/cu.hpp>.
+/// Replaces `std::to_string`, whose static variable would keep a shared object from unloading. See
+/// <tenure/cu.hpp>.
 template <class Integer>
 std::string decimal(Integer number) {
   std::array<char, 24> digits{};
@@ -90,8 +98,11 @@ void require_fit(Given given) {
                   " does not fit in its integer parameter; if that is meant, cast it");
 }
 
-/// One argument, converted for its parameter. A launch takes these as its own parameters, so that
-/// `NULL` and `0` mean what they do in a call. It refers to what it was made from.
+/// One argument, converted for its parameter. It refers to the caller's argument, which must
+/// outlive it.
+///
+/// `launch` declares its parameters with this type, instead of deducing them, so that `NULL` and
+/// `0` convert to null pointers as they do in an ordinary call.
 template <class Parameter>
 class Bound {
   static constexpr bool takes_memory = is_data_pointer<Parameter> || is_strided<Parameter>;
@@ -111,7 +122,8 @@ class Bound {
   }
   Bound(std::nullptr_t null) { take(null); }
   Bound() { take(Parameter{}); }
-  /// For an integer other than a literal zero, and for a list between braces.
+
+  /// Gives a compile error for an integer other than a literal zero, and for a braced list.
   Bound(...) {  // NOLINT(*-avoid-variadic-functions)
     static_assert(
         !std::is_pointer_v<Parameter>,
@@ -191,7 +203,7 @@ class Bound {
       argument_.form = TENURE_FORM_STRUCT;
       argument_.value = &struct_.description;
     } else if constexpr (std::is_floating_point_v<Parameter> && sizeof(Parameter) == 8) {
-      argument_.form = TENURE_FORM_FLOATING;  // Its bits may look like an address.
+      argument_.form = TENURE_FORM_FLOATING;  // Not searched: a double may look like an address.
     }
   }
 

@@ -1,4 +1,4 @@
-/// Errors, and handles.
+// Errors, handles, and values of the user's that commands keep alive.
 #pragma once
 
 #include <tenure/tenure.h>
@@ -13,14 +13,32 @@
 
 namespace tenure::cu {
 
-/// What every call here throws.
+/// The exception that `tenure::cu` throws. Its message names the operation, the cause and the fix.
+///
+/// ```cuda
+/// try {
+///   buffer = stream.allocate(std::size_t{1} << 40);
+/// } catch (const cu::Error& error) {
+///   if (error.status() != TENURE_OUT_OF_MEMORY) throw;
+///   std::puts(error.what());
+/// }
+/// ```
+///
+/// Each function lists its own causes. Besides those, any call throws `TENURE_USAGE_ERROR` if a
+/// handle that it needs is empty or of the wrong kind, or if it needs the driver and is made inside
+/// a host call. It throws `TENURE_OUT_OF_MEMORY` if the driver has no memory for the call. Errors
+/// that cannot be thrown go to the handler of `set_error_handler`.
 class Error : public std::runtime_error {
  public:
+  /// Makes an error from a status, a message and the driver's code.
+  ///
+  /// Throws nothing.
   Error(tenure_status status, const std::string& message, int code = 0)
       : std::runtime_error(message), status_(status), code_(code) {}
 
+  /// The kind of failure, such as `TENURE_USAGE_ERROR` or `TENURE_OUT_OF_MEMORY`.
   [[nodiscard]] tenure_status status() const noexcept { return status_; }
-  /// The driver's, or zero.
+  /// The code that the driver or the CUDA runtime gave for a `TENURE_DEVICE_ERROR`, or else zero.
   [[nodiscard]] int code() const noexcept { return code_; }
 
  private:
@@ -28,29 +46,64 @@ class Error : public std::runtime_error {
   int code_;
 };
 
-/// Keeps an owner alive. Any thread may copy and drop it, and dropping never waits for a device.
+/// A counted reference to a device, stream, buffer or any other object of Tenure's.
+///
+/// What you hand to Tenure lives until its last use has finished, and is then released, once.
+/// Handles are cheap to copy. Any thread may copy and drop them, in any order, and dropping never
+/// waits for a device.
+///
+/// ```cuda
+/// {
+///   cu::Buffer scratch = stream.allocate(n * sizeof(float));
+///   side.launch(scale, cu::cover(n, 256), scratch, 2.0F, n);
+/// }  // Nothing waits here, and the memory lives until the kernel has ended.
+/// ```
 class Handle {
  public:
+  /// Makes an empty handle.
   Handle() noexcept = default;
-  /// Takes a C handle over, such as `tenure::to_c` gives.
+  /// Takes over one reference of a C handle, such as the result of `tenure::to_c`.
   explicit Handle(tenure_handle handle) noexcept : handle_(handle) {}
+  /// Makes another reference to the same object.
   Handle(const Handle& other) noexcept : handle_(tenure_share(other.handle_)) {}
+  /// Takes the reference of `other`, which becomes empty.
   Handle(Handle&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  /// Drops this reference and refers to the object of `other` instead.
   Handle& operator=(Handle other) noexcept {
     std::swap(handle_, other.handle_);
     return *this;
   }
+  /// Drops the reference, without waiting for a device.
   ~Handle() {
     if (handle_ != nullptr) tenure_drop(handle_);
   }
 
+  /// True unless the handle is empty.
   explicit operator bool() const noexcept { return handle_ != nullptr; }
-  /// The C handle, which stays this one's.
+
+  /// The C handle, for calls to `<tenure/tenure.h>`. It still belongs to this object, so do not
+  /// drop it.
   [[nodiscard]] tenure_handle get() const noexcept { return handle_; }
 
+  /// Keeps the object of `other` alive until this handle's object has been released.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if that would make a cycle, or either handle is empty.
   void keep_alive(const Handle& other) const { check(tenure_keep_alive(get(), other.get())); }
+
+  /// Names the object in race reports, leak reports and profilers.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if the handle is empty.
   void set_label(const std::string& label) const { check(tenure_set_label(get(), label.c_str())); }
-  /// `stream.native<cudaStream_t>()`, or `tensor.native<float*>()`. It keeps nothing alive.
+
+  /// The driver's object, as in `stream.native<cudaStream_t>()`, or the address of a buffer or a
+  /// tensor, as in `tensor.native<float*>()`.
+  ///
+  /// The object still belongs to Tenure, and the result keeps nothing alive. Once you have asked
+  /// for a stream's native handle, the stream is exposed: it records an event after each command,
+  /// and only an `exclusive` batch replays its commands. `Stream::enqueue` gives access to the
+  /// native stream without those costs.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if the object has no native handle.
   template <class T = void*>
   [[nodiscard]] T native() const {
     void* native = nullptr;
@@ -58,7 +111,9 @@ class Handle {
     return static_cast<T>(native);
   }
 
-  /// Throws `Error` unless a C call has succeeded.
+  /// Turns the status of a call to `<tenure/tenure.h>` into an exception.
+  ///
+  /// @throws Error with `status` and the thread's latest message, unless `status` is `TENURE_OK`.
   static void check(tenure_status status) {
     if (status != TENURE_OK) throw Error(status, tenure_error_message(), tenure_error_code());
   }
@@ -82,7 +137,7 @@ Made make(Function function, Arguments... arguments) {
   return Made(result_of<tenure_handle>(function, arguments...));
 }
 
-/// Takes `value` over, also if it throws.
+/// Makes a handle that deletes `value`. Takes `value` over, also if this function throws.
 template <class T>
 Handle own_pointer(T* value, tenure_handle when_idle = nullptr) {
   return make<Handle>(
@@ -93,7 +148,9 @@ Handle own_pointer(T* value, tenure_handle when_idle = nullptr) {
 template <class T>
 struct Held {
   T value;
-  /// Calls the release function as it goes, which is before the value does.
+
+  /// Its deleter calls the user's release function. It is declared last, so `value` is still alive
+  /// then.
   std::shared_ptr<void> release{};
 };
 
@@ -106,17 +163,38 @@ template <class T>
 template <class T, class Release>
 [[nodiscard]] Owned<T> own(T value, Release release, const Handle& when_idle = {});
 
-/// A handle to a value of yours, such as a library's handle for `Stream::invoke`. See `own`.
+/// A handle to a value of yours, such as a library's handle. `own` makes one.
+///
+/// Pass it to `Stream::invoke`, whose function receives the value, or name it among the uses of
+/// `Stream::enqueue`. The value then lives until that work has finished.
+///
+/// ```cuda
+/// cublasHandle_t handle = nullptr;
+/// cublasCreate(&handle);
+/// cu::Owned<cublasHandle_t> blas = cu::own(handle, cublasDestroy, device);
+/// stream.enqueue({blas, x}, [&](void* native) {
+///   const float two = 2;
+///   cublasSetStream(handle, cudaStream_t(native));
+///   cublasSscal(handle, n, &two, x.native<float*>(), 1);
+/// });
+/// ```
 template <class T>
 class Owned : public Handle {
  public:
   Owned() noexcept = default;
 
-  /// You may change the value: batches then capture their calls that take it again.
+  /// The value. Tenure assumes that you may change it, so batches capture each `invoke` that takes
+  /// this handle again.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if the handle is empty.
   T& operator*() const {
     return static_cast<detail::Held<T>*>(detail::result_of<void*>(tenure_owned_value, get()))
         ->value;
   }
+
+  /// Accesses a member of the value, with the same effect on batches as `operator*`.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if the handle is empty.
   T* operator->() const { return std::addressof(**this); }
 
  private:
@@ -128,14 +206,22 @@ class Owned : public Handle {
   explicit Owned(Handle owner) noexcept : Handle(std::move(owner)) {}
 };
 
-/// Puts a value in the lifetime graph. Its destructor is its release.
+/// Moves `value` into a handle, so that commands can keep it alive. The value is destroyed, on any
+/// thread, after the last drop and the last use.
+///
+/// @throws Error with `TENURE_OUT_OF_MEMORY` if the host's heap is exhausted.
 template <class T>
 [[nodiscard]] Owned<T> own(T value) {
   return Owned<T>(detail::own_pointer(new detail::Held<T>{std::move(value)}));
 }
 
-/// `release` runs once, also if this throws. It must not throw itself. If it waits for a device, as
-/// `cublasDestroy` does, name that: it then runs only once the device is idle, and never in a drop.
+/// Moves `value` into a handle, and calls `release(value)` after the last drop and the last use.
+///
+/// `release` runs exactly once, on any thread, also if this function throws. It must not throw. If
+/// it waits for a device, as `cublasDestroy` does, pass that device as `when_idle`. It then runs
+/// only when Tenure's streams on the device are idle, and never inside a drop.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if `when_idle` is neither empty nor a device.
 template <class T, class Release>
 [[nodiscard]] Owned<T> own(T value, Release release, const Handle& when_idle) {
   std::unique_ptr<detail::Held<T>> held;
@@ -149,9 +235,19 @@ template <class T, class Release>
   return Owned<T>(detail::own_pointer(held.release(), when_idle.get()));
 }
 
-/// Several handles that are retained as one.
+/// One handle that keeps several others alive. Retaining a group costs the same as retaining one
+/// handle.
+///
+/// ```cuda
+/// cu::LaunchOptions options = cu::cover(n, 256);
+/// options.retain = cu::Group{cu::reads(y), buffer};
+/// stream.launch(scale, options, x, 2.0F, n);
+/// ```
 class Group : public Handle {
  public:
+  /// Makes a group of `members`, each of which may be marked with `reads` or `writes`.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if a member is empty.
   Group(std::initializer_list<Handle> members) : Handle(gather(members)) {}
 
  private:
@@ -162,12 +258,22 @@ class Group : public Handle {
   }
 };
 
-/// Waits for every stream's work, then releases all that waited for it.
+/// Waits for the work queued through Tenure on every stream, in place of `cudaDeviceSynchronize`.
+/// It then releases the dropped objects that were waiting for that work.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if it is called inside a host call or the work of an
+///   `enqueue`.
+/// @throws Error with `TENURE_DEVICE_ERROR` if work on any stream has failed.
 inline void synchronize() { Handle::check(tenure_synchronize_all()); }
 
-/// Replaces what gets the errors that cannot be thrown: the race check's reports, and the failures
-/// of releases and host calls. It may run on any thread. With an empty handler they are printed,
-/// and after a report an exit status of 0 becomes 66.
+/// Sets the function that receives the errors that cannot be thrown: the race check's reports, and
+/// the failures of releases and host calls.
+///
+/// The handler may run on any thread. With an empty handler, which is the default, errors are
+/// printed to standard error. A report of the race check then also changes an exit status of 0 to
+/// 66.
+///
+/// @throws Error with `TENURE_OUT_OF_MEMORY` if the host's heap is exhausted.
 inline void set_error_handler(std::function<void(const Error&)> handler) {
   using Function = decltype(handler);
   if (!handler) return Handle::check(tenure_set_error_handler(nullptr, nullptr, nullptr));
@@ -179,7 +285,21 @@ inline void set_error_handler(std::function<void(const Error&)> handler) {
       [](void* context) { delete static_cast<Function*>(context); }));
 }
 
-/// Returns whether it was on.
+/// Turns the race check on or off, and returns whether it was on. `TENURE_CHECK=1` in the
+/// environment turns it on from the start.
+///
+/// When two commands use the same bytes, one of them writes, and no wait orders them, the check
+/// sends a report to the error handler, whatever the timing. It adds no waits. It also reports raw
+/// CUDA work and raw waits that would miss the pending commands of a batch.
+///
+/// - The check does not see waits made by raw CUDA calls, so it reports the races that those waits
+///   prevent.
+/// - It misses the races of raw CUDA work, of `unmanaged` pointers, and of pointers that are stored
+///   in device memory.
+/// - A kernel counts as using all of each argument. Where two streams work on parts of one
+///   allocation, pass each a slice, a subbuffer or `buffer_of(pointer, count)`.
+///
+/// Throws nothing.
 inline bool check_races(bool on) { return tenure_check_races(on); }
 
 }  // namespace tenure::cu

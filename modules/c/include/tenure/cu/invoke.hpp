@@ -1,4 +1,4 @@
-/// Calls a C++ function through `tenure_invoke`. See `Stream::invoke`.
+// Calls a C++ function through `tenure_invoke`. See `Stream::invoke`.
 #pragma once
 
 #include <cstddef>
@@ -17,9 +17,10 @@ template <class Wanted, class Value>
 class Passed {
  public:
   using Plain = std::decay_t<Wanted>;
-  // CUDA's `__half2` has a copy constructor, and is a plain value all the same.
+  // Trivial copying is not required, because CUDA's `__half2` has a copy constructor.
   static_assert(std::is_trivially_destructible_v<Plain>,
-                "tenure: this parameter is no plain value, so it needs an Owned");
+                "tenure: this parameter of the invoked function has a destructor; pass its "
+                "argument as an Owned, from cu::own");
 
   explicit Passed(const Value& value) : bound_(null_or(value)) {}
   [[nodiscard]] tenure_argument argument() const { return bound_.argument(); }
@@ -36,10 +37,15 @@ class Passed {
   static Plain read(const void* value) { return *static_cast<const Plain*>(value); }
 
  private:
-  /// On its way here, `NULL` or `0` has become an integer like any other.
+  /// `invoke` deduces its arguments' types, so `NULL` or `0` arrives as an integer. This turns it
+  /// back into a null pointer.
   static decltype(auto) null_or(const Value& value) {
     if constexpr (std::is_pointer_v<Plain> && std::is_integral_v<Value>) {
-      if (value != 0) throw Error(TENURE_USAGE_ERROR, "invoke: a number is given for a pointer");
+      if (value != 0) {
+        throw Error(TENURE_USAGE_ERROR,
+                    "invoke: a number is given for a pointer parameter; pass a pointer, a Buffer, "
+                    "a Tensor or nullptr");
+      }
       return nullptr;
     } else {
       return value;
@@ -72,7 +78,7 @@ class Passed<Wanted, Owned<T>> {
   tenure_handle owner_;
 };
 
-/// The CUDA runtime still has the error that made a capture fail.
+/// Clears the error that a failed capture has left in the CUDA runtime.
 inline void clear_runtime_error() {
 #ifdef __CUDACC__
   (void)cudaGetLastError();
@@ -81,7 +87,7 @@ inline void clear_runtime_error() {
 #endif
 }
 
-/// One `invoke`, during which Tenure may call the function again after a capture.
+/// The state of one `invoke`. If capturing the function fails, Tenure calls it a second time.
 template <class Function, class Queue, class... Passes>
 struct Call {
   template <std::size_t... Index>
@@ -91,7 +97,7 @@ struct Call {
     function(static_cast<Queue>(native), Passes::read(values[Index])...);
   }
 
-  /// No exception may cross the C interface.
+  /// Stores any exception in `thrown`, because no exception may cross the C interface.
   static int run_for_c(void* context, void* native, void* const* values) {
     Call& call = *static_cast<Call*>(context);
     call.thrown = nullptr;
@@ -126,11 +132,14 @@ void invoke_passed(tenure_handle stream, Function function, const Passes&... pas
 template <class Result, class Queue, class... Parameters, class... Values>
 void invoke(tenure_handle stream, Result (*function)(Queue, Parameters...),
             const Values&... values) {
-  static_assert(std::is_pointer_v<Queue>, "tenure: the function's first parameter is the stream");
+  static_assert(std::is_pointer_v<Queue>,
+                "tenure: an invoked function's first parameter must be the native stream");
   static_assert(std::is_void_v<Result>,
-                "tenure: a call may be skipped, so it has no result; throw to report a failure");
+                "tenure: a batch may skip an invoked function, so it can have no result; return "
+                "void, and throw to report a failure");
   static_assert(sizeof...(Parameters) == sizeof...(Values),
-                "tenure: the function takes another number of arguments");
+                "tenure: the function takes another number of arguments; give invoke one for each "
+                "parameter after the stream");
   if constexpr (sizeof...(Parameters) == sizeof...(Values)) {
     invoke_passed<Queue>(stream, function, Passed<Parameters, Values>(values)...);
   }

@@ -1,4 +1,4 @@
-/// The `__global__` functions and the variables that nvcc has linked into the program.
+// The `__global__` functions and the variables that nvcc has linked into the program.
 #pragma once
 
 #ifdef __CUDACC__
@@ -9,12 +9,12 @@
 #include <tenure/cu/kernel.hpp>
 
 // Each shared object may have a CUDA runtime of its own, which knows only that object's kernels. So
-// what leads to the runtime is hidden, and no object gets another's copy.
+// every function that calls the runtime has hidden visibility, and each object uses its own copy.
 
 namespace tenure::cu::detail {
 
-/// Calls `ask`, a query of the runtime's. The runtime answers for the current context, which during
-/// an enqueue is the stream's.
+/// Calls `ask`, which queries the CUDA runtime. The runtime answers for the current context, so the
+/// query runs inside an enqueue, where the stream's context is current.
 template <class Ask>
 [[gnu::visibility("hidden")]] void ask_runtime(tenure_handle stream, const char* sought, Ask ask) {
   struct Query {
@@ -23,7 +23,7 @@ template <class Ask>
   } query{ask, cudaSuccess};
   const auto run = [](void* context, void* /*native*/) {
     auto* each = static_cast<Query*>(context);
-    // It may load code, which a capture would otherwise not survive.
+    // The query may load code, which would invalidate a capture unless the mode is relaxed.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     (void)cudaThreadExchangeStreamCaptureMode(&mode);
     each->result = each->ask();
@@ -34,14 +34,17 @@ template <class Ask>
   (void)cudaGetLastError();
   throw Error(TENURE_DEVICE_ERROR,
               std::string("find ") + sought + ": " + cudaGetErrorString(query.result) +
-                  "; is it one, and compiled for this GPU?",
+                  "; check that it is declared as such, and compiled for this GPU",
               query.result);
 }
 
 [[gnu::visibility("hidden")]] inline Buffer linked_variable(const void* symbol,
                                                             tenure_handle stream, Place place) {
-  if (place.space != TENURE_SPACE_CUDA)
-    throw Error(TENURE_USAGE_ERROR, "find a variable: the stream is empty, or the host's");
+  if (place.space != TENURE_SPACE_CUDA) {
+    throw Error(
+        TENURE_USAGE_ERROR,
+        "find a variable: the stream is an empty handle or a host stream; use a GPU's stream");
+  }
   if (auto known = make<Buffer>(tenure_linked_find, symbol, place.ordinal)) return known;
   void* address = nullptr;
   std::size_t bytes = 0;

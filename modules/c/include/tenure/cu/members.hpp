@@ -1,8 +1,13 @@
-/// Finds out what a struct argument's members are, with no declaration from its author.
-///
-/// A struct without constructors can be initialised from a flat list of values, one for each member
-/// of its own or of its nested structs and arrays. Given values that convert to any type, each
-/// conversion learns the type of one member.
+// Finds out what a struct argument's members are, with no declaration from its author.
+//
+// A struct without constructors can be initialised from a flat list of values, one for each member
+// of its own or of its nested structs and arrays. Given values that convert to any type, each
+// conversion learns the type of one member.
+//
+// Only members of unknown type are searched for addresses, because a search has two faults. Every
+// pointer found counts as a write, so the race check would report two streams that read the same
+// weights. And numbers can look like addresses: a pool's begin at 0x302000000 with driver 580, so
+// a `float` of 1 beside an `int` of 3 can equal one.
 #pragma once
 
 #include <tenure/tenure.h>
@@ -15,7 +20,7 @@
 #include <type_traits>
 #include <utility>
 
-// The list has no inner braces, and may leave members out.
+// The flat list has no inner braces, and may leave members out.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmissing-braces"
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
@@ -25,12 +30,13 @@ namespace tenure::cu::detail {
 /// The members after this many are searched as plain bytes.
 inline constexpr std::size_t most_members = 256;
 
-/// Whether the list goes on inside a member of this type.
+/// Whether the flat list initialises this type member by member, rather than with one value.
 template <class T>
 inline constexpr bool is_nested =
     std::is_aggregate_v<T> && !std::is_union_v<T> && !std::is_empty_v<T>;
 
-/// Whether making a member of this type out of zeros can run no code that follows a pointer.
+/// Whether a member of this type can be made from zero bytes without running code that follows a
+/// pointer.
 template <class T>
 inline constexpr bool is_harmless = std::is_trivially_copyable_v<T> || sizeof(T) < sizeof(void*);
 
@@ -49,14 +55,15 @@ struct AnyMember {
       constexpr bool is_plain = std::is_floating_point_v<T> || std::is_same_v<T, bool> ||
                                 (sizeof(T) > 1 && sizeof(T) < sizeof(void*));
       alignas(T) unsigned char bytes[sizeof(T)]{};
-      // An enum may have no value but zero.
+      // An enum stays zero, because 1 may be outside its range.
       if (is_plain && !std::is_enum_v<T>) std::memset(bytes, 1, sizeof bytes);
       return std::move(*std::launder(reinterpret_cast<T*>(bytes)));
     }
   }
 };
 
-/// Only for counting. Without `TakesHandles`, the list ends before the first handle.
+/// Converts to any member, to count members. Without `TakesHandles` it does not convert to a
+/// handle, so the count stops at the first handle.
 template <bool TakesHandles>
 struct CountedMember {
   template <class T, class = std::enable_if_t<!is_nested<T> &&
@@ -87,7 +94,8 @@ constexpr std::size_t count_members() {
   }
 }
 
-/// False also if the compiler cannot tell: see `copies_handle`.
+/// Whether `T` is or holds a handle. It is false where the compiler cannot tell, and
+/// `copies_handle` then checks at run time.
 template <class T>
 constexpr bool has_handle() {
   if constexpr (is_nested<T> && !std::is_trivially_destructible_v<T>)
@@ -95,7 +103,8 @@ constexpr bool has_handle() {
   return std::is_base_of_v<Handle, T>;
 }
 
-/// Finds a handle that is private, or in a class with a constructor, by making a copy.
+/// Whether copying `value` copies a handle. This finds a handle that is private, or in a class with
+/// a constructor.
 template <class T>
 bool copies_handle(const T& value) {
   if constexpr (!std::is_trivially_destructible_v<T> && std::is_copy_constructible_v<T>) {
@@ -106,12 +115,12 @@ bool copies_handle(const T& value) {
   return false;
 }
 
-/// A struct's `tenure_struct::members`. All zeros for a type that takes no list.
+/// The `tenure_struct::members` for a `T`. It is all zeros if no flat list can initialise a `T`.
 template <class T>
 class Members {
  public:
   Members() {
-    // A reference among the members would be bound to a temporary.
+    // Assignability rules out reference members, which would be bound to temporaries.
     if constexpr (is_nested<T> && std::is_trivially_destructible_v<T> &&
                   std::is_copy_assignable_v<T>)
       describe(std::make_index_sequence<count_members<T, AnyMember>()>());

@@ -1,5 +1,4 @@
-/// A device's default pool as a memory resource of CCCL's, which RMM takes too. CCCL before 3.1
-/// needs LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE to be defined.
+// A device's default pool as a CCCL memory resource.
 #pragma once
 
 #include <cstddef>
@@ -11,61 +10,109 @@
 
 namespace tenure::cu {
 
-/// Copies share what they have given out.
+/// A device's default pool as a CCCL memory resource, which RMM accepts too.
+///
+/// Include `<tenure/cu/memory_resource.hpp>`, which `<tenure/cu.hpp>` leaves out. With CCCL before
+/// 3.1, define `LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE` first. Copies of a resource may
+/// free each other's memory.
 class CcclResource {
  public:
+  /// The largest alignment that may be asked for, in bytes. Every allocation has it.
   static constexpr std::size_t most_alignment = 256;
 
-  /// See `Stream::borrow` for the default stream.
+  /// Makes a resource for the default pool of `device`.
+  ///
+  /// Leave `default_stream` out. It makes a null stream mean the default stream of the calling
+  /// code, as in `Stream::borrow`.
+  ///
+  /// @throws Error with `TENURE_USAGE_ERROR` if `device` is empty.
+  /// @throws Error with `TENURE_DEVICE_ERROR` if the driver cannot create the resource's own
+  ///   stream.
   explicit CcclResource(Device device, void* default_stream = TENURE_DEFAULT_STREAM)
       : device_(std::move(device)),
         own_(device_.create_stream()),
         default_stream_(default_stream) {}
 
+  /// Allocates uninitialised memory for work that is queued on `stream` afterwards.
+  ///
+  /// @throws Error with `TENURE_OUT_OF_MEMORY` if there is no room, even after queued work has
+  ///   finished.
+  /// @throws Error with `TENURE_USAGE_ERROR` if `alignment` is over 256, or the stream belongs to
+  ///   another device.
+  /// @throws Error with `TENURE_DEVICE_ERROR` if the driver refuses the call.
   [[nodiscard]] void* allocate(::cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = most_alignment) {
     return allocate_on(Stream::borrow(device_, stream.get(), default_stream_), bytes, alignment);
   }
+
+  /// Frees memory once the work queued on `stream` so far has finished, without waiting. A device
+  /// failure is left for the stream's next wait to report.
   void deallocate(::cuda::stream_ref stream, void* data, std::size_t /*bytes*/,
                   std::size_t /*alignment*/ = most_alignment) noexcept try {
     lent_->deallocate(Stream::borrow(device_, stream.get(), default_stream_), data);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the stream's next wait reports it.
   }
 
+  /// Allocates uninitialised memory that any stream may use at once.
+  ///
+  /// @throws Error with `TENURE_OUT_OF_MEMORY` if there is no room, even after queued work has
+  ///   finished.
+  /// @throws Error with `TENURE_USAGE_ERROR` if `alignment` is over 256.
+  /// @throws Error with `TENURE_DEVICE_ERROR` if the driver refuses the call.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = most_alignment) {
     void* data = allocate_on(own_, bytes, alignment);
     own_.synchronize();
     return data;
   }
-  /// The work that used it must have finished.
+
+  /// Frees memory. The work that used the memory must have finished.
   void deallocate_sync(void* data, std::size_t /*bytes*/,
                        std::size_t /*alignment*/ = most_alignment) noexcept try {
     lent_->deallocate(own_, data);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the same.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the stream's next wait reports it.
   }
 
-  // The names before CCCL 3.1.
-
+  /// The name of `allocate_sync` before CCCL 3.1.
+  ///
+  /// @throws Error with `TENURE_OUT_OF_MEMORY` if there is no room, even after queued work has
+  ///   finished.
+  /// @throws Error with `TENURE_USAGE_ERROR` if `alignment` is over 256.
+  /// @throws Error with `TENURE_DEVICE_ERROR` if the driver refuses the call.
   [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = most_alignment) {
     return allocate_sync(bytes, alignment);
   }
+
+  /// The name of `deallocate_sync` before CCCL 3.1.
   void deallocate(void* data, std::size_t bytes, std::size_t alignment = most_alignment) noexcept {
     deallocate_sync(data, bytes, alignment);
   }
+
+  /// The name of the stream-ordered `allocate` before CCCL 3.1.
+  ///
+  /// @throws Error with `TENURE_OUT_OF_MEMORY` if there is no room, even after queued work has
+  ///   finished.
+  /// @throws Error with `TENURE_USAGE_ERROR` if `alignment` is over 256, or the stream belongs to
+  ///   another device.
+  /// @throws Error with `TENURE_DEVICE_ERROR` if the driver refuses the call.
   [[nodiscard]] void* allocate_async(std::size_t bytes, std::size_t alignment,
                                      ::cuda::stream_ref stream) {
     return allocate(stream, bytes, alignment);
   }
+
+  /// The name of the stream-ordered `deallocate` before CCCL 3.1.
   void deallocate_async(void* data, std::size_t bytes, std::size_t alignment,
                         ::cuda::stream_ref stream) noexcept {
     deallocate(stream, data, bytes, alignment);
   }
 
+  /// Tells CCCL that device code can access the memory.
   friend void get_property(const CcclResource& /*resource*/,
                            ::cuda::mr::device_accessible /*property*/) noexcept {}
+  /// True if the resources are copies of one original, and so can free each other's memory.
   friend bool operator==(const CcclResource& a, const CcclResource& b) noexcept {
     return a.lent_ == b.lent_;
   }
+  /// True if the resources cannot free each other's memory.
   friend bool operator!=(const CcclResource& a, const CcclResource& b) noexcept {
     return !(a == b);
   }

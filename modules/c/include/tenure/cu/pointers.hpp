@@ -1,8 +1,4 @@
-/// Raw pointers. A command that is given one retains its allocation, as it would a buffer.
-///
-///     float* w = stream.malloc<float>(layers * n);  // In place of cudaMalloc.
-///     stream.launch(scale, {blocks, 256}, w + layer * n, n);
-///     cu::free(w);                                  // The memory outlives the kernel.
+// Raw pointers. A command that is given one keeps its allocation alive: see `Stream::malloc`.
 #pragma once
 
 #include <cstddef>
@@ -14,12 +10,16 @@
 
 namespace tenure::cu {
 
+/// A pointer that Tenure passes on without looking it up: the result of `unmanaged`.
 template <class T>
 struct Unmanaged {
+  /// The address to pass.
   T* pointer;
 };
 
-/// Passes a pointer that Tenure does not know. Keeping its memory alive is up to you.
+/// Passes a pointer that Tenure does not know to a launch, `invoke`, copy or fill.
+///
+/// You must keep its memory alive. Ordered streams and the race check do not see its uses.
 template <class T>
 constexpr Unmanaged<T> unmanaged(T* pointer) noexcept {
   return {pointer};
@@ -32,11 +32,11 @@ inline constexpr bool is_unmanaged = false;
 template <class T>
 inline constexpr bool is_unmanaged<Unmanaged<T>> = true;
 
-/// A count of `void`s is in bytes.
+/// The size of one element. A count for a `void*` is in bytes.
 template <class T>
 inline constexpr std::size_t size_of = sizeof(std::conditional_t<std::is_void_v<T>, char, T>);
 
-/// The largest size stands for any that overflows, and every call refuses it.
+/// The size of `count` elements. On overflow it is `SIZE_MAX`, which every call refuses.
 template <class T>
 constexpr std::size_t bytes_of(std::size_t count) noexcept {
   return count > SIZE_MAX / size_of<T> ? SIZE_MAX : count * size_of<T>;
@@ -46,22 +46,58 @@ inline void* plain(const volatile void* pointer) noexcept { return const_cast<vo
 
 }  // namespace detail
 
-/// Takes the start of memory from `Stream::malloc` or that is registered, or null. It never waits:
-/// the memory lives until its last use has finished. Any other pointer throws.
+/// Frees memory from `Stream::malloc`, or ends a registration, in place of `cudaFree`. Null is
+/// ignored.
+///
+/// The call never waits: the memory lives until its last use through Tenure has finished. Unlike
+/// `cudaFree`, it does not protect raw CUDA work that still uses the memory.
+///
+/// Commands refuse a freed pointer until its address is allocated again. The race check delays that
+/// reuse: it holds back the last 1,024 freed allocations of `Stream::malloc`, up to a sixteenth of
+/// the GPU's memory.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if `pointer` is unknown, has been freed already, or is
+///   not the start of its allocation.
 inline void free(const volatile void* pointer) {
   Handle::check(tenure_free(detail::plain(pointer)));
 }
 
-/// Lets commands take pointers into memory from `cudaMalloc` or elsewhere, until `cu::free`. The
-/// memory stays yours to release after that.
+/// Lets commands take raw pointers into `count` elements of memory that stays yours, until
+/// `cu::free`.
+///
+/// Wait for the work that uses the memory before you release it.
+///
+/// - For a `void*`, `count` is in bytes.
+/// - For ordinary host memory, pass `Device::host()` as `device`.
+/// - If one registered range begins where another ends, a pointer to that address uses the later
+///   range and keeps both alive.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if the size is zero or larger than the allocation, the
+///   range overlaps memory that is registered or from `Stream::malloc`, or `device` is a GPU and
+///   CUDA does not know the address.
 template <class T>
 void register_memory(const Handle& device, T* pointer, std::size_t count) {
   Handle::check(tenure_register(device.get(), detail::plain(pointer), detail::bytes_of<T>(count),
                                 nullptr, nullptr));
 }
 
-/// Takes the memory over, unless it throws. `release`, such as `cudaFree`, gets the pointer after
-/// `cu::free` and the last use, once the device is idle. It must not throw.
+/// Takes over memory from `cudaMalloc` or elsewhere, and lets commands take raw pointers into it
+/// until `cu::free`.
+///
+/// After `cu::free` and the last use, `release(pointer)` is called, once the device is idle. It
+/// must not throw. If this function throws, the memory stays yours.
+///
+/// ```cuda
+/// float* shared = nullptr;
+/// cudaMallocManaged(&shared, n * sizeof(float));
+/// cu::register_memory(device, shared, n, cudaFree);
+/// stream.zero(shared, n);
+/// cu::free(shared);  // cudaFree runs after the fill.
+/// ```
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if the size is zero or larger than the allocation, the
+///   range overlaps memory that is registered or from `Stream::malloc`, or `device` is a GPU and
+///   CUDA does not know the address.
 template <class T, class Release>
 void register_memory(const Handle& device, T* pointer, std::size_t count, Release release) {
   struct Call {
@@ -79,19 +115,33 @@ void register_memory(const Handle& device, T* pointer, std::size_t count, Releas
   (void)call.release();  // NOLINT(bugprone-unused-return-value): `run` deletes it.
 }
 
-/// Gives a pointer to a buffer or a tensor, which then lives until `cu::free` and the last use.
+/// Returns a raw pointer to a buffer or a tensor, which commands accept until `cu::free`. The
+/// memory lives at least until then.
+///
+/// `register_memory<float>(device.allocate_pinned(bytes))` replaces `cudaMallocHost`.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if the memory has no bytes, or overlaps memory that is
+///   registered or from `Stream::malloc`.
 template <class T>
 [[nodiscard]] T* register_memory(const Memory& memory) {
   Handle::check(tenure_register_buffer(memory.get()));
   return memory.native<T*>();
 }
 
-/// The whole allocation that a pointer is in, for whatever takes a handle.
+/// A buffer for the whole allocation that a raw pointer is in, for calls that take a handle. For
+/// null, the buffer has no bytes.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if `pointer` has been freed, or is neither from
+///   `Stream::malloc` nor registered.
 [[nodiscard]] inline Buffer buffer_of(const volatile void* pointer) {
   return detail::make<Buffer>(tenure_buffer_of, detail::plain(pointer));
 }
 
-/// Only the `count` elements at the pointer. A launch on those does not conflict with the rest.
+/// A buffer for only the `count` elements at a raw pointer. A launch that is given this buffer does
+/// not conflict with work on the rest of the allocation.
+///
+/// @throws Error with `TENURE_USAGE_ERROR` if `pointer` is unknown or freed, or the elements run
+///   past the allocation's end.
 template <class T>
 [[nodiscard]] Buffer buffer_of(T* pointer, std::size_t count) {
   const Buffer whole = buffer_of(pointer);
@@ -102,7 +152,7 @@ template <class T>
 
 namespace detail {
 
-/// A pointer, or a struct that holds some, with a mode.
+/// A pointer, or a struct that holds pointers, with a mode: the result of `reads` and `writes`.
 template <class T>
 struct MarkedValue {
   T value;
@@ -147,7 +197,7 @@ struct Side<Unmanaged<T>> {
   }
 };
 
-/// Makes an array a pointer, and takes `__restrict__` off one, as `std::decay` does not.
+/// Turns an array into a pointer and, unlike `std::decay`, removes `__restrict__` from a pointer.
 template <class T>
 T* decayed(T* pointer);
 template <class T, class = std::enable_if_t<std::is_class_v<T>>>
@@ -174,7 +224,7 @@ void copy(tenure_handle stream, To& to, From& from, std::size_t count) {
       tenure_copy_elements(stream, &target, &source, count, size_of<Element>, dtype_of<Element>()));
 }
 
-/// A null `value` gives zeros.
+/// A null `value` fills with zeros.
 template <class To>
 void fill(tenure_handle stream, const To& to, const void* value, std::size_t count) {
   using Element = typename SideOf<const To>::Element;
@@ -186,11 +236,24 @@ void fill(tenure_handle stream, const To& to, const void* value, std::size_t cou
 
 }  // namespace detail
 
-/// As for a buffer. For a struct, the mode is that of every pointer in it.
+/// Says that a command only reads through a raw pointer, or through every pointer in a struct
+/// argument.
+///
+/// A marked pointer may also be given as `retain` or among the uses of `Stream::enqueue`, where it
+/// stands for its whole allocation.
+///
+/// Throws nothing.
 template <class T>
 [[nodiscard]] detail::IfMarkable<T> reads(T value) {
   return {std::move(value), TENURE_MODE_READS};
 }
+
+/// Says that a command writes through a raw pointer, or through every pointer in a struct argument.
+///
+/// A marked pointer may also be given as `retain` or among the uses of `Stream::enqueue`, where it
+/// stands for its whole allocation.
+///
+/// Throws nothing.
 template <class T>
 [[nodiscard]] detail::IfMarkable<T> writes(T value) {
   return {std::move(value), TENURE_MODE_WRITES};
