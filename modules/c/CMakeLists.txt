@@ -4,7 +4,7 @@ tenure_module(INTERFACE c.cppm INTERNAL object.cppm pointer_table.cppm
 target_include_directories(tenure PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 install(DIRECTORY include/tenure TYPE INCLUDE COMPONENT development)
 
-# The library without its modules, for any compiler. tenureConfig.cmake makes the installed twin.
+# The library without its modules, for any compiler. tenureConfig.cmake defines it when installed.
 add_library(tenure_cu INTERFACE)
 add_library(tenure::cu ALIAS tenure_cu)
 target_include_directories(tenure_cu INTERFACE include ../tensor/include)

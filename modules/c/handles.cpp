@@ -26,15 +26,15 @@ namespace tenure {
 namespace c {
 namespace {
 
-/// Keeping the exception itself keeps its message, and cannot fail.
+/// A thread's latest failure. It holds the exception, because copying the message could fail.
 struct Failure {
   std::exception_ptr exception;
   const char* message = "";
   int code = 0;
 };
 
-/// The key empties a thread's failure when the thread ends. A destructor would do so at `exit` too,
-/// before the handlers that may ask for it.
+/// The key clears a thread's failure when the thread ends. A `thread_local` destructor would also
+/// run at `exit`, before the `atexit` handlers, which may still ask for the message.
 pthread_key_t failure_key() {
   static const pthread_key_t key = [] {
     pthread_key_t made{};
@@ -121,7 +121,8 @@ void require_size(const void* options, std::size_t size, std::size_t known) {
   const std::span newer(static_cast<const char*>(options) + known, size - known);
   if (std::ranges::any_of(newer, [](char byte) { return byte != 0; })) {
     throw Unavailable(
-        "call Tenure from C: an option is set that this version of the library lacks");
+        "call Tenure from C: an option is set that this version of the library lacks; leave it "
+        "zero, or update Tenure");
   }
 }
 
@@ -211,7 +212,7 @@ tenure_status tenure_own(void* value, void (*release)(void*), tenure_handle when
                          tenure_handle* owner) {
   if (owner != nullptr) *owner = nullptr;
   return guarded([&] {
-    // Taken first, so that any failure releases the value before the failure is recorded.
+    // The value is taken over first, so that a failure releases it before the error is recorded.
     std::shared_ptr<void> held(value, [release](void* owned) {
       if (release != nullptr) release(owned);
     });

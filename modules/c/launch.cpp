@@ -1,4 +1,4 @@
-/// Launches and invoked calls, whose C arguments are bound as Tenure's own.
+/// Launches and invoked calls, with the conversion of their C arguments to `backend::Argument`.
 module;
 #include <tenure/tenure.h>
 
@@ -32,7 +32,10 @@ constexpr std::size_t word = sizeof(void*);
 backend::Argument number(const tenure_argument& argument, DType::Code code) {
   const std::size_t least = code == DType::Code::floating ? 2 : 1;
   if (!std::has_single_bit(argument.bytes) || argument.bytes < least || argument.bytes > 8) {
-    throw UsageError(text("call Tenure from C: no such number has {} bytes", argument.bytes));
+    throw UsageError(
+        text("call Tenure from C: a number argument has {} bytes, but must have 2, 4 or 8, or 1 if "
+             "it is an integer",
+             argument.bytes));
   }
   return {.value = given(argument.value, "an argument's value"),
           .size = argument.bytes,
@@ -50,8 +53,8 @@ T word_at(const void* bytes, std::size_t offset) noexcept {
 /// No memory is in the first 64 KiB, and no address has more than 57 bits.
 bool may_be_address(std::uintptr_t bits) noexcept { return bits >> 16U != 0 && bits >> 57U == 0; }
 
-/// On the host, the object of a `__host__ __device__` lambda goes on after the device's. `<<<>>>`
-/// passes as many bytes as the device's has.
+/// How many bytes of a struct argument to pass. A `__host__ __device__` lambda is larger on the
+/// host than on the device, and `<<<>>>` passes only as many bytes as the device's type has.
 std::size_t size_on_device(const backend::Kernel* kernel, std::size_t index, std::size_t bytes) {
   if (kernel == nullptr) return bytes;
   const backend::Kernel::Description& code = kernel->description();
@@ -80,7 +83,7 @@ class BoundArguments {
     detail::Bound<detail::StridedOf> bound;
   };
 
-  // These fill in the last of `bound_`.
+  // These functions work on the last element of `bound_`.
   void bind(const tenure_argument& argument, PointerTable::Reader& table);
   void bind_pointer(const void* pointer, PointerTable::Reader& table);
   void search(const tenure_struct& value, PointerTable::Reader& table);
@@ -90,7 +93,7 @@ class BoundArguments {
   const backend::Kernel* kernel_;
   boost::container::small_vector<backend::Argument, 16> bound_;
   boost::container::small_vector<Handle, 16> held_;
-  /// In the order of the arguments, which their extents name.
+  /// More memory that the arguments keep alive, in argument order. Each extent names its argument.
   boost::container::small_vector<backend::Retained, 8> retained_;
   std::forward_list<Described> described_;
 };
@@ -113,7 +116,7 @@ BoundArguments::BoundArguments(const tenure_argument* arguments, std::size_t cou
     added.mode = mode_of(argument.mode);
     added.as_is = (argument.form & TENURE_FORM_AS_IS) != 0;
   }
-  // Only now, because the list may have moved as it grew.
+  // The spans are set last, because `retained_` may have moved as it grew.
   for (const backend::Retained& each : retained_) {
     std::span<const backend::Retained>& own = bound_[each.extent.argument].retained;
     own = {own.empty() ? &each : own.data(), own.size() + 1};
@@ -138,8 +141,11 @@ void BoundArguments::bind(const tenure_argument& argument, PointerTable::Reader&
     case TENURE_FORM_STRUCT: {
       const auto& value =
           *static_cast<const tenure_struct*>(given(argument.value, "an argument's value"));
-      if (!std::has_single_bit(value.alignment))
-        throw UsageError(text("call Tenure from C: {} is not an alignment", value.alignment));
+      if (!std::has_single_bit(value.alignment)) {
+        throw UsageError(
+            text("call Tenure from C: a struct's alignment is {}, but must be a power of two",
+                 value.alignment));
+      }
       bound.value = given(value.data, "a struct's data");
       bound.size = size_on_device(kernel_, bound_.size() - 1, argument.bytes);
       bound.form = Parameter::Form::value;
@@ -172,7 +178,8 @@ void BoundArguments::bind(const tenure_argument& argument, PointerTable::Reader&
       return;
     case TENURE_FORM_OWNED:
       throw UsageError(
-          "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, by itself");
+          "call Tenure from C: TENURE_FORM_OWNED is only for tenure_invoke, and cannot be combined "
+          "with TENURE_FORM_AS_IS");
     default:
       throw UsageError(text("call Tenure from C: {} is not a tenure_form", argument.form));
   }
@@ -205,9 +212,9 @@ void BoundArguments::search(const tenure_struct& value, PointerTable::Reader& ta
     if ((member != 0 && !is_pointer) || !may_be_address(bits)) continue;
     const auto* pointer = word_at<const void*>(value.data, offset);
     const PointerTable::Found found = table.find(pointer);
-    // Other members may equal a freed address by chance.
+    // Only a declared pointer is refused, since other members may equal a freed address by chance.
     if (found.is_freed && is_pointer) refuse_pointer("holds", pointer, true);
-    // The driver puts no memory below 4 GiB, so an integer there is a size.
+    // The driver puts no memory below 4 GiB, so a smaller value is not a hidden pointer.
     if (found.is_end || (found.memory == nullptr && bits >> 32U != 0))
       bound.has_unknown_pointers = true;
     if (found.memory == nullptr) continue;
@@ -229,7 +236,9 @@ void BoundArguments::refuse_pointer(const char* verb, const void* pointer, bool 
   throw UsageError(text("{}: argument {} {} {}{}",
                         kernel_ != nullptr ? "launch " + *kernel_->description().title : "invoke",
                         bound_.size() - 1, verb, explain_missing(pointer, is_freed),
-                        kernel_ != nullptr || is_freed ? "" : ". Give a library's handle to own"));
+                        kernel_ != nullptr || is_freed
+                            ? ""
+                            : ". If it is a library's handle, wrap it with cu::own or tenure_own"));
 }
 
 Parameter parameter_for(const backend::Argument& argument, const tenure_parameter& stated) {

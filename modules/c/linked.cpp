@@ -75,8 +75,8 @@ std::uint64_t count_unloads() {
   return count;
 }
 
-/// The object's device code. Only its file says where that is, so this is empty if the file cannot
-/// be read.
+/// The object's device code. Only the section headers in its file say where the code is, so the
+/// result is empty if the file cannot be read.
 std::span<const std::byte> fatbins_of(const Object& object) {
   if (object.path == nullptr) return {};
   std::ifstream file(object.is_program() ? "/proc/self/exe" : object.path, std::ios::binary);
@@ -126,8 +126,9 @@ class Linked {
     return found != nullptr ? tenure_share(found->handle.get()) : nullptr;
   }
 
-  /// Takes a kernel's or a variable's handle over. `constants` are those that a kernel may read. If
-  /// another thread was first, its handle is the one that everybody gets.
+  /// Takes over the handle of a kernel or a variable. `constants` has the addresses of the
+  /// constants that a kernel may read. If another thread has added the key first, returns that
+  /// thread's handle.
   tenure_handle add(Key key, tenure_handle handle, std::vector<const void*> constants) {
     const DeferralScope deferral;
     Symbol added{{handle, tenure_drop}, std::move(constants), {}};
@@ -181,18 +182,20 @@ class Linked {
       code.library->add_global({}, {variable->data(), variable->size()});
   }
 
-  /// Another object may now have the same addresses, and the loader does not say which has gone.
+  /// Forgets the symbols of all shared objects once any has been unloaded. Another object may have
+  /// taken its addresses, and the loader does not say which object has gone.
   void forget_if_unloaded() {
     const std::uint64_t unloads = count_unloads();
     if (std::exchange(unloads_, unloads) != unloads) of_objects_.clear();
   }
 
   detail::Mutex<detail::Lock::kernel_loading> mutex_;
-  /// These are never erased, so a launch finds them in `recent_` with no lock and no count.
+  /// The program's own symbols. They are never erased, so a launch finds them in `recent_` with no
+  /// lock and no reference counting.
   Symbols of_program_;
   std::array<std::atomic<const Symbols::value_type*>, 1024> recent_{};
   Symbols of_objects_;
-  /// Which of the symbols have been variables.
+  /// The keys that have been added as variables, including those that have since been forgotten.
   std::set<Key> variables_;
   std::uint64_t unloads_ = 0;
 };

@@ -150,7 +150,7 @@ tenure_status tenure_mark(tenure_handle memory, tenure_mode mode, tenure_handle*
 
 tenure_status tenure_from_dlpack(DLManagedTensorVersioned* managed, tenure_handle ready_on,
                                  tenure_handle* tensor) {
-  // First, so that it is taken over whatever else is wrong.
+  // The import comes first, so that `managed` is taken over even if another argument is wrong.
   Tensor imported;
   const auto* producer = get_if<Stream>(ready_on);
   const tenure_status status = guarded([&] {

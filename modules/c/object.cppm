@@ -1,4 +1,4 @@
-/// What a C handle points at, and the habits that every C function needs.
+/// What a C handle points at, and the helpers that every C function uses.
 module;
 #include <tenure/tenure.h>
 
@@ -25,7 +25,7 @@ struct tenure_object {  // NOLINT(readability-identifier-naming): C's name.
 
   Value value;
   std::atomic<std::size_t> count{1};
-  /// The object is never deleted, and `count` stays as it is.
+  /// If true, the object is never deleted, and sharing and dropping leave `count` alone.
   bool is_permanent = false;
   /// A buffer's size, for `tenure_describe` to point at.
   std::int64_t bytes = 0;
@@ -37,9 +37,10 @@ namespace tenure::c {
 /// What `tenure_own` makes.
 using OwnedValue = Owned<std::shared_ptr<void>>;
 
-/// Keeps the message of the exception that is being handled, and gives its status.
+/// Records the exception being handled as the thread's latest failure, and returns its status.
 tenure_status fail() noexcept;
 
+/// Runs `action`, and turns any exception into a status.
 template <class Action>
 tenure_status guarded(const Action& action) noexcept {
   try {
@@ -75,7 +76,7 @@ const T& get(const tenure_object* handle, const char* parameter) {
   return *value;
 }
 
-/// Empty for null.
+/// As `get`, but returns an empty handle for null.
 template <class T>
 T get_or_none(const tenure_object* handle, const char* parameter) {
   return handle != nullptr ? get<T>(handle, parameter) : T();
@@ -109,10 +110,12 @@ tenure_status produce(tenure_handle* result, const Make& make) noexcept {
   });
 }
 
+/// Throws unless a struct of `size` bytes has the `known` bytes of this version, and only zeros
+/// after them.
 void require_size(const void* options, std::size_t size, std::size_t known);
 
-/// All zero for null. A struct that has grown may be as short as `first_size`, which it had at
-/// first.
+/// Copies the caller's options, or returns zeros for null. If the struct has gained fields,
+/// `first_size` is its original size, which programs built with an older header still pass.
 template <class Options>
 Options read(const Options* options, std::size_t first_size = sizeof(Options)) {
   if (options == nullptr) return {};

@@ -17,7 +17,7 @@ import :pointer_table;
 namespace tenure::c {
 namespace {
 
-/// The quarantine keeps this many allocations, in at most this share of a device's memory.
+/// The quarantine keeps this many allocations, in at most a sixteenth of a device's memory.
 constexpr std::size_t most_quarantined = 1024;
 constexpr std::size_t quarantine_share = 16;
 
@@ -30,14 +30,14 @@ std::uintptr_t address_of(const void* pointer) noexcept {
 std::string explain_missing(const void* pointer, bool is_freed) {
   if (is_freed) return text("{}, which has been freed", pointer);
   return text(
-      "{}, which is in no memory from stream.malloc and in none that is registered; if it has not "
+      "{}, which is neither in memory from stream.malloc nor in registered memory; if it has not "
       "been freed, register its memory, or pass it as unmanaged",
       pointer);
 }
 
 class PointerTable::State {
  public:
-  /// The table is never destroyed, since a global's destructor may free.
+  /// The table is never destroyed, since a global's destructor may free a pointer.
   static State& instance() { return support::per_process<State>(); }
 
   void add(const Buffer& memory, Source source, const char* operation);
@@ -122,7 +122,8 @@ const PointerTable::State::Entries::Range* PointerTable::State::reuse(Entries::A
 
 void PointerTable::State::add(const Buffer& memory, Source source, const char* operation) {
   if (memory.size() >= Entries::widest)
-    throw UsageError(text("{}: no machine has {} bytes", operation, memory.size()));
+    throw UsageError(
+        text("{}: no machine has {} bytes; is the size negative?", operation, memory.size()));
   if (source == Source::pool && most_quarantined_bytes_ == 0) {
     // When a buffer gets these addresses, they stop counting as freed.
     detail::allocation_listener = [](MemoryRange given) {
@@ -171,8 +172,8 @@ void PointerTable::State::free(const void* pointer) {
   if (has_leftovers) end_quarantine();
 }
 
-/// While other registered memory ends where this began, one byte stays in the table. A stale
-/// pointer would otherwise pass for the end of that memory.
+/// If other registered memory ends where `range` begins, a one-byte marker stays in the table. A
+/// stale pointer to `range` would otherwise pass for the address one past that memory's end.
 void PointerTable::State::erase_registered(Entries::Range& range) {
   const auto [begin, end] = std::pair(range.begin, range.end);
   entries_.erase(range);
@@ -186,7 +187,7 @@ void PointerTable::State::erase_registered(Entries::Range& range) {
 
 /// Delays the reuse of the addresses, so that a stale pointer is refused for longer.
 void PointerTable::State::quarantine(Buffer freed) {
-  // So that the leak report does not list freed memory.
+  // Empties the quarantine at exit, so that the leak report does not list freed memory.
   static const struct AtExit {
     ~AtExit() {
       instance().is_exiting_ = true;

@@ -19,6 +19,7 @@ namespace {
 
 using Origin = PointerTable::Source;
 
+/// Allocates one extra byte, so that the address one past the end belongs to no other allocation.
 Buffer allocate_padded(const Stream& stream, std::size_t bytes) {
   const std::size_t padded = bytes + (bytes != SIZE_MAX ? 1 : 0);
   try {
@@ -79,7 +80,7 @@ class Side {
     buffer_ = Buffer(own(0), pointer_, bytes, {.place = place});
   }
 
-  /// The host's own data, with which a copy has finished when it returns.
+  /// True for unregistered host memory, which a copy must have finished with when it returns.
   [[nodiscard]] bool is_host_data() const noexcept { return tensor_ == nullptr && !buffer_; }
   [[nodiscard]] bool is_tensor() const noexcept { return tensor_ != nullptr; }
   [[nodiscard]] void* pointer() const noexcept { return pointer_; }
@@ -137,7 +138,7 @@ tenure_status tenure_malloc(tenure_handle stream, size_t bytes, void** pointer) 
     *given(pointer, "the result") = nullptr;
     const auto& queue = get<Stream>(stream, "stream");
     const Buffer memory = allocate_padded(queue, bytes);
-    // A capture may have memory of its own.
+    // A capture with `reuse_memory` allocates from its own memory, not from the pool.
     const bool is_from_pool =
         backend::Handles::get(queue, "allocate").device().memory().traits().is_pool &&
         !queue.is_capturing();
@@ -172,7 +173,7 @@ tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
       throw UsageError(text("register memory: the allocation at {} has fewer than {} bytes",
                             static_cast<const void*>(pointer), bytes));
     }
-    // `cudaFree` and its like wait for the device.
+    // A release such as `cudaFree` waits for the device, so it runs only when the device is idle.
     static const Kind stalls("registered memory", {.release = Release::when_idle});
     static const Kind plain("registered memory");
     using Function = void (*)(void*);
@@ -186,7 +187,7 @@ tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
                  place.space == Space::cuda ? Device::of(place) : get<Device>(device, "device")});
     PointerTable::add(Buffer(owner, pointer, bytes, {.place = place}), Origin::registered,
                       operation);
-    *owner = release;  // Only now, so that after a failure the memory is still the caller's.
+    *owner = release;  // Set last, so that after a failure the memory is still the caller's.
   });
 }
 
@@ -203,7 +204,8 @@ tenure_status tenure_buffer_of(const void* pointer, tenure_handle* buffer) {
     if (pointer == nullptr) return Buffer(own(0), nullptr, 0, {});
     Lookup found = look_up(pointer);
     if (found.whole) return std::move(found.whole);
-    throw UsageError("find a pointer's memory: it is " + explain_missing(pointer, found.is_freed));
+    throw UsageError("find a pointer's memory: the pointer is " +
+                     explain_missing(pointer, found.is_freed));
   });
 }
 

@@ -16,7 +16,7 @@ using namespace tenure::c;
 
 namespace {
 
-/// Calls `work` with the stream's lock let go, so that it can use Tenure.
+/// Calls `work` without holding the stream's lock, so that `work` can use Tenure.
 void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenure_handle retain,
           bool exposes) {
   const auto& queue = get<Stream>(stream, "stream");
@@ -24,8 +24,8 @@ void lend(tenure_handle stream, void (*work)(void*, void*), void* context, tenur
   const Group uses{any_or_none(retain, "retain")};
   if (exposes) (void)queue.native();
   void* native = nullptr;
-  queue.enqueue({uses},
-                [&](void* lent) { native = lent; });  // The stream waits until they are ready.
+  // This enqueue makes the stream wait until `uses` are ready. The second one retains them.
+  queue.enqueue({uses}, [&](void* lent) { native = lent; });
   const backend::Batcher::Pause pause(backend::Handles::get(queue, "lend a stream").batcher());
   call(context, native);
   queue.enqueue({uses}, [](void*) {});
@@ -56,7 +56,8 @@ tenure_status tenure_fill(tenure_handle stream, tenure_handle to, const void* va
     if (value == nullptr) return queue.zero(region(to, "to"));
     const DType type = c::from_c(dtype);
     if (type.bits != 0 && bytes != (type.storage_bits() + 7U) / 8) {
-      throw UsageError(text("fill: {} bytes are not one {}", bytes, to_string(type)));
+      throw UsageError(text("fill: the value has {} bytes, which is not the size of one {}", bytes,
+                            to_string(type)));
     }
     queue.fill_bytes(region(to, "to"), {static_cast<const std::byte*>(value), bytes}, type);
   });
