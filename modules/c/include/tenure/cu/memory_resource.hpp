@@ -15,6 +15,14 @@ namespace tenure::cu {
 /// Include `<tenure/cu/memory_resource.hpp>`, which `<tenure/cu.hpp>` leaves out. With CCCL before
 /// 3.1, define `LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE` first. Copies of a resource may
 /// free each other's memory.
+///
+/// ```cuda
+/// cu::CcclResource resource(device);
+/// const cuda::stream_ref queue(cudaStreamPerThread);
+/// void* scratch = resource.allocate(queue, 4096);
+/// cudaMemsetAsync(scratch, 0, 4096, queue.get());
+/// resource.deallocate(queue, scratch, 4096);  // The memory outlives the fill.
+/// ```
 class CcclResource {
  public:
   /// The largest alignment that may be asked for, in bytes. Every allocation has it.
