@@ -32,28 +32,39 @@ using tenure::Format;
 
 constexpr const char* usage = R"(usage: tenure compile FILE... --arch sm_90 -o OUT [OPTION...]
 
-Compiles .cu, .cuh, .ll, .bc and .ptx files. Several files are linked, and then may also be
-.cubin, .ltoir, .fatbin, .o or .a. A failure shows its first cause; TENURE_FULL_LOG=1 shows all.
+Compiles CUDA C++ (.cu, .cuh), NVVM IR (.ll, .bc) or PTX (.ptx), with no need for a GPU. Several
+files are linked, with link-time optimisation unless -G is given. The inputs of a link may also be
+.cubin, .ltoir, .fatbin, .o or .a files.
 
-  --emit cubin|ptx|ltoir   what to write; by default what OUT ends in, or else cubin
-  -I FOLDER                look for headers there
-  -D NAME[=VALUE]          define a macro
+  tenure compile kernel.cu --arch sm_90 -I include -D TILE=64 --std c++20 -o kernel.cubin
+  tenure compile kernel.cu --arch sm_90 --emit ptx -o -
+  tenure compile kernel.cu function.ll --arch sm_90 -o linked.cubin
+
+Options:
+  --arch sm_90             the architecture to compile for; native means that of GPU 0
+  -o OUT                   the file to write; - means standard output
+  --emit cubin|ptx|ltoir   the output format; by default the extension of OUT, or else cubin
+  -I FOLDER                search FOLDER for headers
+  -D NAME[=VALUE]          define a macro; -DA=1,B=2 defines two, and -D DIMS=1,2 defines one
   --std c++20              the C++ standard
+  --name 'reduce<256>'     instantiate a template, and print its symbol
   --precompile-headers     parse the #includes that the files start with only once
-  -dc                      make code that will be linked later
+  -dc                      make relocatable code, to be linked later
   -G                       add debug information
-  -lineinfo                add line numbers
+  -lineinfo                add line numbers, for profilers
   --use_fast_math          approximate division and square roots, and flush denormals
-  --maxrregcount N         use at most N registers a thread
-  --early-start            let each kernel start while the one before it is ending
+  --maxrregcount N         use at most N registers for each thread, from 16 to 255
+  --early-start            let each kernel start while the previous kernel is ending
   --flag FLAG              pass FLAG to the compiler of each source file
   --no-cache               neither read nor write the cache
 
-  --name 'reduce<256>'     instantiate a template
+These flags of nvcc work as they do there, also in their long spellings: -arch, -ptx, -cubin,
+-x cu, -U, -include, -isystem, -Xptxas and -std. So do -rdc=true and -rdc=false. These are accepted
+and change nothing: -O0 to -O3, --expt-relaxed-constexpr and --extended-lambda.
 
-With `-o -` the code goes to standard output. These mean what they do to nvcc, long spellings too:
--arch (also =native), -ptx, -cubin, -x cu, -U, -include, -isystem, -Xptxas, -rdc, -std, -O,
---expt-relaxed-constexpr and --extended-lambda.
+Diagnostics go to standard error. A failure shows its first error; set TENURE_FULL_LOG=1 for the
+whole log. A failure leaves an existing output file unchanged. The exit status is 1 if compiling
+fails, and 2 if the command line is wrong.
 )";
 
 struct Job {
@@ -63,9 +74,9 @@ struct Job {
   CompileOptions options;
   /// Flags that only CUDA C++ takes.
   std::vector<std::string> cuda_flags;
-  /// Searched after those of -I.
+  /// The folders of -isystem, which are searched after those of -I.
   std::vector<std::string> system_paths;
-  /// Every source file is CUDA C++, whatever it ends in.
+  /// Set by `-x cu`: every source file is CUDA C++, whatever its extension.
   bool all_cuda = false;
 };
 
@@ -73,7 +84,8 @@ void warn(const std::string& message) {
   std::fputs(text("tenure: warning: {}\n", message).c_str(), stderr);
 }
 
-/// nvcc splits at every comma. Here one that can only be part of a value, as in DIMS=1,2, stays.
+/// Splits the argument of -D into macros. nvcc splits at every comma, but this keeps a comma that
+/// can only be part of a value, as in DIMS=1,2.
 std::vector<std::string> defines_in(const std::string& list) {
   static const std::regex several(
       R"(\w+(=[^,()]*)?(,[A-Za-z_]\w*=[^,()]*)+|\w+(,[A-Za-z_]\w*(=[^,()]*)?)+)");
@@ -113,7 +125,9 @@ class Parser {
     job.options.format =
         job.emit.value_or(format_named(extension_of(job.output)).value_or(Format::cubin));
     if (extension_of(job.output) == "fatbin")
-      warn("the output is no fatbin, which only nvcc makes; the driver loads it all the same");
+      warn(
+          "the output is named .fatbin but is no fatbin, which only nvcc makes; the driver can "
+          "still load it");
     job.options.include_paths.insert(job.options.include_paths.end(), job.system_paths.begin(),
                                      job.system_paths.end());
     return job;
@@ -180,7 +194,7 @@ class Parser {
     } else if (is({"-O0", "-O1", "-O2", "-O3", "-rdc=false", "--extended-lambda",
                    "--expt-extended-lambda", "--expt-relaxed-constexpr",
                    "-expt-relaxed-constexpr"})) {
-      // They concern host code, or say what is so already.
+      // These flags affect only host code, or ask for what is already the default.
     } else if (has_value({"-x", "--x"})) {
       if (value_ != "cu") throw BadUsage(text("-x takes only cu, not '{}'", value_));
       job.all_cuda = true;
@@ -268,7 +282,7 @@ CompileOptions without_preprocessor(CompileOptions options) {
 tenure::Source source_of(const Job& job, const std::string& file) {
   if (!job.all_cuda) return tenure::Source::file(file);
   const std::ifstream input(file);
-  if (!input) throw tenure::Error(text("read {}: it cannot be opened", file));
+  if (!input) throw tenure::Error(text("read {}: the file cannot be opened; check the path", file));
   return tenure::Source::cuda((std::ostringstream() << input.rdbuf()).str(), file);
 }
 
@@ -283,13 +297,15 @@ Code link_files(const Job& job) {
                         : extension_of(file) == "cu" || extension_of(file) == "cuh";
   };
   if (!job.options.names.empty() && std::ranges::count_if(job.files, is_cuda) > 1) {
-    throw BadUsage("--name is for one .cu file; compile that with -dc first, and link the result");
+    throw BadUsage(
+        "--name needs a single .cu file; compile that file with -dc first, and link the result");
   }
   CompileOptions each = job.options;
   each.format = job.options.debug ? Format::ptx : Format::ltoir;
   each.relocatable = true;
   each.max_registers = 0;
-  if (job.options.early_start) throw BadUsage("--early-start is for one source file, with no link");
+  if (job.options.early_start)
+    throw BadUsage("--early-start needs a single source file, and cannot be used when linking");
   std::vector<Code> parts;
   bool used_flags = false;
   for (const std::string& file : job.files) {
@@ -305,7 +321,7 @@ Code link_files(const Job& job) {
                         : is_cuda(file) ? with_cuda_flags(job, each)
                                         : without_preprocessor(each))));
   }
-  // What no file could use is left for the linker to use or refuse.
+  // Options that no source file could use are passed on, for the linker to use or refuse.
   CompileOptions last =
       std::ranges::any_of(job.files, is_cuda) ? without_preprocessor(job.options) : job.options;
   if (used_flags) {

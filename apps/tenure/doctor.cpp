@@ -18,7 +18,7 @@ class Report {
   static void ok(std::string_view part, std::string_view what) { print("ok", part, what); }
   static void note(std::string_view what) { print("", "", what); }
 
-  /// Tenure's own errors end in their fix, and `what` must too.
+  /// Prints a problem or a warning. `what` must end with the fix, as Tenure's own errors do.
   void fault(bool serious, std::string_view part, std::string_view what) {
     print(serious ? "PROBLEM" : "warning", part, what);
     problems_ += serious ? 1 : 0;
@@ -35,7 +35,8 @@ class Report {
   int problems_ = 0;
 };
 
-/// Returns why there is no driver, which the cuda plugin knows.
+/// Reports on the plugins. Returns why the driver is unusable, according to the cuda plugin, or an
+/// empty string.
 std::string check_plugins(Report& report) {
   std::string names;
   std::string driver_problem = "the cuda plugin is missing; install Tenure again";

@@ -19,9 +19,27 @@ struct Command {
 
 constexpr std::array commands{
     Command{"compile", "compile and link device code; see tenure compile --help", cli::compile},
-    Command{"cache", "info or clear: describe or empty the cache of compiled code", cli::cache},
-    Command{"doctor", "check the driver, devices and compilers, and give the fixes", cli::doctor},
-    Command{"plugins", "list each plugin with its path and, if it is unusable, why", cli::plugins},
+    Command{"cache", R"(info or clear: describe or empty the cache of compiled code
+              tenure cache info    show its state, folder and size, or why it is unusable
+              tenure cache clear   remove every entry
+            TENURE_CACHE_DIR chooses the folder, and TENURE_CACHE=0 turns the cache off.)",
+            cli::cache},
+    Command{"doctor", R"(check the installation, and give the fixes
+            Checks the plugins, the three compilers, the driver and the compile cache, and
+            compiles and runs a kernel on each GPU. Each finding is ok, a warning or a PROBLEM.
+            The last two come with a fix. The exit status is 1 if there is a PROBLEM.
+            These are problems:
+              - a plugin fails to load, NVRTC is missing, or a GPU cannot run a kernel
+              - there is no driver for CUDA 12.4 or later
+              - NVRTC or nvJitLink has a newer major version than the driver
+              - nvJitLink is older than NVRTC
+            These are warnings:
+              - NVRTC or nvJitLink has a newer minor version than the driver, which can then
+                load its cubins but not its PTX
+              - NVVM or nvJitLink is missing, or the cache's folder cannot be used)",
+            cli::doctor},
+    Command{"plugins", "list each plugin with its path and, if it is unusable, the reason",
+            cli::plugins},
 };
 
 void print_usage(std::FILE* to) {
@@ -45,7 +63,7 @@ int run(cli::Words words) {
   }
   const auto* command = std::ranges::find(commands, words[0], &Command::name);
   if (command == commands.end()) throw cli::BadUsage(text("unknown command '{}'", words[0]));
-  // `compile` has a page of its own.
+  // `compile` prints its own help.
   if (command->run != cli::compile && words.size() == 2 &&
       (words[1] == "--help" || words[1] == "-h")) {
     std::puts(text("tenure {}: {}", command->name, command->help).c_str());

@@ -8,7 +8,7 @@
 
 namespace cli {
 
-/// 13000 for CUDA 13.0, or zero for what is missing.
+/// Each version is a number such as 13000 for CUDA 13.0, or zero if that component is missing.
 struct Versions {
   int driver = 0;
   int nvrtc = 0;
@@ -16,7 +16,7 @@ struct Versions {
 };
 
 struct Mismatch {
-  /// Otherwise only something other than the default is affected.
+  /// True if the default settings fail. False if only another choice fails, such as PTX output.
   bool serious;
   std::string what;
   std::string fix;
@@ -28,11 +28,13 @@ inline std::string dotted(int version) {
 
 inline std::string reason_for_toolkit(Versions have) {
   const bool old_driver = have.driver / 1000 == 12;
-  const char* reason = have.nvrtc >= 13000 ? (old_driver ? "none of CUDA 12 was found"
-                                                         : "it is the first that was found")
-                       : old_driver ? "the driver cannot load the code of CUDA 13"
-                                    : "the extra cu12 is installed, or none of CUDA 13 was found";
-  return text("CUDA {}, because {}; CUDA_HOME can name another", dotted(have.nvrtc), reason);
+  const char* reason =
+      have.nvrtc >= 13000
+          ? (old_driver ? "no toolkit of CUDA 12 was found" : "it is the first that was found")
+      : old_driver ? "the driver cannot load the code of CUDA 13"
+                   : "the extra cu12 is installed, or no toolkit of CUDA 13 was found";
+  return text("CUDA {}, because {}; CUDA_HOME can name another toolkit", dotted(have.nvrtc),
+              reason);
 }
 
 inline std::vector<Mismatch> mismatches(Versions have) {
