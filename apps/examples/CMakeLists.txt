@@ -1,5 +1,5 @@
-# Builds examples/<name>. Without a GPU an example says so and exits with 77, which is a skip.
-# It depends on the PLUGINS that it names, or else on all.
+# Builds examples/<name>, and runs it as a test. An example that needs a missing GPU exits with 77,
+# which counts as a skip. The example depends on the PLUGINS that it names, or else on all plugins.
 function(tenure_example name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PLUGINS")
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS})

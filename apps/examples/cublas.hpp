@@ -1,5 +1,5 @@
-/// The little of cuBLAS that the examples call, opened at run time so that they build without it. A
-/// program that links cuBLAS includes <cublas_v2.h> instead.
+/// A wrapper for the few cuBLAS functions that the examples call. It opens cuBLAS at run time, so
+/// the examples build without it. A program that links cuBLAS would include <cublas_v2.h> instead.
 #pragma once
 
 #include <dlfcn.h>
@@ -31,7 +31,7 @@ class Cublas {
 
   void destroy(void* handle) const { destroy_(handle); }
 
-  /// `workspace` may be null.
+  /// Sets the stream and the workspace of a cuBLAS handle. `workspace` may be null.
   void use(void* handle, void* stream, void* workspace, std::size_t bytes) const {
     set_stream_(handle, stream);  // This also unsets the workspace.
     if (workspace != nullptr) set_workspace_(handle, workspace, bytes);

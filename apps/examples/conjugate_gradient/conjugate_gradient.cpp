@@ -1,5 +1,6 @@
-/// Solves Poisson's equation on a grid by conjugate gradients, twice: with the convergence test on
-/// the host, between stream launches, and with the whole loop on the GPU, as a graph's while node.
+/// Solves Poisson's equation on a grid by conjugate gradients, in two ways. The first launches
+/// kernels on a stream, and tests for convergence on the host after each step. The second runs the
+/// whole loop on the GPU, as a graph's while node.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -19,7 +20,7 @@ namespace {
 
 constexpr int side = 128;
 constexpr int n = side * side;
-constexpr double tolerance = 1e-20;  // Of the squared residual.
+constexpr double tolerance = 1e-20;  // The squared residual at which the solver stops.
 
 constexpr const char* source = R"(
 struct Scalars { double rr, pap, next_rr, steps; };
@@ -69,7 +70,8 @@ struct Scalars {
   double rr, pap, next_rr, steps;
 };
 
-/// Successive over-relaxation: another method, so that the two share no mistake.
+/// Computes the expected solution by successive over-relaxation. The method differs from the GPU's,
+/// so the two cannot share a mistake.
 std::vector<double> solve_on_cpu(std::span<const double> b) {
   std::vector<double> x(n);
   const auto at = [&](int row, int column) {
@@ -97,7 +99,8 @@ class Solver {
         solution_(device.pinned_memory().allocate(n * sizeof(double))),
         graph_(device) {
     stream_.copy(b_, right_side);
-    // Streams and graphs take the same calls.
+    // Streams and graphs have the same member functions, so `begin`, `step` and `end` serve both.
+    // The loop repeats until the kernel advance_and_test sets the condition `again` to zero.
     const tenure::Condition again = graph_.create_condition(1);
     begin(graph_);
     const tenure::Graph loop = graph_.run_while(again).body();

@@ -1,8 +1,9 @@
 /// data_parallel [--ranks N] [--small]: trains a small network on N processes, which share GPUs if
-/// there are too few. Each layer's gradient is summed on a second ordered stream while the backward
-/// pass goes on. Rank 0 then trains alone on the whole batch, and compares the weights.
+/// there are too few. Each layer's gradient is summed across the ranks on a second ordered stream,
+/// while the backward pass continues. Rank 0 then trains alone on the whole batch, and compares the
+/// two sets of weights.
 ///
-/// With --launched it is one rank of those that torchrun, mpirun or srun has started.
+/// With --launched, the process is one of the ranks that torchrun, mpirun or srun has started.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -39,7 +40,7 @@ struct Sizes {
   int steps;
 };
 
-/// The same on every rank.
+/// Returns normally distributed numbers. A given seed gives the same numbers on every rank.
 std::vector<float> noise(int count, unsigned seed, float deviation) {
   std::mt19937 random(seed);
   std::normal_distribution<float> normal(0, deviation);
@@ -48,10 +49,10 @@ std::vector<float> noise(int count, unsigned seed, float deviation) {
   return values;
 }
 
-/// Square layers with tanh between them, which learn to give back half of their input.
+/// Trains a network of square layers, with tanh between them, to output half of its input.
 class Trainer {
  public:
-  /// `world` is empty to train alone. `batch` counts the rows of all ranks.
+  /// Pass an empty `world` to train alone. `batch` is the total number of rows on all ranks.
   Trainer(const tenure::Device& device, Communicator world, int width, int batch)
       : world_(std::move(world)),
         compute_(device.create_stream({.ordered = true})),
@@ -69,7 +70,9 @@ class Trainer {
     return compute_.upload(rows).reshape({-1, width_});
   }
 
-  /// Gives the errors of the outputs. There is no event here, and nothing is kept alive by hand.
+  /// Queues one training step, and returns the errors of the outputs. The step needs no events: the
+  /// two ordered streams wait for each other wherever they use the same tensor. Tenure also keeps
+  /// each temporary tensor alive until the work that uses it has finished.
   Tensor step(const Tensor& input) const {
     std::vector<Tensor> outputs{input};
     for (int layer = 0; layer < layers; ++layer) {
@@ -124,8 +127,8 @@ class Trainer {
   tenure::Stream compute_;
   tenure::Stream exchange_;
   tenure::Code code_;
-  // All are loaded now. Loading one waits for the GPU, where a collective may be waiting for a
-  // rank.
+  // Load every kernel before training starts. Loading a kernel waits for the GPU, where a
+  // collective may be waiting for another rank.
   tenure::Kernel multiply_ = code_.kernel("multiply");
   tenure::Kernel activate_ = code_.kernel("activate");
   tenure::Kernel activate_backward_ = code_.kernel("activate_backward");

@@ -1,5 +1,5 @@
-// One thread for each result. Their types say what they only read, which is what orders the
-// streams.
+// Each kernel uses one thread for each result. A pointer to const tells Tenure that the kernel only
+// reads that argument, and the ordered streams use this to decide which work must wait.
 
 __device__ inline int position() { return int(blockIdx.x * blockDim.x + threadIdx.x); }
 

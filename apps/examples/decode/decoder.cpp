@@ -13,7 +13,8 @@ int count_halves(const Buffer& buffer) {
   return static_cast<int>(buffer.size() / sizeof(_Float16));
 }
 
-/// For `invoke`. The matrix and `x` are const, so the call only reads them.
+/// Multiplies a matrix by a vector with cuBLAS, when called through `Stream::invoke`. `matrix` and
+/// `x` point to const, which tells Tenure that the call only reads them.
 void gemv(void* stream, const Blas& blas, void* out, const void* matrix, const void* x, int rows,
           int columns) {
   blas.library.use(blas.handle, stream, blas.workspace.data(), blas.workspace.size());
@@ -130,7 +131,7 @@ std::vector<float> Decoder::logits() const { return download_halves(stream_, log
 
 tenure::Owned<Blas> create_blas(const Cublas& library, const tenure::Device& device,
                                 std::size_t workspace_bytes) {
-  // cublasDestroy waits for the whole device.
+  // cublasDestroy waits for the whole device, so release the handle only when the device is idle.
   static const tenure::Kind kind("cublas", {.release = tenure::Release::when_idle});
   Buffer workspace = workspace_bytes != 0 ? device.memory().allocate(workspace_bytes) : Buffer();
   return tenure::own(Blas{library, library.create(), std::move(workspace)},

@@ -1,11 +1,11 @@
-/// Include it last: it imports.
+/// The decoder. Include this header after all others, because it imports a module.
 #pragma once
 
 #include <cstddef>
 #include <vector>
 
 #include "apps/examples/cublas.hpp"
-// Last, since it imports.
+// This header comes last, because it imports a module.
 #include "apps/examples/decode/model.hpp"
 
 namespace decode {
@@ -14,7 +14,7 @@ namespace decode {
 struct Blas {
   Cublas library;
   void* handle;
-  /// May be empty. In a capture cuBLAS then allocates what it needs.
+  /// The workspace may be empty. cuBLAS then allocates what it needs, even in a capture.
   tenure::Buffer workspace;
 };
 
@@ -23,24 +23,25 @@ tenure::Owned<Blas> create_blas(const Cublas& library, const tenure::Device& dev
 
 struct DecoderOptions {
   bool early_start = false;
-  /// Does the matrix products, unless it is empty.
+  /// If not empty, cuBLAS does the matrix products in place of the decoder's own kernel.
   tenure::Owned<Blas> blas{};
 };
 
 /// A transformer decoder on a GPU, which picks the likeliest token at each step.
 class Decoder {
  public:
-  /// The first token is 0.
+  /// Compiles the kernels and allocates the key-value cache. The sequence starts with token 0.
   Decoder(const tenure::Stream& stream, Model model, const DecoderOptions& options = {});
 
-  /// Queues the work that turns the token at `position` into the next. It is plain stream code.
+  /// Queues the work that computes the token after the one at `position`. This is ordinary stream
+  /// code, which runs unchanged in a capture or a batch.
   void step(int position) const;
 
-  // These wait.
+  /// Waits for the stream, and returns the first `count` tokens.
   [[nodiscard]] std::vector<int> tokens(std::size_t count) const;
-  /// Of the latest step.
+  /// Waits for the stream, and returns the logits of the latest step.
   [[nodiscard]] std::vector<float> logits() const;
-  /// Forgets all but the first token.
+  /// Restarts the sequence from its first token, and waits for the stream.
   void reset() const;
 
  private:
@@ -58,7 +59,7 @@ class Decoder {
   Model model_;
   tenure::Owned<Blas> blas_;
   tenure::Kernel embed_, normalise_, project_, rotate_, attend_, accumulate_, swiglu_, pick_;
-  /// By layer. Each step adds a row.
+  /// The key-value cache, with one buffer for each layer. Each step adds a row.
   std::vector<Buffer> keys_, values_;
   Buffer tokens_;
   Buffer logits_;

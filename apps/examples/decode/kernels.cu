@@ -1,10 +1,11 @@
 // A decoder's kernels, for one token at a time. Numbers are stored as float16, and summed as
-// float32. Blocks are rows of warps: x is the lane. Every width is a multiple of 8.
+// float32. In a block, threadIdx.x is the lane and threadIdx.y is the warp. Every width is a
+// multiple of 8.
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #endif
 
-/// What one thread loads at once.
+/// Eight numbers, which a thread loads with one 16-byte access.
 struct alignas(16) Eight {
   half at[8];
 };
@@ -46,7 +47,8 @@ __device__ float warp_dot(const Eight* a, const Eight* b, int size) {
 
 }  // namespace
 
-// A thread for each element: a number within `spread` of `mean`, from a hash of its position.
+// One thread for each element. Writes a number within `spread` of `mean`, from a hash of the
+// element's index.
 extern "C" __global__ void randomise(half* out, int size, unsigned seed, float mean, float spread) {
   const int i = thread();
   unsigned bits = unsigned(i) + seed * 0x9e3779b9U;
@@ -54,21 +56,22 @@ extern "C" __global__ void randomise(half* out, int size, unsigned seed, float m
   if (i < size) out[i] = half(mean + spread * (float(bits >> 8U) / float(1U << 23U) - 1));
 }
 
-// A thread for each element.
+// Looks up the embedding of the token at `position`, with one thread for each element.
 extern "C" __global__ void embed(half* x, const half* words, const int* tokens, int position,
                                  int width) {
   const int i = thread();
   if (i < width) x[i] = words[tokens[position] * width + i];
 }
 
-// A thread for each element. Each warp finds the root mean square for itself.
+// RMS normalisation, with one thread for each element. Each warp computes the root mean square for
+// itself.
 extern "C" __global__ void normalise(half* out, const Eight* x, const half* gain, int width) {
   const float scale = 1 / sqrtf(warp_dot(x, x, width) / float(width) + 1e-5F);
   const int i = thread();
   if (i < width) out[i] = half(float(x[i / 8].at[i % 8]) * scale * float(gain[i]));
 }
 
-// A warp for each row.
+// Multiplies a matrix by a vector, with one warp for each row.
 extern "C" __global__ void project(half* __restrict__ out, const Eight* __restrict__ matrix,
                                    const Eight* __restrict__ x, int rows, int columns) {
   const int row = warp();
@@ -77,8 +80,8 @@ extern "C" __global__ void project(half* __restrict__ out, const Eight* __restri
   if (lane() == 0) out[row] = half(sum);
 }
 
-// A thread for each pair of elements. Turns the query and the key by their position, and adds the
-// key and the value to the cache.
+// One thread for each pair of elements. Applies the rotary position embedding to the query and the
+// key, and appends the key and the value to the cache.
 extern "C" __global__ void rotate(half* query, half* keys, half* values, const half* key,
                                   const half* value, int position, int width, int head_size) {
   const int i = 2 * thread();
@@ -98,8 +101,8 @@ extern "C" __global__ void rotate(half* query, half* keys, half* values, const h
   values[cached + 1] = value[i + 1];
 }
 
-// A warp for each 8 elements: the values' mean, weighted by the softmax of the head's scores. Each
-// lane takes its share of the positions.
+// Attention, with one warp for each 8 elements. Computes the mean of the values, weighted by the
+// softmax of the head's scores. The lanes divide the positions among them.
 extern "C" __global__ void attend(Eight* out, const Eight* query, const Eight* keys,
                                   const Eight* values, int length, int width, int head_size) {
   const int mine = warp();
@@ -128,20 +131,21 @@ extern "C" __global__ void attend(Eight* out, const Eight* query, const Eight* k
   if (lane() == 0) out[mine] = mean;
 }
 
-// A thread for each element.
+// x += more, with one thread for each element.
 extern "C" __global__ void accumulate(half* x, const half* more, int size) {
   const int i = thread();
   if (i < size) x[i] = half(float(x[i]) + float(more[i]));
 }
 
-// A thread for each element.
+// gate = silu(gate) * up, with one thread for each element.
 extern "C" __global__ void swiglu(half* gate, const half* up, int size) {
   const int i = thread();
   if (i < size) gate[i] = half(float(gate[i]) / (1 + expf(-float(gate[i]))) * float(up[i]));
 }
 
-// Each warp finds the best of `share` candidates, and the earliest of equals. Without `names`, a
-// candidate's name is its index. Names are below 2^24, so a float holds them.
+// Argmax. Each warp finds the largest of `share` candidates, and takes the earliest in a tie.
+// `names` gives each candidate's token; if it is null, the token is the candidate's index. Indices
+// are below 2^24, so a float holds them exactly.
 extern "C" __global__ void pick(half* best, int* best_names, const half* values, const int* names,
                                 int count, int share, int offset) {
   const int first = warp() * share;

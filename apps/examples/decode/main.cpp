@@ -1,7 +1,7 @@
-/// decode [--small] [--serial]: generates tokens with a float16 decoder of Llama's shape and random
-/// weights. The one step of decoder.cpp runs plainly, as frozen graphs and in each kind of batch:
-/// first with its own kernels, and then with cuBLAS for the matrix products. --serial leaves out
-/// the parallel batches.
+/// decode [--small] [--serial]: generates tokens with a float16 decoder that has Llama's shape and
+/// random weights. The same step function, in decoder.cpp, runs as plain launches, as captured
+/// graphs and in each kind of batch. The comparison runs first with the decoder's own kernels, and
+/// then with cuBLAS for the matrix products. --serial leaves out the parallel batches.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-// Last, since they import.
+// These headers come last, because they import a module.
 #include "apps/examples/decode/decoder.hpp"
 #include "apps/examples/decode/reference.hpp"
 
@@ -35,7 +35,7 @@ struct Result {
   bool operator==(const Result&) const = default;
 };
 
-/// Generates one sequence in several ways, which must all give the bits of the first.
+/// Generates one sequence in several ways. Each way must match the plain launches bit for bit.
 class Comparison {
  public:
   Comparison(const tenure::Stream& stream, const decode::Model& model, int length)
@@ -67,7 +67,7 @@ class Comparison {
     plain_ = generate("plainly", decoder, [&](int position) { decoder.step(position); });
   }
 
-  /// A graph cannot follow a changing position, so each position has its own, made beforehand.
+  /// A captured graph has fixed arguments, so this captures one graph for each position in advance.
   void as_frozen_graphs(const Decoder& decoder) const {
     std::vector<tenure::Executable> graphs;
     for (int position = 0; position < length_; ++position) {
@@ -86,7 +86,8 @@ class Comparison {
   }
 
  private:
-  /// Waits after each step, as a program that shows each token must. The first pass warms up.
+  /// Generates and times the sequence. It waits after each step, as a program that displays each
+  /// token must. The first of the two passes is a warm-up.
   Result generate(const char* name, const Decoder& decoder,
                   const std::function<void(int)>& step) const {
     std::chrono::duration<double> took{};

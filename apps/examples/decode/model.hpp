@@ -1,4 +1,5 @@
-/// A decoder's shape, its kernels, and seeded random weights for it. Include it last: it imports.
+/// A decoder's shape, its kernels, and seeded random weights. Include this header after all others,
+/// because it imports a module.
 #pragma once
 
 #include <vector>
@@ -7,7 +8,7 @@ import tenure;
 
 namespace decode {
 
-/// Llama's layout. By default it has 110 million weights.
+/// The sizes of a model with Llama's layout. The defaults give 110 million weights.
 struct Shape {
   int layers = 12;
   int heads = 12;
@@ -17,14 +18,14 @@ struct Shape {
   int context = 1024;
 };
 
-/// Each buffer holds float16, and each matrix is row-major.
+/// A model's weights. Each buffer holds float16, and each matrix is row-major.
 struct Model {
   struct Layer {
     tenure::Buffer first_gain, query, key, value, output, second_gain, gate, up, down;
   };
 
   Shape shape;
-  /// Also the matrix that gives the logits.
+  /// The token embeddings, which are also the matrix that gives the logits.
   tenure::Buffer words;
   std::vector<Layer> layers;
   tenure::Buffer last_gain;
@@ -38,7 +39,7 @@ tenure::Code compile_kernels(const tenure::Device& device, bool early_start);
 tenure::LaunchOptions warps(int count);
 tenure::LaunchOptions threads(int count);
 
-/// Waits, and reads a buffer of float16.
+/// Waits for the stream, and returns a buffer of float16 as floats.
 std::vector<float> download_halves(const tenure::Stream& stream, const tenure::Buffer& buffer);
 
 }  // namespace decode

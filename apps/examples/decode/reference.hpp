@@ -1,4 +1,5 @@
-/// Include it last: it imports.
+/// The decoder on the CPU, to check the GPU's results. Include this header after all others,
+/// because it imports a module.
 #pragma once
 
 #include <span>

@@ -1,5 +1,5 @@
-/// The main job: import a tensor, view it, compile a kernel, launch it directly and through a
-/// graph, and drop every handle while the work is still in flight.
+/// Shows Tenure's main use: import a tensor, take a view of it, compile a kernel, launch the kernel
+/// directly and through a graph, and drop every handle while the work is still in flight.
 #include <dlpack/dlpack.h>
 
 #include <algorithm>
@@ -38,7 +38,7 @@ void say(const std::string& line) {
   std::puts(text("{:7.1f} ms  {}", time.count(), line).c_str());
 }
 
-/// Tells when the owner of `handle` is released.
+/// Labels `handle`, and arranges to print a line when its resource is released.
 template <class Handle>
 Handle watched(const std::string& name, Handle handle) {
   handle.set_label(name);
@@ -46,7 +46,8 @@ Handle watched(const std::string& name, Handle handle) {
   return handle;
 }
 
-/// Stands in for a framework. Its tensor holds 0, 1, 2 and so on, and its deleter would spoil them.
+/// Makes a DLPack tensor as a framework would. It holds 0, 1, 2 and so on. Its deleter overwrites
+/// the values, so releasing the tensor too early would give wrong results.
 DLManagedTensorVersioned* framework_tensor(const tenure::Device& device) {
   struct Tensor {
     tenure::Buffer storage;
@@ -76,7 +77,8 @@ DLManagedTensorVersioned* framework_tensor(const tenure::Device& device) {
   return &tensor->managed;
 }
 
-/// Leaves 4x in `result`, some time after it has returned and dropped everything.
+/// Queues work that writes 4 * x to `result`. The function returns, and so drops all its handles,
+/// before that work runs.
 void queue_on_gpu(const tenure::Device& device, const tenure::Buffer& result) {
   const auto code = tenure::compile(tenure::Source::cuda(source), {.target = device});
   const auto saxpy = watched("the kernel", code.kernel("saxpy"));
@@ -100,7 +102,8 @@ void queue_on_gpu(const tenure::Device& device, const tenure::Buffer& result) {
   say("queued a launch and a graph replay on a view of the tensor, behind 200 ms of other work");
 }
 
-/// The same story with a copy and a host call in place of the kernel.
+/// The version of `queue_on_gpu` for a machine with no GPU. A copy and a host call replace the
+/// kernel.
 void queue_on_host(const tenure::Device& device, const tenure::Buffer& result) {
   const auto code = tenure::compile(tenure::Source::cuda(source), {.target = "sm_90"});
   say(text("compiled saxpy: {} bytes for sm_90", code.bytes().size()));

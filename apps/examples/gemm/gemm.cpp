@@ -1,5 +1,6 @@
-/// gemm [path of libcublas]: another library's work on a Tenure stream, and in a graph that the
-/// CUDA runtime captures. Each time, the inputs are dropped before the work has run.
+/// gemm [path of libcublas]: runs another library's work, a cuBLAS matrix product, on a Tenure
+/// stream and then in a graph that the CUDA runtime captures. Each time, the program drops its
+/// inputs before the work has run, and Tenure keeps them alive.
 #include <cuda_runtime_api.h>
 
 #include <atomic>
@@ -60,14 +61,16 @@ class Multiplier {
  public:
   Multiplier(const Cublas& cublas, const tenure::Device& device)
       : cublas_(cublas),
-        // Destroying the handle waits for the device, so its kind puts that off until it is idle.
+        // cublasDestroy waits for the whole device, so `when_idle` defers it until the device is
+        // idle.
         handle_(
             tenure::own(cublas.create(), [cublas](void* handle) { cublas.destroy(handle); },
                         {.kind = tenure::Kind("cublas", {.release = tenure::Release::when_idle}),
                          .keeps_alive = device})),
         workspace_(device.memory().allocate(32 << 20)) {}
 
-  /// c = a b. Everything named in the braces lives for as long as the work can run.
+  /// Queues c = a b. Tenure keeps every handle in the list that `enqueue` is given alive for as
+  /// long as the work can run.
   void multiply(const Stream& stream, const Tensor& a, const Tensor& b, const Tensor& c) const {
     stream.enqueue({handle_, workspace_, a, b, c}, [&](void* native) {
       cublas_.use(*handle_, native, workspace_.data(), workspace_.size());
@@ -88,7 +91,8 @@ void on_a_stream(const Cublas& cublas, const tenure::Device& device) {
   Multiplier(cublas, device)
       .multiply(stream, input(stream, rows, inner), input(stream, inner, columns), product);
   verify(stream, product);
-  stream.synchronize();  // A download only waits. This also releases what has finished.
+  // The download in `verify` only waits. `synchronize` also releases what the finished work used.
+  stream.synchronize();
   require(live_inputs == 0, "the inputs outlived the work");
   std::puts("on a stream: the product is right, and the inputs have been released");
 }
@@ -119,7 +123,7 @@ void in_a_capture(const Cublas& cublas, const tenure::Device& device) {
   }
   check(cudaGraphExecDestroy(executable));
   check(cudaStreamDestroy(native));
-  // The driver lets go of what a graph held a little later, on a thread of its own.
+  // The driver releases what a graph held a little later, on a thread of its own.
   for (int tries = 0; live_inputs != 0 && tries < 1000; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }

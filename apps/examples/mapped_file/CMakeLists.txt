@@ -9,7 +9,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   add_executable(mapped_file main.cpp)
   target_link_libraries(mapped_file PRIVATE tenure::tenure)
 else()
-  # The same, as one of Tenure's own examples.
+  # The same targets, for a build inside Tenure's own tree.
   tenure_add_plugin(mapped_file_plugin NAME mapped_file SOURCES plugin.cpp)
   tenure_bundle(mapped_file_plugin examples/plugins)
   tenure_example(mapped_file main.cpp)

@@ -31,7 +31,7 @@ bool is_mapped(const fs::path& file) {
          std::string::npos;
 }
 
-/// A temporary file of the floats 0 to 11, which is removed with its handle.
+/// Creates a temporary file of the floats 0 to 11. The file is removed when its handle is released.
 tenure::Owned<fs::path> sample_file() {
   std::string name = fs::temp_directory_path() / "tenure-sample-XXXXXX";
   const int file = mkstemp(name.data());
@@ -67,7 +67,8 @@ int main() try {
   const tenure::Owned<fs::path> file = sample_file();
   require(fails_to_map<tenure::UsageError>(*file / "missing", float32), "mapped a missing file");
 
-  // The stream waits for `go`, so the copy is still to come when everything is let go.
+  // The stream blocks until `go` is set. So the copy has not yet run when the mapped tensor is
+  // dropped and the plugin is unloaded.
   const tenure::Stream stream = tenure::Device::host().create_stream();
   const tenure::Tensor row = stream.empty({4}, float32);
   std::promise<void> go;

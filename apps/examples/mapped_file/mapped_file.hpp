@@ -1,4 +1,4 @@
-/// What the plugin offers. Programs include this, and do not link the plugin.
+/// The interface of the plugin's service. Programs include this header, and do not link the plugin.
 #pragma once
 
 #include <filesystem>
@@ -13,15 +13,18 @@ inline constexpr std::string_view service_name = "mapped_file";
 
 class Mapper : public tenure::backend::Service {
  public:
-  /// A whole file as a read-only tensor of one axis. It stays mapped until its last view and its
-  /// last use have gone, and must not shrink meanwhile. Throws `tenure::UsageError`.
+  /// Maps a whole file as a read-only tensor with one axis. The file stays mapped until its last
+  /// view is dropped and the last work that uses it has finished, and must not shrink meanwhile.
+  /// Throws `tenure::UsageError` if the file cannot be mapped, or does not hold a whole number of
+  /// elements.
   virtual tenure::Tensor map(const std::filesystem::path& path, tenure::DType dtype) = 0;
 
  protected:
   using Service::Service;
 };
 
-/// Throws `tenure::Unavailable` if the plugin is not loaded.
+/// Finds the service and calls `Mapper::map`. Throws `tenure::Unavailable` if the plugin is not
+/// loaded.
 inline tenure::Tensor map(const std::filesystem::path& path, tenure::DType dtype) {
   static tenure::backend::ServiceLookup lookup(service_name);
   return lookup.get<Mapper>()->map(path, dtype);

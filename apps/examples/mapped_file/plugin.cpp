@@ -1,4 +1,4 @@
-/// A plugin with an owner kind of its own: a memory-mapped file.
+/// A plugin that adds its own kind of owner: a memory-mapped file.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -22,7 +22,8 @@ using namespace tenure;
 
 class Mapping final : public Owner {
  public:
-  /// `origin` leads to the plugin, so this class's code stays mapped until after its destructor.
+  /// `origin` is the service, which keeps the plugin loaded. So this class's code stays in memory
+  /// until its destructor has run.
   Mapping(Kind kind, Handle origin, const std::filesystem::path& path)
       : Owner(kind, std::move(origin)) {
     std::error_code error;

@@ -1,5 +1,5 @@
-/// An ordinary CUDA program: its own kernels, a CUB sort, a Thrust reduction and cuBLAS, on two
-/// ordered streams. It frees nothing and records no event. Build it with
+/// An ordinary CUDA program that uses its own kernels, a CUB sort, a Thrust reduction and cuBLAS,
+/// on two ordered streams. It needs no calls to free memory and no events. Build it with
 ///
 ///     nvcc median.cu -o median $(pkg-config --cflags --libs tenure) -lcublas
 #include <cublas_v2.h>
@@ -32,7 +32,7 @@ void require(bool succeeded, const char* what) {
   if (!succeeded) throw std::runtime_error(what);
 }
 
-/// CUB's scratch space is a buffer like any other, which goes when the sort has run.
+/// Sorts with CUB. The scratch space is an ordinary buffer, which is freed once the sort has run.
 cu::Tensor sorted(const cu::Stream& stream, const cu::Tensor& keys) {
   const cu::Tensor result = stream.empty<float>(keys.shape());
   std::size_t bytes = 0;
@@ -49,7 +49,7 @@ cu::Tensor sorted(const cu::Stream& stream, const cu::Tensor& keys) {
   return result;
 }
 
-/// Thrust takes its temporaries from the allocator.
+/// Sums with Thrust, which takes its temporary memory from the stream through `ThrustAllocator`.
 double sum(const cu::Stream& stream, const cu::Tensor& values) {
   cu::ThrustAllocator allocator(stream);
   const float* first = values.native<float*>();

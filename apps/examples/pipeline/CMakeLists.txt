@@ -1,4 +1,4 @@
-# The benchmarks use it too.
+# The stages are a library, because the benchmarks use them too.
 add_library(pipeline_stages STATIC pipeline.cpp)
 target_link_libraries(pipeline_stages PUBLIC tenure tenure_support)
 

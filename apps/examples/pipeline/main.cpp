@@ -1,6 +1,6 @@
 /// pipeline [--unordered] [--small]: uploads, computes and downloads in chunks on three ordered
-/// streams, with double buffers and not one event. With --unordered the streams are ordinary ones,
-/// and the check names the races.
+/// streams, with double buffers and no events. With --unordered the streams are ordinary ones, and
+/// the race check reports the races that result.
 #include <algorithm>
 #include <chrono>
 #include <cstddef>

@@ -8,7 +8,7 @@
 namespace pipeline {
 namespace {
 
-// Its types say that it only reads `from`.
+// `from` points to const, which tells Tenure that the kernel only reads it.
 constexpr const char* source = R"(
 extern "C" __global__ void scramble(unsigned* to, const unsigned* from, int rounds, int size) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -61,7 +61,7 @@ Job::Job(const tenure::Device& device, int chunk_count, int chunk_size, int roun
 std::size_t Job::count_wrong() const {
   const std::span<const unsigned> input = input_.values<const unsigned>();
   const std::span<const unsigned> output = output_.values<const unsigned>();
-  // A sample, which still has some of every chunk.
+  // Check only a sample of the results, which includes some from every chunk.
   const std::size_t step = 1 + input.size() / (static_cast<std::size_t>(chunks) * 1000);
   std::size_t wrong = 0;
   for (std::size_t i = 0; i < input.size(); i += step) {

@@ -1,4 +1,4 @@
-/// Include it last: it imports.
+/// The pipeline's stages. Include this header after all others, because it imports a module.
 #pragma once
 
 #include <array>
@@ -14,20 +14,20 @@ struct Streams {
   tenure::Stream download;
 };
 
-/// Numbers in pinned memory, which go through the GPU a chunk at a time.
+/// Sends an array in pinned memory through a kernel and back, one chunk at a time.
 class Job {
  public:
   Job(const tenure::Device& device, int chunks, int chunk_size, int rounds);
 
-  /// Queues all of it. Each chunk is in one of two buffers, so that its neighbours can move
-  /// meanwhile.
+  /// Queues the work for every chunk. Chunks alternate between two device buffers, so one chunk can
+  /// be copied while another is computed.
   void run(const Streams& streams) const;
-  /// The three stages of one chunk.
+  /// `upload`, `compute` and `download` each queue one stage of one chunk.
   void upload(const tenure::Stream& stream, int chunk) const;
   void compute(const tenure::Stream& stream, int chunk) const;
   void download(const tenure::Stream& stream, int chunk) const;
 
-  /// Once the work has ended: how many of the results are not those of the CPU.
+  /// Counts the sampled results that differ from the CPU's. Call this after the work has finished.
   [[nodiscard]] std::size_t count_wrong() const;
 
   const int chunks;
