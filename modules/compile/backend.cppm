@@ -1,4 +1,4 @@
-/// Compilers, as a plugin implements them.
+/// The interface that a compiler plugin implements.
 module;
 #include <cstddef>
 #include <functional>
@@ -14,7 +14,8 @@ import :code;
 
 export namespace tenure::backend {
 
-/// Source text as UTF-8 with LF line ends, bitcode, or compiled code. A NUL follows each view.
+/// One input of a compiler: source text as UTF-8 with LF line endings, bitcode, or compiled code. A
+/// NUL follows each view.
 struct CompilerInput {
   std::string_view name;
   std::string_view bytes;
@@ -23,34 +24,34 @@ struct CompilerInput {
 struct CompilerOutput {
   std::string bytes{};
   std::string log{};
-  /// By name expression.
+  /// The symbol for each of `CompileOptions::names`.
   std::map<std::string, std::string> symbols{};
-  /// Stands for the contents of the files that it read. The cache sets it, if it watched them.
+  /// A hash of the files that the compiler read. The cache sets it, if it could watch those files.
   std::string files{};
-  /// See `types_of`. A compiler leaves it empty.
+  /// The kernels' parameter types: see `types_of`. A compiler leaves this empty.
   std::string types{};
 };
 
-/// Gives the types of the code's kernels, in a form that can be stored. The function may run the
-/// compiler, and does not keep the code alive.
+/// Returns a function that gives the parameter types of the code's kernels, as a string that can be
+/// stored. That function may run the compiler, and does not keep the code alive.
 [[nodiscard]] std::function<std::string()> types_of(const Code& code);
-/// `Code::from_bytes`, with what `types_of` gave for the same bytes.
+/// Like `Code::from_bytes`, but also restores the types that `types_of` gave for the same bytes.
 [[nodiscard]] Code code_with_types(std::span<const std::byte> bytes, std::string types,
                                    const tenure::Device& device);
 
-/// With this among its flags, "compiler.cuda" need give only the symbols.
+/// When this is among the flags, "compiler.cuda" need return only the symbols, and no code.
 inline constexpr std::string_view syntax_only = "-fdevice-syntax-only";
 
 /// The files that a compilation may depend on. A cached result is used only while each has the
 /// same contents, or is still missing.
 class Dependencies {
  public:
-  /// Call this, before compiling, for every path that the compiler might try. Empty if no file is
-  /// there.
+  /// Reads a file and records it as a dependency. Call this before compiling, for every path that
+  /// the compiler might try. Returns nothing if there is no such file.
   virtual std::optional<std::string> read(const std::string& path) = 0;
-  /// The result depends on something that cannot be watched, and must not be reused.
+  /// Marks the result as uncacheable, because it depends on something that cannot be watched.
   virtual void distrust() = 0;
-  /// Stands for all that was read, in letters and digits, together with `more`. Empty after
+  /// Returns a hash, in letters and digits, of `more` and of every file that was read. Empty after
   /// `distrust`.
   [[nodiscard]] virtual std::string digest(std::string_view more) const = 0;
 
@@ -58,19 +59,22 @@ class Dependencies {
   ~Dependencies() = default;
 };
 
-/// The services "compiler.cuda", "compiler.nvvm" and "compiler.link", called on many threads at
-/// once. Options arrive checked: those that are set apply to this compiler.
+/// The interface of the services "compiler.cuda", "compiler.nvvm" and "compiler.link". Many threads
+/// may call it at once. The caller has checked the options, so each one that is set applies to this
+/// compiler.
 class Compiler : public Service {
  public:
-  /// Throws `Unavailable` if the compiler is missing.
+  /// Describes the compiler. Throws `Unavailable` if the compiler is missing.
   [[nodiscard]] virtual CompilerInfo info() = 0;
-  /// Everything, other than inputs, options and dependencies, that could change the output.
+  /// Returns a string for the cache key. It covers everything that could change the output, other
+  /// than the inputs, the options and the dependencies.
   [[nodiscard]] virtual std::string identity() = 0;
-  /// Only "compiler.link" is given more than one input. A `CompileError` holds just the log.
+  /// Runs the compiler. Only "compiler.link" is given more than one input. The message of a
+  /// `CompileError` is just the compiler's log.
   virtual CompilerOutput run(std::span<const CompilerInput> inputs, const CompileOptions& options,
                              Dependencies& dependencies) = 0;
 
-  /// The message of `info`'s error.
+  /// Returns the message of the error that `info` throws, or an empty string if it succeeds.
   [[nodiscard]] std::string problem() override;
 
  protected:

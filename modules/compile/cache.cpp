@@ -38,7 +38,8 @@ namespace {
 constexpr std::size_t hash_length = 32;
 constexpr std::string_view extension = ".entry";
 
-/// This file's length counts the blocks in use. Appending is atomic, and saves listing the folder.
+/// The name of a file whose length is the number of disk blocks in use. Appending to it is atomic,
+/// and avoids listing the folder at each write.
 constexpr const char* tally = "blocks";
 constexpr std::size_t block = 4096;
 
@@ -52,11 +53,12 @@ std::string checksum(const std::string& key, std::string_view contents) {
 
 /// The entries on disk. Any number of processes share them, with no lock.
 ///
-/// An entry is a file named for its key, which appears whole, by a rename. It starts with a
-/// checksum of its key and contents, so that a damaged one is a miss and nothing needs flushing.
+/// An entry is a file named after its key, and is put in place atomically by a rename. It starts
+/// with a checksum of its key and contents, so a damaged entry is a miss and no write needs an
+/// fsync.
 class Store {
  public:
-  /// Without `create`, a folder that does not exist yet is empty.
+  /// Unless `create` is set, a folder that does not exist yet is treated as empty.
   Store(const CacheOptions& options, bool create);
 
   [[nodiscard]] std::optional<std::string> get(const std::string& key) const;
@@ -65,7 +67,7 @@ class Store {
   void clear() const;
 
  private:
-  /// An entry, or what a killed process left of one.
+  /// An entry, or the temporary file that a killed process left behind.
   struct Item {
     std::string name;
     std::size_t bytes;
@@ -107,8 +109,9 @@ int Store::open_folder(const CacheOptions& options, bool create) {
     problem_ = text("{}: {}; set TENURE_CACHE_DIR to another folder", path_, last_error());
   } else if (fstat(folder, &status) != 0 || status.st_uid != geteuid() ||
              (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
-    // Whoever can write there chooses the code that this process runs.
-    problem_ = text("{} is not private; it must be yours, with mode 700", path_);
+    // Anyone who can write to the folder could choose the code that this process runs.
+    problem_ =
+        text("{} is not private; you must own that folder, and its mode should be 700", path_);
     close(folder);
     return -1;
   }
@@ -147,14 +150,14 @@ void Store::make_room(std::size_t bytes) const {
   struct stat status{};
   if (file.write_all(std::string(blocks(bytes), '\0')) && fstat(file.get(), &status) == 0) {
     const auto counted = static_cast<std::size_t>(status.st_size);
-    // A new tally may have replaced one that was lost.
+    // A tally that counts only this entry may replace a deleted one, so it is not trusted.
     if (counted > blocks(bytes) && counted <= limit_ / block) return;
   }
   std::vector<Item> items = list();
   std::ranges::sort(items, {}, &Item::used_at);
   std::size_t used = blocks(bytes);
   for (const Item& item : items) used += blocks(item.bytes);
-  // Down to well below the limit, so that listings stay rare.
+  // Evict to well below the limit, so that the folder is rarely listed.
   const std::size_t goal = limit_ / block - limit_ / block / 8;
   for (const Item& item : items) {
     if (used <= goal) break;
@@ -205,10 +208,11 @@ void Store::clear() const {
   if (folder_) unlinkat(folder_.get(), tally, 0);
 }
 
-/// Part of every key, so entries of another layout are never even opened. Change it with them.
+/// The version of the entries' layout; change it whenever the layout changes. It is part of every
+/// key, so entries of another layout are never opened.
 constexpr std::string_view layout = "tenure cache 3";
 
-/// Each field has its length, so no two lists of fields give the same bytes.
+/// Serialises fields. Each is preceded by its length, so different lists give different bytes.
 struct Writer {
   void number(std::uint64_t value) { bytes.append(reinterpret_cast<char*>(&value), sizeof value); }
   void field(std::string_view value) {
@@ -239,8 +243,8 @@ struct Reader {
 
 std::string key_of(backend::Compiler& compiler, std::span<const backend::CompilerInput> inputs,
                    const CompileOptions& options) {
-  // A new option does not compile until it is named here. `early_start` reaches a compiler only
-  // through the PTX that it is given.
+  // This binding fails to compile when an option is added, so that the key cannot miss one.
+  // `early_start` is not in the key: it affects a compiler only through the PTX in its input.
   const auto& [target, format, relocatable, names, defines, include_paths, headers, standard,
                precompile_headers, debug, line_info, optimize, fast_math, fma, max_registers,
                early_start, flags, cache] = options;
@@ -268,7 +272,8 @@ std::string key_of(backend::Compiler& compiler, std::span<const backend::Compile
     key.field(input.name);
     key.field(hash(input.bytes));
   }
-  // Debug information holds absolute paths, and a flag may ask for it.
+  // Debug information holds absolute paths, so the working directory is part of the key. Any flag
+  // might turn debug information on.
   if (std::array<char, PATH_MAX> folder;
       (debug || line_info || !flags.empty()) && getcwd(folder.data(), folder.size()) != nullptr) {
     key.field(folder.data());
@@ -295,7 +300,7 @@ std::string encode(const std::vector<WatchedFile>& files, const backend::Compile
   return std::move(entry.bytes);
 }
 
-/// Empty if the entry is stale.
+/// Returns nothing if the entry is stale or malformed.
 std::optional<backend::CompilerOutput> decode(std::string_view bytes) {
   Reader entry{.rest = bytes};
   for (std::uint64_t left = entry.number(); left != 0; --left) {

@@ -43,8 +43,8 @@ bool write_file(const std::string& given, std::string_view bytes) {
   constexpr int most_links = 40;
   std::error_code error;
   const fs::path descriptors = fs::canonical("/proc/self/fd", error);
-  // A link is never replaced, and one that leads to an open file, as /dev/stdout does, means that
-  // descriptor, with its offset.
+  // A symbolic link is followed, never replaced. A link to an open file, such as /dev/stdout, is
+  // written through that descriptor, at its current offset.
   fs::path path = given;
   for (int links = 0; fs::is_symlink(path, error); ++links) {
     if (links == most_links)
@@ -63,7 +63,7 @@ bool write_file(const std::string& given, std::string_view bytes) {
 }  // namespace
 
 bool launches_kernels(std::string_view code) {
-  // C++ gives the first of these names, and NVVM IR may give either.
+  // Code from CUDA C++ has the first of these names. Code from NVVM IR may have either.
   return code.find("__cudaCDP") != std::string_view::npos ||
          code.find("cudaLaunchDevice") != std::string_view::npos;
 }
@@ -80,7 +80,8 @@ Target::Target(const Device& gpu)
     : device(gpu), architecture(text("sm_{}", gpu.properties().architecture)) {
   if (gpu.place().space == Space::host) {
     throw UsageError(
-        "compile for the host: it has no kernels; give a GPU, or a name such as sm_90");
+        "compile for the host: the host device runs no kernels; give a GPU as the target, or a "
+        "name such as sm_90");
   }
 }
 
@@ -105,8 +106,10 @@ CodeOwner& CodeOwner::of(const Code& code, const char* operation) {
 Library CodeOwner::library(const Device& chosen) {
   const Device& on = chosen ? chosen : device;
   if (!on) {
-    throw UsageError(text(
-        "load {}: it has no device; compile or read it for one, or call library(device)", name));
+    throw UsageError(
+        text("load {}: the code has no device; give a device when you compile or read it, or call "
+             "library(device)",
+             name));
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -125,7 +128,7 @@ Library CodeOwner::library(const Device& chosen) {
   loaded.set_label(name);
   backend::Handles::get(loaded, "load code").info()->set_source(types());
   if (sources) loaded.keep_alive(sources);
-  // If another thread was first, its library is the one that everybody gets.
+  // If another thread loaded the code first, every caller gets that thread's library.
   const std::scoped_lock lock(mutex_);
   return libraries_.try_emplace(on.owner(), loaded).first->second;
 }
@@ -200,7 +203,8 @@ std::vector<std::string> Code::kernel_names() const {
   const CodeOwner& code = CodeOwner::of(*this, "list kernels");
   if (code.format == Format::fatbin) return library().kernel_names();
   if (code.format != Format::cubin && code.format != Format::ptx) {
-    throw UsageError(text("list the kernels of {}: it is not linked; link it first", code.name));
+    throw UsageError(
+        text("list the kernels of {}: the code is not linked; link it first", code.name));
   }
   std::vector<std::string> names;
   for (backend::Image::Entry& entry : backend::inspect(bytes(), "list kernels").kernels) {

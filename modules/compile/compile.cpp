@@ -32,7 +32,7 @@ struct Stages {
   /// Turns PTX into machine code.
   bool assembles = false;
   bool links = false;
-  /// Has PTX in hand, and so can give it an early start.
+  /// Has PTX at some point, and so can apply `early_start` to it.
   bool rewrites_ptx = false;
 };
 
@@ -67,7 +67,8 @@ void check_values(const CompileOptions& options, std::string_view operation) {
   }
   for (const std::string& define : options.defines) {
     if (define.find('\n') != std::string::npos) {
-      refuse(text("option defines has a line break in '{}'; put it in a header", define));
+      refuse(
+          text("option defines has a line break in '{}'; define that macro in a header", define));
     }
   }
   std::set<std::string_view> seen;
@@ -95,29 +96,33 @@ void check_options(const CompileOptions& options, Stages stages, std::string_vie
     }
   };
   const bool generates = stages.optimizes || stages.assembles;
-  only_if(stages.preprocesses, "it is for compiling CUDA C++",
+  only_if(stages.preprocesses, "it applies only when compiling CUDA C++",
           {{"names", !options.names.empty()},
            {"defines", !options.defines.empty()},
            {"include_paths", !options.include_paths.empty()},
            {"headers", !options.headers.empty()},
            {"standard", !options.standard.empty()},
            {"precompile_headers", options.precompile_headers}});
-  only_if(stages.optimizes, "it is for CUDA C++, NVVM IR and LTO-IR",
+  only_if(stages.optimizes, "it applies only to CUDA C++, NVVM IR and LTO-IR",
           {{"fast_math", options.fast_math}, {"fma", !options.fma}});
-  only_if(stages.assembles, "give it to the step that makes the machine code",
+  only_if(stages.assembles,
+          "this step makes no machine code; give the option to the compile or link that does",
           {{"max_registers", options.max_registers != 0}});
-  only_if(generates, "this step generates no code",
+  only_if(generates, "this step generates no code; leave the option out",
           {{"optimize", options.optimize.has_value()}, {"line_info", options.line_info}});
-  only_if(generates || stages.links, "this step generates no code",
+  only_if(generates || stages.links, "this step generates no code; leave the option out",
           {{"debug", options.debug}, {"flags", !options.flags.empty()}});
   only_if(stages.rewrites_ptx,
           "it changes PTX, so give it to a compile whose result is PTX or a finished cubin",
           {{"early_start", options.early_start}});
-  only_if(!stages.links, "this step ends in the linker; link the PTX or LTO-IR instead",
+  only_if(!stages.links,
+          "the linker makes this result, so it cannot be linked again; compile to PTX or LTO-IR, "
+          "and link that instead",
           {{"relocatable", options.relocatable}});
 }
 
-/// While one lasts, `fork` waits. A child would inherit the compilers' locks with nobody to let go.
+/// Makes `fork` wait while any NoFork exists. Otherwise the child would inherit the compilers'
+/// locks, with no thread to unlock them.
 class NoFork {
  public:
   NoFork() {
@@ -141,7 +146,7 @@ class NoFork {
   }
 
  private:
-  /// Forks go first, or busy threads could keep one waiting for ever.
+  /// The lock prefers writers, or busy compiling threads could keep a fork waiting for ever.
   static constexpr pthread_rwlock_t unlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
   static inline pthread_rwlock_t gate = unlocked;
   static inline thread_local int depth = 0;
@@ -160,17 +165,21 @@ bool has_variant(const Target& target) {
   return support::is_architecture(name) && name.back() <= '9' && std::stoi(name.substr(3)) >= 90;
 }
 
-/// Whether a failure's log asks for the variant, or for instructions that it may have.
+/// Whether a failure's log asks for the architecture's variant, or refuses an instruction that the
+/// variant may have.
 bool needs_variant(std::string_view log, const Target& target) {
   return has_variant(target) &&
          (log.find("not supported on .target") != std::string_view::npos ||
           log.find(text("_{}a", target.architecture.substr(3))) != std::string_view::npos);
 }
 
-/// A cached result with these bytes stands for a failure that `needs_variant`, and has its log.
+/// A cached result with these bytes records a failure for which `needs_variant` is true. The
+/// result's log is the failure's log.
 constexpr std::string_view refused = "needs a variant";
 
-/// A device's compile is tried again after such a failure, so that failure is cached too.
+/// Compiles, and returns a failure that `needs_variant` as a result, so that it is cached. A
+/// compile for a device goes on to try the variant, and would otherwise repeat the failing compile
+/// every time.
 CompilerOutput compile_or_remember(backend::Compiler& compiler,
                                    std::span<const CompilerInput> inputs,
                                    const CompileOptions& options, Watch& watch) try {
@@ -185,7 +194,8 @@ CompilerOutput run(backend::ServiceLookup& service, const std::string& operation
                    const DebugFiles& files = {}, Job job = nullptr) {
   const backend::Lease<backend::Compiler> compiler = service.get<backend::Compiler>();
   detail::start_tracing();
-  // After those, which can load plugins, and so take locks that a fork takes first.
+  // This must follow the two calls above. They can load plugins, and so take locks that a fork
+  // takes before it waits for NoFork.
   const NoFork no_fork;
   const detail::Traced range(operation);
   try {
@@ -219,7 +229,7 @@ CompileOptions up_to_ptx(CompileOptions options) {
 /// The second step: applies `early_start`, and makes machine code if the job asks for that.
 CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::string& operation,
                         const CompileOptions& options) {
-  // As in C++, a kernel that launches kernels is given no early start.
+  // As with CUDA C++, code that launches kernels gets no early start.
   if (options.early_start && !launches_kernels(ptx.bytes))
     ptx.bytes = backend::with_early_start(ptx.bytes);
   if (options.format == Format::ptx) return ptx;
@@ -229,7 +239,7 @@ CompilerOutput from_ptx(CompilerOutput ptx, const std::string& name, const std::
                           .optimize = options.optimize,
                           .max_registers = options.max_registers,
                           .cache = options.cache};
-  // NVRTC's flags for the assembler, which now runs in the linker.
+  // The assembler runs in nvJitLink here, so forward the NVRTC flags that are meant for it.
   for (const std::string& flag : options.flags) {
     const std::size_t end = flag.find_first_of("= ");
     if (end == std::string::npos) continue;
@@ -273,8 +283,8 @@ Code compile_cuda(std::string source, const std::string& name, const std::string
           files, compile_or_remember);
   if (output.bytes.empty()) {
     throw UsageError(
-        text("{}: NVRTC made no code of this format; choose it by the options format "
-             "and target, not flags",
+        text("{}: NVRTC made no code of this format; choose the output with the options format and "
+             "target, not with flags",
              operation));
   }
   if (options.early_start) output = from_ptx(std::move(output), name, operation, options);
@@ -292,7 +302,7 @@ Code link_once(const std::vector<Code>& inputs, const CompileOptions& options) {
   CudaSources sources;
   std::string types;
   std::map<std::string, std::string> symbols;
-  // Objects and fatbins can hold LTO-IR, which only this flag brings out.
+  // Objects and fatbins can hold LTO-IR, which nvJitLink uses only with the flag -lto.
   Stages stages{.optimizes = std::ranges::count(options.flags, "-lto") != 0, .links = true};
   bool has_ptx = false;
   for (const Code& input : inputs) {
@@ -308,7 +318,9 @@ Code link_once(const std::vector<Code>& inputs, const CompileOptions& options) {
     if (options.format == Format::ptx &&
         (code.format == Format::ptx || code.format == Format::cubin)) {
       throw UsageError(
-          text("link: option format can be ptx only for LTO-IR, which {} is not", code.name));
+          text("link: option format can be ptx only if every input is LTO-IR, and {} is not; link "
+               "to a cubin instead",
+               code.name));
     }
   }
   const std::string operation = "link " + names;
@@ -355,16 +367,17 @@ Code compile_ptx(std::string source, const std::string& name, const std::string&
   check_options(options, {.assembles = to_cubin, .links = to_cubin, .rewrites_ptx = true},
                 operation);
   if (options.format == Format::ltoir) {
-    throw UsageError(
-        text("{}: option format cannot be ltoir for PTX; link it as it is", operation));
+    throw UsageError(text(
+        "{}: option format cannot be ltoir for PTX; pass the PTX to link as it is", operation));
   }
   if (source.find(".version") == std::string::npos) {
-    throw CompileError(text("{}: it is not PTX, which starts with a .version line", operation));
+    throw CompileError(
+        text("{}: the source is not PTX, which starts with a .version line", operation));
   }
   const backend::Image image = backend::inspect(std::as_bytes(std::span(source)), operation);
   if (image.format != Format::ptx) {
     throw UsageError(
-        text("{}: it is compiled code, not PTX; read it as a Code, with from_file", operation));
+        text("{}: the source is compiled code, not PTX; read it with Code::from_file", operation));
   }
   if (options.early_start) source = backend::with_early_start(source);
   if (!to_cubin) return make_code(name, {.bytes = std::move(source)}, options);
@@ -392,24 +405,26 @@ Code compile_once(const Source& source, const CompileOptions& options) {
     case Language::ptx:
       return compile_ptx(std::move(clean), name, operation, options);
   }
-  throw UsageError(text("{}: its language is not one of cuda, nvvm and ptx", operation));
+  throw UsageError(text("{}: the source's language is not one of cuda, nvvm and ptx", operation));
 }
 
-/// Nothing checks the instructions of PTX until it is loaded.
+/// Whether PTX has instructions that need the architecture's variant. The compiler does not report
+/// them, because nothing checks the instructions of PTX until it is loaded.
 bool has_instructions_of_variant(const Code& code) {
   if (code.format() != Format::ptx) return false;
   const std::string& ptx = CodeOwner::of(code, "compile").output.bytes;
   for (const char* name : {"wgmma.", "setmaxnreg.", "tensormap.replace", "tcgen05."}) {
     for (std::size_t at = 0; (at = ptx.find(name, at + 1)) != std::string::npos;) {
-      // Not part of a file's name.
+      // An instruction follows a separator. Any other match is part of a name, such as a file's.
       if (std::string_view(" \t\n{;").find(ptx[at - 1]) != std::string_view::npos) return true;
     }
   }
   return false;
 }
 
-/// A device stands for its plain architecture, whose code loads on more GPUs, unless the source
-/// needs the variant.
+/// Runs `attempt`. If the target is a device and the source needs the architecture's variant, runs
+/// it again for the variant. The plain architecture comes first because its code loads on more
+/// GPUs.
 template <class Attempt>
 Code build(const CompileOptions& options, const Attempt& attempt) try {
   const Target& target = options.target;

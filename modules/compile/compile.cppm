@@ -1,4 +1,4 @@
-/// Source to kernels, at run time.
+/// Compiles and links device code at run time.
 export module tenure.compile;
 
 export import tenure.device;

@@ -30,10 +30,11 @@ namespace tenure {
 namespace {
 
 constexpr off_t largest_file = off_t{1} << 30U;
-/// File times tick this coarsely on some file systems, so a later write could get the same time.
+/// Some file systems keep times this coarsely, so a write within this period might not change a
+/// file's time.
 constexpr std::time_t seconds_to_settle = 3;
 
-/// Not blocking, in case it is a pipe.
+/// Opens without blocking, in case the path is a pipe.
 int open_to_read(const std::string& path) {
   return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 }
@@ -97,7 +98,7 @@ std::string read_file(const std::string& path) {
   refuse_nul(path, "read a file: its path");
   const Descriptor file(open_to_read(path));
   if (std::optional<std::string> bytes = file.read_all()) return std::move(*bytes);
-  const std::string cause = errno == EFBIG    ? "it is over the limit of 1 GiB"
+  const std::string cause = errno == EFBIG    ? "the file is over the limit of 1 GiB"
                             : errno == ESPIPE ? "it is not a regular file"
                                               : last_error();
   throw UsageError(text("read {}: {}; check the path", path, cause));
@@ -121,14 +122,15 @@ bool replace_file(int folder, const std::string& path, std::string_view bytes, u
 bool WatchedFile::unchanged() const {
   struct stat file{};
   if (stat(path.c_str(), &file) != 0) return hash.empty() && is_missing();
-  // A compiler passes over a folder that has the name of a header.
+  // A compiler ignores a folder that has the name of a header, so the header is still missing.
   if (hash.empty()) return S_ISDIR(file.st_mode) && !path.ends_with('/');
   if (stamp == stamp_of(file)) return true;
   const std::optional<std::string> contents = Descriptor(open_to_read(path)).read_all();
   return contents && tenure::hash(*contents) == hash;
 }
 
-/// Only the topmost missing folder is noted, which stands for most places where a header is not.
+/// Whether the folder of `path` exists. If not, records only the topmost missing folder. That one
+/// record covers every header that was looked for below it.
 bool Watch::has_folder_of(std::string_view path) {
   const std::size_t slash = path.rfind('/');
   if (slash == std::string_view::npos || slash == 0) return true;

@@ -1,6 +1,9 @@
-/// Kernels' parameter types. The compile that makes the code also answers for the kernels that the
-/// source's text and the option `names` show. Any other kernel takes a second pass, when it is
-/// used.
+/// Finds the parameter types of kernels.
+///
+/// A second pass of the compiler's front end costs nearly as much as a compile. So the kernels'
+/// names are guessed from the source's text and from the option `names`, and the compile that makes
+/// the code also reports their types, which are stored in the code's cache entry. Only a kernel
+/// that the guess missed takes a second pass, when it is first looked up.
 module;
 #include <algorithm>
 #include <array>
@@ -28,24 +31,26 @@ import :internal;
 
 namespace tenure {
 
-/// Questions about types, which ride along with a compile of CUDA C++.
+/// Questions about types, which are added to a compile of CUDA C++.
 ///
-/// Asks the compiler for types. Templates are appended to the source, which turn each parameter
-/// into a number, and the numbers are read from the mangled name of a kernel that is only declared.
-/// The compiled code is the same as without them.
+/// Templates that encode each parameter's type as a number are appended to the source. The numbers
+/// are read back from the mangled name of a kernel that is only declared, so the compiled code is
+/// the same, byte for byte, as without the probe.
 class Probe {
  public:
-  /// A variable is answered for as if it were a kernel that takes its address.
+  /// What a question is about. A variable is reported as if it were a kernel whose one parameter is
+  /// the variable's address.
   enum class Subject : std::uint8_t { kernel, variable };
 
   Probe();
 
-  /// For an expression that must compile in `scope`, such as "a::b::". The answer is filed under
-  /// `key`.
+  /// Asks about an expression, which must compile in `scope`, such as "a::b::". The answer is
+  /// stored under `key`.
   void ask(const std::string& expression, const std::string& key, Subject subject,
            std::string_view scope = {});
-  /// For a qualified name, which the source need not declare unless it is a template's. A kernel's
-  /// `parameters`, such as "(float*, int)", tell it from other functions of that name.
+  /// Asks about a qualified name. The source need not declare the name, unless it names a template.
+  /// A kernel's `parameters`, such as "(float*, int)", distinguish it from other functions of that
+  /// name.
   void ask_of_name(const std::string& name, const std::string& key, Subject subject,
                    std::string_view parameters = {});
 
@@ -55,7 +60,7 @@ class Probe {
   void take_answers(backend::CompilerOutput& output) const;
 
   [[nodiscard]] static bool appears_in(std::string_view log);
-  /// Looks an answer up. The types of several outputs may be joined end to end.
+  /// Looks up an answer in `types`, which may be the concatenated types of several outputs.
   [[nodiscard]] static std::optional<Signature> find(std::string_view types,
                                                      const std::string& name);
 
@@ -70,9 +75,9 @@ class Probe {
 
 namespace {
 
-/// A number has a byte each for the dtype's code and bits, the form, and flags. Then come 16 bits
-/// each for the alignment and the size. It follows the user's macros, so all its names are
-/// reserved.
+/// The templates that encode a parameter as a number. The number has one byte each for the dtype's
+/// code, the dtype's bits, the form and the flags, and then 16 bits each for the alignment and the
+/// size. This text comes after the user's macros, so it uses only reserved names.
 constexpr std::string_view templates = R"(
 
 #line 1 "__tenure_probe"
@@ -125,7 +130,7 @@ template <class> __global__ void __probe();
 /// How a demangled name shows an unnamed namespace.
 constexpr std::string_view unnamed = "(anonymous namespace)::";
 
-/// As the source would spell it.
+/// Removes unnamed namespaces from a demangled name, which gives its spelling in the source.
 std::string without_unnamed(std::string_view name) {
   std::string spelt(name);
   for (std::size_t at = 0; (at = spelt.find(unnamed, at)) != std::string::npos;)
@@ -169,8 +174,9 @@ Signature read_signature(std::string_view mangled) {
 
 Probe::Probe() : text_(templates) {}
 
-/// Makes the word mean something in the scope even if the source does not declare it. A qualified
-/// look-up follows a using-directive only if it finds nothing else.
+/// Declares a fallback for `word` in the scope, so that a wrongly guessed name still compiles. A
+/// qualified look-up follows a using-directive only if it finds nothing else, so the fallback never
+/// hides the source's own declaration.
 void Probe::add_stand_in(std::string_view scope, std::string_view word) {
   if (!stand_ins_.insert(text("{}{}", scope, word)).second) return;
   text_ += in_scope(scope,
@@ -184,8 +190,8 @@ void Probe::ask_of_name(const std::string& name, const std::string& key, Subject
   const std::string_view scope = scope_in(name);
   const std::string_view last = std::string_view(name).substr(scope.size());
   const std::string_view word = last.substr(0, last.find('<'));
-  // An unnamed namespace cannot qualify a name, so the question is put from inside. The stand-in
-  // just outside keeps the look-up from finding something else further out.
+  // An unnamed namespace cannot qualify a name, so the question is asked from inside it. A fallback
+  // in the enclosing scope keeps the look-up from finding another name further out.
   const bool from_inside = scope.find(unnamed) != std::string_view::npos;
   if (from_inside) {
     add_stand_in(scope_in(scope.substr(0, scope.size() - 2)), word);
@@ -199,7 +205,7 @@ void Probe::ask_of_name(const std::string& name, const std::string& key, Subject
 
 void Probe::ask(const std::string& expression, const std::string& key, Subject subject,
                 std::string_view scope) {
-  // For an overloaded name, or anything of another sort, the second of these is chosen.
+  // The second overload is chosen if the name is overloaded, or is not the expected kind of thing.
   text_ += in_scope(
       scope,
       text("template <class __R> __device__ auto __tenure_ask{0}(int) -> decltype(__R::{1}({2}));\n"
@@ -221,7 +227,7 @@ void Probe::take_answers(backend::CompilerOutput& output) const {
     const std::string answer = output.symbols.at(question);
     output.symbols.erase(question);
     if (answer.find("__unknown") != std::string::npos) continue;
-    // One of the option `names` may be spelt in any way, so its symbol gives the name.
+    // An item of the option `names` may be spelt in many ways, so take the name from its symbol.
     const auto symbol = output.symbols.find(name);
     const bool is_listed = symbol != output.symbols.end();
     output.types += text("\n{}\t{}", is_listed ? name_in_source(symbol->second) : name, answer);
@@ -246,7 +252,7 @@ namespace {
 /// Qualified names, such as "ns::scale".
 struct Declarations {
   std::set<std::string> kernels;
-  /// Those of the kernels that are `extern "C"`.
+  /// The kernels that are `extern "C"`.
   std::set<std::string> unmangled;
   /// Variables that are both `__device__` and const.
   std::set<std::string> constants;
@@ -257,8 +263,8 @@ using Tokens = std::vector<string_view>;
 
 bool in_word(unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }
 
-/// The length of a literal or directive, up to an `end` that has no backslash before it. Neither
-/// goes past the end of its line.
+/// The length of a literal or directive, through the first `end` that is not escaped by a
+/// backslash, or else to the end of the line.
 std::size_t length_up_to(string_view rest, char end) {
   std::size_t at = 1;
   while (at < rest.size() && rest[at] != end && rest[at] != '\n') at += rest[at] == '\\' ? 2 : 1;
@@ -278,7 +284,8 @@ bool has(const Tokens& statement, string_view word) {
   return std::ranges::count(statement, word) != 0;
 }
 
-/// The last name before parentheses. An earlier one is a macro for an attribute.
+/// The name of the kernel that a statement declares: the last name before parentheses. An earlier
+/// such name is a macro for an attribute.
 string_view kernel_in(const Tokens& statement) {
   string_view name;
   for (auto at = std::ranges::find(statement, "__global__"); at != statement.end(); ++at) {
@@ -325,8 +332,8 @@ std::vector<string_view> tokens_of(string_view source) {
   return tokens;
 }
 
-/// Adds what CUDA C++ seems to declare. The text is not preprocessed, so some names may be wrong,
-/// and some missing.
+/// Adds the kernels and constants that the source seems to declare. The text is not preprocessed,
+/// so some names may be wrong and some missing.
 void guess_declarations(string_view source, Declarations& found) {
   struct Scope {
     std::string name;
@@ -370,7 +377,7 @@ Probe probe_for(std::string_view source, const CompileOptions& options) {
   }
   const auto ask = [&](const std::string& name, Probe::Subject subject) {
     const std::string word = name.substr(name.rfind(':') + 1);
-    // A stand-in for this name would make any expression with the same word ambiguous.
+    // A fallback for this name would make a listed expression that has the same word ambiguous.
     if (!listed.contains(word))
       probe.ask_of_name(name, guessed.unmangled.contains(name) ? word : name, subject);
   };
@@ -395,13 +402,13 @@ Probe probe_for(const std::set<std::string>& kernels) {
   return probe;
 }
 
-/// A second pass. Empty if it fails.
+/// Runs a second pass of the compiler, and returns the types that it finds, or nothing if it fails.
 std::optional<std::string> ask_again(const CudaSource& source, const Probe& probe) {
   CompileOptions options = for_second_pass(source);
   const std::string probed = probe.add_to(source.text, options);
   try {
     backend::CompilerOutput output = run_cuda_compiler(source.name, probed, options);
-    // If a header has changed since, the answer is of other code.
+    // If a header has changed since the compile, the answer may not describe the compiled code.
     if (!source.files.empty() && !output.files.empty() && output.files != source.files) return "";
     probe.take_answers(output);
     return std::move(output.types);
@@ -410,8 +417,9 @@ std::optional<std::string> ask_again(const CudaSource& source, const Probe& prob
   }
 }
 
-/// The qualified name of an `extern "C"` kernel, which its symbol does not show. The compiler gives
-/// that name when it refuses another declaration of the symbol. Empty if it does not.
+/// Returns the qualified name of an `extern "C"` kernel, which its symbol does not show. This adds
+/// a conflicting declaration of the symbol, and reads the name from the compiler's error. Empty if
+/// there is no such error.
 std::string qualified_name_of(const std::string& symbol, const CudaSource& source) try {
   (void)run_cuda_compiler(
       source.name,
@@ -437,8 +445,8 @@ std::string parameters_of(const std::string& symbol) {
   return whole.substr(whole.find(name) + name.size());
 }
 
-/// For a kernel that its name alone does not find: another function has that name too, or the
-/// kernel is `extern "C"` in a namespace.
+/// Asks about a kernel that its name alone does not find, because another function has the same
+/// name, or because the kernel is `extern "C"` inside a namespace.
 std::string ask_of_symbol(const std::string& symbol, const CudaSource& source) {
   const std::string name = name_in_source(symbol);
   Probe probe;
@@ -478,7 +486,8 @@ backend::CompilerOutput compile_with_types(backend::Compiler& compiler,
   } catch (const CompileError& error) {
     if (!Probe::appears_in(error.what())) throw;
   }
-  // The probe must change neither the outcome nor the log.
+  // The probe caused an error or a warning. It must change neither the outcome nor the log, so
+  // compile again without it.
   watch = Watch();
   backend::CompilerOutput output = compiler.run(inputs, options, watch);
   output.types = std::move(types);

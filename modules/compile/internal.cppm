@@ -34,9 +34,9 @@ class Descriptor {
   explicit operator bool() const noexcept { return number_ >= 0; }
   [[nodiscard]] int get() const noexcept { return number_; }
 
-  // If these fail, errno says why.
+  // If `read_all` or `write_all` fails, errno says why.
 
-  /// Only of a regular file, of at most 1 GiB.
+  /// Fails unless the file is a regular file of at most 1 GiB.
   [[nodiscard]] std::optional<std::string> read_all() const;
   [[nodiscard]] bool write_all(std::string_view bytes) const;
 
@@ -44,20 +44,21 @@ class Descriptor {
   int number_;
 };
 
-/// For errno.
+/// Returns the message for the current errno.
 std::string last_error();
 void refuse_nul(std::string_view value, std::string_view what);
-/// 32 hexadecimal digits.
+/// Returns a hash of 32 hexadecimal digits.
 std::string hash(std::string_view bytes);
 
-/// Throws `UsageError`.
+/// Throws `UsageError` if the file cannot be read.
 std::string read_file(const std::string& path);
-/// Puts a whole new file at `path`, which is relative to `folder`, or leaves the old one.
+/// Atomically replaces the file at `path`, which is relative to `folder`. On failure the old file
+/// stays.
 [[nodiscard]] bool replace_file(int folder, const std::string& path, std::string_view bytes,
                                 unsigned mode);
 
 struct WatchedFile {
-  /// A missing folder ends in a slash, and stands for everything below it.
+  /// The path of a missing folder ends in a slash, and stands for every file below that folder.
   std::string path{};
   /// The hash of the contents. Empty if the file is missing.
   std::string hash{};
@@ -73,7 +74,8 @@ class Watch final : public backend::Dependencies {
   void distrust() override { trusted_ = false; }
   [[nodiscard]] std::string digest(std::string_view more) const override;
 
-  /// After the compilation. Empty if it was distrusted, or a file was touched meanwhile.
+  /// Call this after the compilation, to get the files that it depends on. Returns nothing after
+  /// `distrust`, or if a file changed during the compilation.
   [[nodiscard]] std::optional<std::vector<WatchedFile>> finish();
 
  private:
@@ -87,7 +89,7 @@ class Watch final : public backend::Dependencies {
 
 // cache.cpp
 
-/// What is done on a miss, in place of `compiler.run`.
+/// A function that runs on a cache miss, in place of `compiler.run`.
 using Job = backend::CompilerOutput (*)(backend::Compiler& compiler,
                                         std::span<const backend::CompilerInput> inputs,
                                         const CompileOptions& options, Watch& watch);
@@ -98,15 +100,17 @@ backend::CompilerOutput run_cached(backend::Compiler& compiler,
 
 // source.cpp
 
-/// As every compiler takes it: UTF-8 with LF line ends and no mark. Bitcode is left alone.
+/// Converts text to the form that every compiler accepts: UTF-8 with LF line endings and no byte
+/// order mark. Bitcode is returned unchanged.
 std::string clean_text(std::string_view bytes, Language language, std::string_view name);
 
-/// Files for a debugger to show. None is made until one is needed.
+/// Temporary source files for a debugger to show. Their folder is created at first need.
 class DebugFiles {
  public:
-  /// Unless `name` is a file with this text, writes one, and makes the text say where it is.
+  /// Writes `source` to a temporary file, and starts `source` with a `#line` directive that names
+  /// the file. Does nothing if `name` is already a file with this text.
   void add(std::string& source, const std::string& name);
-  /// Puts the user's names back in a compiler's log.
+  /// Replaces the temporary files' paths in a compiler's log with the names that the user gave.
   [[nodiscard]] std::string restore_names(std::string log) const;
 
   /// Removes the files when it is released.
@@ -119,8 +123,8 @@ class DebugFiles {
 
 // log.cpp
 
-/// A `CompileError`'s message in under ten lines: its first line, the log's first error, and the
-/// lines that start with "note: ". TENURE_FULL_LOG leaves the message whole.
+/// Shortens a `CompileError`'s message to under ten lines: its first line, the log's first error,
+/// and the lines that start with "note: ". With TENURE_FULL_LOG, the message is left whole.
 std::string first_cause(std::string_view message);
 
 // compile.cpp
@@ -138,8 +142,8 @@ backend::CompilerOutput compile_with_types(backend::Compiler& compiler,
                                            std::span<const backend::CompilerInput> inputs,
                                            const CompileOptions& options, Watch& watch);
 
-/// What a second pass needs. The source holds no device, since the device's libraries hold the
-/// source.
+/// What a second pass of the compiler needs in order to find parameter types. The options hold no
+/// device: the device's libraries hold this source, so that would make a cycle.
 struct CudaSource {
   std::string name;
   std::string text;
@@ -150,7 +154,8 @@ struct CudaSource {
 
 using CudaSources = std::vector<std::shared_ptr<const CudaSource>>;
 
-/// The types in one piece of code. For a kernel that is not `known`, it runs the compiler again.
+/// The parameter types of the kernels in one piece of code. For a kernel that is not in `known`,
+/// this class runs the compiler again.
 class Types final : public backend::SourceInfo {
  public:
   Types(std::string known, CudaSources sources, const std::vector<std::string>& kernels);
@@ -164,14 +169,14 @@ class Types final : public backend::SourceInfo {
   void complete(const std::string& name);
 
   CudaSources sources_;
-  /// The names that mean exactly one of the kernels, and its symbol.
+  /// Maps each name that matches exactly one kernel to that kernel's symbol.
   std::map<std::string, std::string> nameable_;
 
   detail::Mutex<detail::Lock::kernel_types> mutex_;
   std::string known_;
   std::set<std::string> asked_;
   bool asked_for_all_ = false;
-  /// The sources whose pass for all the kernels failed.
+  /// The sources for which the pass that asked about all the kernels at once failed.
   CudaSources unanswered_;
 };
 
@@ -189,7 +194,7 @@ class CodeOwner final : public Owner {
   static Code handle(Ref<CodeOwner> owner) noexcept { return Code(std::move(owner)); }
 
   [[nodiscard]] Library library(const Device& chosen);
-  /// Made at first need, and shared with the libraries.
+  /// Returns the kernels' types, which are made at first need and shared with the loaded libraries.
   [[nodiscard]] std::shared_ptr<Types> types();
 
   const std::string name;

@@ -15,7 +15,7 @@ import :internal;
 namespace tenure {
 namespace {
 
-/// With the message's first line, which names the operation, that stays under ten.
+/// With the message's first line, which names the operation, the total stays under ten lines.
 constexpr std::size_t most_lines = 8;
 
 /// Lines that quote the source are indented.
@@ -46,11 +46,11 @@ std::string first_cause(std::string_view message) {
   if (lines.size() + notes.size() > most_lines) {
     const auto errors = std::ranges::count_if(lines, is_error);
     if (errors != 0) lines.erase(lines.begin(), std::ranges::find_if(lines, is_error));
-    // NVRTC indents what belongs to a message. The other compilers do not.
+    // NVRTC indents the continuation lines of a diagnostic. The other compilers do not.
     if (lines.size() > 1 && !starts_message(lines[1]))
       lines.erase(std::find_if(lines.begin() + 1, lines.end(), starts_message), lines.end());
     notes.resize(std::min<std::size_t>(notes.size(), 2));
-    // Of a chain of instantiations, the last line is the user's.
+    // In a chain of template instantiations, the last line is in the user's code, so keep it.
     const auto room = static_cast<std::ptrdiff_t>(most_lines - notes.size() - 1);
     if (std::ssize(lines) > room) lines.erase(lines.begin() + room - 1, lines.end() - 1);
     notes.emplace_back(errors > 1 ? "There are more errors. TENURE_FULL_LOG=1 shows the whole log."

@@ -59,8 +59,10 @@ std::string from_wide(std::string_view bytes, const Encoding& encoding, std::str
   try {
     return encoding.to_utf8(bytes);
   } catch (const boost::locale::conv::conversion_error&) {
-    throw CompileError(text("compile {}: it is marked as {}, but is not valid; save it as UTF-8",
-                            name, encoding.name));
+    throw CompileError(
+        text("compile {}: the text has the byte order mark of {}, but is not valid in that "
+             "encoding; save it as UTF-8",
+             name, encoding.name));
   }
 }
 
@@ -153,7 +155,7 @@ std::string clean_text(std::string_view bytes, Language language, std::string_vi
   replace_all(clean, "\r\r\n", "\n");
   replace_all(clean, "\r\n", "\n");
   replace_all(clean, "\r", "\n");
-  // Joining files leaves a mark at the start of each.
+  // Concatenated files each start with a byte order mark.
   replace_all(clean, "\n\xef\xbb\xbf", "\n");
   while (clean.starts_with("\xef\xbb\xbf")) clean.erase(0, 3);
   // A C string's terminator, or the end-of-file mark of DOS.
@@ -166,7 +168,8 @@ std::string clean_text(std::string_view bytes, Language language, std::string_vi
     }
   };
   refuse("\0"sv,
-         "a NUL character, so it is binary, or UTF-16 with no byte order mark; save it as UTF-8");
+         "a NUL character, so the source is binary, or UTF-16 with no byte order mark; save it as "
+         "UTF-8");
   refuse("\x1b[", "a terminal's colour code; remove it, or in a string write it as \\033");
   if (!clean.ends_with('\n')) clean += '\n';
   if (language == Language::ptx) blank_wide_comments(clean);
@@ -181,7 +184,7 @@ void DebugFiles::add(std::string& source, const std::string& name) try {
     folder_ = (*scratch)->path();
     owner = scratch;
   }
-  // A folder each, since names may clash or climb out with "..".
+  // Each file gets its own folder, since names may clash or escape with "..".
   const std::filesystem::path folder = text("{}/{}", folder_, names_.size());
   std::filesystem::create_directory(folder);
   std::string file = std::filesystem::path(name).filename();
@@ -191,7 +194,8 @@ void DebugFiles::add(std::string& source, const std::string& name) try {
     throw std::system_error(errno, std::generic_category(), path);
   }
   names_.emplace_back(path, name);
-  // The compiler still gets the user's name, and so looks for quoted includes where it would have.
+  // The compiler still gets the user's name for the source, so quoted includes are found as usual.
+  // Only the #line directive names the temporary file.
   std::string quoted = path;
   replace_all(quoted, "\\", "\\\\");
   replace_all(quoted, "\"", "\\\"");

@@ -1,5 +1,5 @@
 /// Linking, link-time optimisation and PTX assembly, by nvJitLink.
-#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+#include <cstdlib>  // Must be first, or NVIDIA's headers would include it inside extern "C".
 
 #include <elf.h>
 #include <nvJitLink.h>
@@ -43,7 +43,7 @@ struct NvJitLink {
     decltype(&nvJitLinkVersion) version = nullptr;
     library.resolve("nvJitLinkVersion", version);
     version(&major, &minor);
-    // Every minor version has the symbols of the first.
+    // Every minor version also exports the symbols of minor version 0.
 #define TENURE_RESOLVE(name) library.resolve(text("__" #name "_{}_0", major).c_str(), name);
     TENURE_NVJITLINK_FUNCTIONS(TENURE_RESOLVE)
 #undef TENURE_RESOLVE
@@ -59,8 +59,9 @@ Format format_of(const backend::CompilerInput& input) {
   const Format format = backend::inspect(std::as_bytes(std::span(input.bytes)), input.name).format;
   // nvJitLink would silently skip this input.
   if (format == Format::cubin && input.bytes[offsetof(Elf64_Ehdr, e_type)] != ET_REL) {
-    throw UsageError(
-        text("{} is a finished cubin; compile it with the option relocatable", input.name));
+    throw UsageError(text(
+        "{} is a finished cubin, which cannot be linked; compile it with the option relocatable",
+        input.name));
   }
   return format;
 }
@@ -108,7 +109,8 @@ class Job {
     if (link_ != nullptr) api_.nvJitLinkDestroy(&link_);
   }
 
-  /// Apart from the constructor, because a refusal also leaves a handle, which has the log.
+  /// Creates the link. This is not in the constructor, because a failure also leaves a handle,
+  /// which holds the log and must be destroyed.
   void start(const std::vector<std::string>& flags) {
     if (api_.nvJitLinkCreate(&link_, static_cast<std::uint32_t>(flags.size()),
                              toolkit::pointers_to(flags).data()) != NVJITLINK_SUCCESS) {
@@ -134,14 +136,16 @@ class Job {
                                                         api_.nvJitLinkGetLinkedCubin),
         .log = toolkit::fetch_text(link_, api_.nvJitLinkGetInfoLogSize, api_.nvJitLinkGetInfoLog)};
     if (output.bytes.empty()) {
-      throw UsageError("nvJitLink made no code of this format; choose it by the option format");
+      throw UsageError(
+          "nvJitLink made no code of this format; choose the output with the option format, not "
+          "with flags");
     }
     return output;
   }
 
  private:
   [[nodiscard]] std::string errors() const {
-    if (link_ == nullptr) return "it did not start";
+    if (link_ == nullptr) return "the linker did not start";
     std::string log =
         toolkit::fetch_text(link_, api_.nvJitLinkGetErrorLogSize, api_.nvJitLinkGetErrorLog);
     log.erase(log.find_last_not_of('\n') + 1);
@@ -159,7 +163,7 @@ class Job {
     if (log.empty())
       log = text("nvJitLink failed on {} with error {}", name, static_cast<int>(result));
     if (result == NVJITLINK_ERROR_LTO_NOT_ENABLED) log += "\nAdd -lto to the option flags.";
-    // Its words for PTX and for LTO-IR.
+    // These are nvJitLink's messages for PTX that is too new, and for LTO-IR that is too new.
     if (log.find("Unsupported .version") != std::string::npos ||
         log.find("may need newer version of nvJitLink") != std::string::npos) {
       log += '\n' + toolkit::advice_for_newer_code(api_.library, api_.major, api_.minor);
@@ -167,14 +171,15 @@ class Job {
     throw CompileError(log);
   }
 
-  std::deque<std::string> names_;  // nvJitLink reads them again when it completes.
+  std::deque<std::string> names_;  // nvJitLinkComplete reads the inputs' names again.
   const NvJitLink& api_;
   nvJitLinkHandle link_ = nullptr;
 };
 
 constexpr const char* device_runtime = "libcudadevrt.a";
 
-/// C++ calls the runtime by the first of these names, and NVVM IR may use the others.
+/// Whether the log reports a missing function of the device runtime. CUDA C++ calls the runtime by
+/// the first of these names, and NVVM IR may use the others.
 bool lacks_device_runtime(std::string_view log) {
   return std::ranges::any_of(
       std::array{"'__cudaCDP", "'cudaLaunchDevice", "'cudaGetParameterBuffer"},

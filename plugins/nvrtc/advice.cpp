@@ -17,8 +17,8 @@ using std::string_view;
 constexpr std::size_t none = string_view::npos;
 constexpr string_view include_mark = "__tenure_include_";
 
-/// Puts a warning above each `#include <...>` or `#include "..."`, with the number of lines that
-/// were added before it.
+/// Puts a `#warning` above each `#include`. Each warning gives the number of lines that were added
+/// before it, so that the original line number can be recovered.
 std::string with_includes_marked(string_view source) {
   std::string marked;
   for (int added = 0; !source.empty();) {
@@ -32,8 +32,9 @@ std::string with_includes_marked(string_view source) {
   return marked;
 }
 
-/// NVRTC does not say which line of the user's led to an error in the toolkit's headers. Empty if
-/// another compile does not show it.
+/// Returns the place of the user's `#include` that led to an error in the toolkit's headers, which
+/// NVRTC does not report. This compiles again with the includes marked. Empty if that does not show
+/// the place.
 std::string including_line(const IncludeSearch& search, const LogOf& log_of) {
   std::vector<UserFile> files = user_files(search);
   std::erase_if(files, [](const UserFile& file) {
@@ -57,7 +58,8 @@ std::string including_line(const IncludeSearch& search, const LogOf& log_of) {
 
 std::string for_missing_header(const Diagnostic& error, const IncludeSearch& search,
                                bool has_toolkit_headers) {
-  std::string places = "the option headers, Tenure's own, beside the includer (if quoted)";
+  std::string places =
+      "the option headers, Tenure's own headers, the including file's folder (for a quoted name)";
   for (const std::string& folder : include_folders(search.flags)) places += ", " + folder;
   return text("Looked in: {}.\nnote: {}", places,
               !has_toolkit_headers
@@ -98,12 +100,12 @@ std::string advice_for(string_view log, const IncludeSearch& search, bool has_to
   }
   if (says("unrecognized token") &&
       std::ranges::any_of(log, [](unsigned char c) { return c > 127; })) {
-    return "Look there for a character that is not ASCII, such as a non-breaking space or a curly "
-           "quote.";
+    return "Look in that line for a character that is not ASCII, such as a non-breaking space or a "
+           "curly quote.";
   }
   if (says("Unresolved extern")) {
-    return "To link it with other code, set the option relocatable. A kernel cannot call a host "
-           "function.";
+    return "To link this code with other code, set the option relocatable. A kernel cannot call a "
+           "host function.";
   }
   return {};
 }

@@ -1,4 +1,4 @@
-/// What NVRTC's log leaves the user to guess.
+/// Adds advice to NVRTC's errors, where the log alone does not show the fix.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,8 @@ namespace tenure::nvrtc {
 /// Compiles another version of the source, and gives its log.
 using LogOf = std::function<std::string(const IncludeSearch&)>;
 
-/// The log of a failure, and then a line that starts with "note: " for each piece of advice.
+/// Returns the log of a failure, followed by a line that starts with "note: " for each piece of
+/// advice.
 std::string with_advice(std::string log, const IncludeSearch& search, bool has_toolkit_headers,
                         const LogOf& log_of);
 

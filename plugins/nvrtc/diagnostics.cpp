@@ -18,7 +18,7 @@ std::vector<Diagnostic> diagnostics_in(std::string_view log) {
     const std::string_view line = log.substr(0, log.find('\n'));
     log.remove_prefix(std::min(line.size() + 1, log.size()));
     if (line.empty()) {
-      // It ends a message.
+      // An empty line ends a message.
     } else if (line[0] != ' ' || previous.empty()) {
       const std::size_t end = line.find("): ");
       all.push_back({.whole = line,

@@ -8,7 +8,7 @@ namespace tenure::nvrtc {
 
 /// Views of one message in a log.
 struct Diagnostic {
-  /// With the lines that quote the source and give the context.
+  /// The whole message, including the lines that quote the source and give the context.
   std::string_view whole{};
   /// "file(line)". Empty if the message is not about a line.
   std::string_view place{};
@@ -23,9 +23,9 @@ struct Diagnostic {
   }
   [[nodiscard]] bool is_error() const { return message.starts_with("error") || is_fatal(); }
   [[nodiscard]] bool is_fatal() const { return message.starts_with("catastrophic error"); }
-  /// Whether NVRTC refuses a function, variable or lambda for being the host's.
+  /// Whether NVRTC refuses a function, variable or lambda because it is host code.
   [[nodiscard]] bool is_of_host_code() const { return is_error() && says("allowed in JIT mode"); }
-  /// What the last pair of quotes in the message holds.
+  /// The text inside the message's last pair of quotes.
   [[nodiscard]] std::string_view quoted() const;
 };
 

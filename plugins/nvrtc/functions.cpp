@@ -18,14 +18,16 @@ std::size_t length_through(string_view text, string_view end, std::size_t from) 
   return std::min(text.find(end, from), text.size()) + end.size();
 }
 
-/// Up to an `end` that has no backslash before it, or else to the end of the line.
+/// The length through the first `end` that is not escaped by a backslash, or else to the end of the
+/// line.
 std::size_t length_in_line(string_view text, char end) {
   std::size_t at = 1;
   while (at < text.size() && text[at] != end && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
   return at < text.size() && text[at] != '\n' ? at + 1 : at;
 }
 
-/// Takes a word, a literal, a comment, a whole directive, or else one or two characters.
+/// Removes and returns the next token: a word, a literal, a comment, a whole directive, or else one
+/// or two characters.
 string_view take(string_view& text, bool in_directive = false) {
   std::size_t length = first_word(text).size();
   if (length != 0) {
@@ -64,7 +66,8 @@ string_view directive_of(string_view token) {
   return first_word(token.substr(std::min(token.find_first_not_of("# \t"), token.size())));
 }
 
-/// Of a conditional whose first branch opens or closes a brace, only that branch counts.
+/// Splits the text into tokens. If the first branch of an `#if` leaves its braces unbalanced, the
+/// other branches are skipped, so that the braces still match.
 Tokens tokens_of(string_view text) {
   Tokens tokens;
   std::vector<int> braces_at_conditionals;
@@ -111,7 +114,7 @@ std::size_t end_of_declarator(const Tokens& head) {
   return head.size();
 }
 
-/// Empty if the head is not a function's.
+/// The name of the function that `head` declares. Empty if it does not declare a function.
 string_view name_in(const Tokens& head) {
   std::size_t end = end_of_declarator(head);
   for (;;) {
@@ -125,7 +128,7 @@ string_view name_in(const Tokens& head) {
     }
   }
   if (end < 3 || head[end - 1] != ")" || std::ranges::count(head, "namespace") != 0) return {};
-  // As in `struct __align__(16) {`, and `struct Derived : decltype(base) {`.
+  // Neither `struct __align__(16) {` nor `struct Derived : decltype(base) {` is a function.
   if (end > 3 && is_any(head[end - 4], {"struct", "class", "union", "enum"})) return {};
   if (head[end - 3] == "decltype") return {};
   const auto keyword = std::ranges::find(head, "operator");

@@ -1,5 +1,5 @@
-/// Finds the definitions of functions in C++ that is not preprocessed. It misses those that a macro
-/// makes, and cannot tell which are the host's.
+/// Finds function definitions in C++ that has not been preprocessed. It misses functions that a
+/// macro defines, and cannot tell host functions from device functions.
 #pragma once
 
 #include <cstddef>
@@ -9,20 +9,20 @@
 
 namespace tenure::nvrtc {
 
-/// The views are of the text that was searched.
+/// A function definition, as views of the text that was searched.
 struct Function {
   /// The tokens before the body, without those inside brackets.
   std::vector<std::string_view> head;
-  /// One of `head`: the word before the parameters, or `operator`.
+  /// The token of `head` that names the function: the word before the parameters, or `operator`.
   std::string_view name;
-  /// Between the braces.
+  /// The text between the braces.
   std::string_view body;
 };
 
-/// Those at namespace or class scope, in order.
+/// Returns the functions that are defined at namespace or class scope, in order.
 std::vector<Function> functions_in(std::string_view text);
 
-/// The text with only its line breaks, and the directives that affect the text after it.
+/// Removes everything from the text but its line breaks, and the directives that affect later text.
 std::string without_code(std::string_view text);
 
 /// The letters, digits and underscores that the text starts with.

@@ -15,9 +15,10 @@ namespace {
 using std::string_view;
 
 constexpr std::size_t none = string_view::npos;
-/// In the survey, a comment with this and a function's number precedes what NVRTC may refuse.
+/// In the survey, a comment with this text and a function's number precedes each construct that
+/// NVRTC may refuse. The log quotes the comment, which identifies the function.
 constexpr string_view source_mark = "/*__tenure_function ";
-/// In PTX, this and its number show an emptied function.
+/// In PTX, this text and a function's number mark the body of an emptied function.
 constexpr string_view ptx_mark = "// host function ";
 
 constexpr string_view variable_advice =
@@ -32,14 +33,15 @@ std::size_t number_in(string_view text) {
   return number;
 }
 
-/// Such a function keeps its body, which a constant expression may need.
+/// Whether a function is constexpr or consteval. Such a function keeps its body, which a constant
+/// expression may need.
 bool is_constant(const Function& function) {
   return std::ranges::any_of(function.head, [](string_view word) {
     return word.find("constexpr") != none || word.find("CONSTEXPR") != none || word == "consteval";
   });
 }
 
-/// Builds a text from an old one, with changes that are made in order.
+/// Builds an edited copy of a text. The edits must be made from front to back.
 class Editor {
  public:
   explicit Editor(string_view old) : rest_(old) {}
@@ -59,7 +61,8 @@ class Editor {
   string_view rest_;
 };
 
-/// The files that `edit(editor, function, number)` changes.
+/// Calls `edit(editor, function, number)` for each function that is not constexpr, and returns the
+/// files that changed.
 template <class Edit>
 std::vector<UserFile> edited(const std::vector<UserFile>& files, const Edit& edit) {
   std::vector<UserFile> changed;
@@ -77,7 +80,8 @@ std::vector<UserFile> edited(const std::vector<UserFile>& files, const Edit& edi
   return changed;
 }
 
-/// Another function template with the same specifiers. Empty if the head may not show them all.
+/// Declares a twin of a function template: another template with the same specifiers. Empty if the
+/// function is not a template, or if its head may not show all its specifiers.
 std::string twin_of(const Function& function, const std::string& name) {
   const auto is_lower = [](unsigned char c) { return std::islower(c) != 0; };
   if (function.head[0] != "template" || std::ranges::none_of(function.name, is_lower)) return {};
@@ -90,8 +94,9 @@ std::string twin_of(const Function& function, const std::string& name) {
   return specifiers.ends_with(":: ") ? "" : text("{}{}();", specifiers, name);
 }
 
-/// NVRTC refuses only the first declaration of a host function. A lambda in the body shows a later
-/// one, and a twin shows a template that is never instantiated.
+/// Marks a function for the survey. NVRTC refuses only the first declaration of a host function, so
+/// a lambda is added to the body, which NVRTC refuses in a later definition too. A twin exposes a
+/// template that is never instantiated.
 void mark(Editor& editor, const Function& function, std::size_t number) {
   const std::string comment = text("{}{}*/", source_mark, number);
   editor.insert_before(function.head[0], twin_of(function, text("{}__twin{}", comment, number)));
@@ -116,7 +121,8 @@ HostCode::HostCode(const IncludeSearch& search, Compile compile) : compile_(std:
         mark(editor, function, number);
       });
   IncludeSearch survey = with_files(search, marked);
-  // <cuda.h> alone has more host functions than the usual limit of 100 errors.
+  // <cuda.h> alone has more host functions than the usual limit of 100 errors. NVIDIA does not
+  // document this flag, but NVRTC 12.4, 12.9 and 13.0 accept it.
   survey.flags.emplace_back("-Xcudafe=--error_limit=1000000");
   read_survey(compile_(survey).log, names);
 
@@ -129,7 +135,8 @@ HostCode::HostCode(const IncludeSearch& search, Compile compile) : compile_(std:
   device_code_.texts.push_back(unannotated);
   std::vector<std::string>& flags = device_code_.flags;
   flags.insert(flags.begin(), text("--pre-include={}", unannotated.name));
-  // What only the emptied bodies used is now unused, and an extern variable is never defined.
+  // Suppress the warnings about names that only the emptied bodies used, and about extern variables
+  // that are never defined.
   flags.emplace_back("--diag-suppress=177,550,20044");
   if (std::ranges::none_of(flags, [](string_view flag) {
         return flag.ends_with("-default-device") || flag.ends_with("-default-execution-space");
@@ -139,7 +146,8 @@ HostCode::HostCode(const IncludeSearch& search, Compile compile) : compile_(std:
 }
 
 void HostCode::read_survey(const std::string& log, const std::vector<std::string>& names) {
-  // Other errors may be in bodies that will be emptied. The compile itself reports the rest.
+  // Ignore other errors here. They may be in bodies that will be emptied, and the real compile
+  // reports those that remain.
   std::string warnings;
   for (const Diagnostic& each : diagnostics_in(log)) {
     if (each.is_fatal()) {
@@ -170,7 +178,7 @@ void HostCode::read_survey(const std::string& log, const std::vector<std::string
 
 std::optional<std::string> HostCode::misuse(const std::string& ptx) const {
   if ((functions_.empty() && variables_.empty()) || (!ptx.empty() && !first_use(ptx))) return {};
-  // Code for debugging or linking also has the functions that no kernel calls.
+  // Code for debugging or linking keeps functions that no kernel calls, so check a trial compile.
   return first_use(compile_(device_code_).ptx);
 }
 

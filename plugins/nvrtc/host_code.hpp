@@ -1,4 +1,4 @@
-/// Compiles device code that stands beside host code, which NVRTC refuses.
+/// Compiles the device code of a source that also has host code, which NVRTC refuses.
 #pragma once
 
 #include <functional>
@@ -9,18 +9,23 @@
 
 namespace tenure::nvrtc {
 
-/// A compile that gives only its log or its PTX. The code is optimised and not relocatable, so the
-/// PTX holds just what the kernels reach.
+/// The log or the PTX of a trial compile. A trial is optimised and not relocatable, so its PTX
+/// holds only the code that the kernels reach.
 struct Trial {
   std::string log{};
   /// Empty after a failure.
   std::string ptx{};
 };
 
-/// With `-default-device`, NVRTC takes the host's functions and variables as the device's. Alone
-/// that would fail on most bodies of host functions, and would let a kernel use what nvcc refuses
-/// it. So NVRTC is first asked which functions are the host's, their bodies are emptied, and the
-/// result is checked.
+/// Leaves the host code out of a source.
+///
+/// With `-default-device`, NVRTC treats host functions and variables as device code. That flag
+/// alone is not enough. Most bodies of host functions would fail to compile, and a kernel could
+/// read a host variable that is never set on the device, which nvcc refuses.
+///
+/// So a first compile, the survey, asks NVRTC which functions are host functions. Their bodies are
+/// then emptied, and `misuse` refuses a kernel whose PTX still reaches one of them, or a host
+/// variable.
 class HostCode {
  public:
   using Compile = std::function<Trial(const IncludeSearch&)>;
@@ -31,10 +36,10 @@ class HostCode {
 
   /// The log of a failure, if the source has host code that cannot be left out.
   [[nodiscard]] const std::optional<std::string>& refusal() const { return refusal_; }
-  /// What to compile in place of the source. It has views of this object.
+  /// The input to compile in place of the source. It holds views into this object.
   [[nodiscard]] const IncludeSearch& device_code() const { return device_code_; }
-  /// An error, if a kernel uses a function or variable of the host. `ptx` is that of
-  /// `device_code`, or empty if the compile made none.
+  /// Returns an error if a kernel uses a host function or a host variable. `ptx` is the PTX that
+  /// was compiled from `device_code`, or empty if that compile made none.
   [[nodiscard]] std::optional<std::string> misuse(const std::string& ptx) const;
 
  private:
@@ -47,7 +52,7 @@ class HostCode {
   [[nodiscard]] std::optional<std::string> first_use(const std::string& ptx) const;
 
   Compile compile_;
-  /// By each function's number among those of all the user's files.
+  /// The host functions, keyed by their index among all the functions in the user's files.
   std::map<std::size_t, Entity> functions_;
   std::vector<Entity> variables_;
   std::optional<std::string> refusal_;

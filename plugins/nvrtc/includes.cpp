@@ -16,7 +16,7 @@ constexpr std::size_t none = std::string_view::npos;
 constexpr std::string_view blanks = " \t\f\v";
 constexpr std::size_t most_places = 1'000'000;
 
-/// Several times faster than `string_view::find`, over the megabytes that CUB includes.
+/// Uses memmem, which is faster than `string_view::find` over the megabytes that CUB includes.
 std::size_t find(std::string_view in, std::string_view word, std::size_t from = 0) {
   const void* found = memmem(in.data() + from, in.size() - from, word.data(), word.size());
   return found != nullptr ? static_cast<const char*>(found) - in.data() : none;
@@ -163,7 +163,7 @@ class Scanner {
       if (!starts_directive(before)) return;
       may_be_macro = !after.empty() && in_word(after[0]);
     } else if (word.starts_with("__has_include") || word.ends_with("_HAS_INCLUDE")) {
-      // Other than as a call, it is either tested for or given another name.
+      // If the word is not called, it is either being tested for, or being aliased by a macro.
       const std::string_view line = before.substr(before.rfind('\n') + 1);
       may_be_macro = after.starts_with('(') || !has_any(line, {"if", "defined", "//"});
       if (after.starts_with('(')) after = skip_space(after.substr(1));
@@ -181,7 +181,8 @@ class Scanner {
     }
   }
 
-  /// Every match counts, not just the first, which also covers `#include_next`.
+  /// Visits every file that `name` could mean, not just the first. That also covers
+  /// `#include_next`.
   void follow(std::string_view name, const Folder* beside) {
     if (name.starts_with('/')) return visit({}, name);
     if (beside != nullptr) visit(*beside, name);
@@ -232,7 +233,7 @@ std::map<std::string, std::string> unmarked_headers(const IncludeSearch& search)
     if (files.size() != 1 || std::ranges::count(search.texts, name, &Text::name) != 0) continue;
     const auto& [path, text] = *files.begin();
     if (!text.starts_with(utf8_mark)) continue;
-    // Under its full path, so that its own quoted includes are looked for beside it.
+    // The copy is named by its full path, so that its own quoted includes are found beside it.
     headers[name] = "#include \"" + path + "\"\n";
     headers[path] = text.substr(utf8_mark.size());
   }
@@ -282,7 +283,7 @@ std::vector<UserFile> user_files(const IncludeSearch& search) {
   for (auto& [path, names] : aliases) {
     if (left_out.contains(path) || is_in_toolkit(path, search)) continue;
     std::erase(names, path);
-    // Under its full path, so that its own quoted includes are looked for beside it.
+    // The copy is named by its full path, so that its own quoted includes are found beside it.
     files.push_back(
         {path, search.read(path).value_or(""), std::move(names), "#include \"" + path + "\"\n"});
   }

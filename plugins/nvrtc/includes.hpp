@@ -24,22 +24,24 @@ struct IncludeSearch {
   std::vector<Text> texts{};
   /// NVRTC's options.
   std::vector<std::string> flags{};
-  /// Headers below these are NVIDIA's, whose macros name only headers that they also spell out.
+  /// The toolkit's include folders. Where NVIDIA's headers include a header through a macro, they
+  /// also spell that header's name out, so such includes need not prevent caching.
   std::vector<std::string> toolkit_folders{};
-  /// Called once for each place where a header could be.
+  /// Reads a file. A scan calls it once for each path at which a header could be.
   std::function<std::optional<std::string>(const std::string& path)> read{};
 };
 
-/// False if the output may depend on more than the files that were read: on a header named by a
-/// macro, on the time, or on a flag that reads or writes files.
+/// Reads every file that the source could include. Returns false if the output may depend on more
+/// than those files: on a header named by a macro, on the time, or on a flag that reads or writes
+/// files.
 bool read_includes(const IncludeSearch& search);
 
-/// NVRTC cannot read a header that starts with UTF-8's byte order mark. These headers, by name,
-/// stand in for each that does, unless its name could also mean another file.
+/// NVRTC cannot read a header that starts with the UTF-8 byte order mark. Returns in-memory copies
+/// of such headers without the mark, by name. A name that could also mean another file is skipped.
 std::map<std::string, std::string> unmarked_headers(const IncludeSearch& search);
 
-/// For each name that may be included and is not in memory, the real paths of the files that have
-/// it.
+/// Maps each name that may be included, and is not in memory, to the real paths of the files that
+/// it could mean.
 std::map<std::string, std::set<std::string>> files_by_name(const IncludeSearch& search);
 
 /// The folders that the flags add to the search.
@@ -48,20 +50,22 @@ std::vector<std::string> include_folders(const std::vector<std::string>& flags);
 /// Whether a path is below one of the toolkit's folders.
 bool is_in_toolkit(std::string_view path, const IncludeSearch& search);
 
-/// A text that is not the toolkit's, and that a copy in memory can replace.
+/// A source or header that is not the toolkit's, and that an edited copy in memory can replace.
 struct UserFile {
-  /// Its name in memory, or else its real path.
+  /// The name of a text in memory, or the real path of a file on disk.
   std::string name{};
   std::string text{};
-  /// For a file on disk, the names that include it, and a header that leads from those to `name`.
+  /// For a file on disk, `aliases` has the names by which it is included, and `redirection` is a
+  /// header for each alias that includes `name`.
   std::vector<std::string> aliases{};
   std::string redirection{};
 };
 
-/// Leaves out a file that has a name in common with another.
+/// Returns the source and the user's headers. Leaves out a file whose include name could also mean
+/// another file.
 std::vector<UserFile> user_files(const IncludeSearch& search);
 
-/// The search with views of these files in place of the originals.
+/// Returns `search` with these files in place of the originals. The result holds views of `files`.
 IncludeSearch with_files(IncludeSearch search, const std::vector<UserFile>& files);
 
 }  // namespace tenure::nvrtc

@@ -1,5 +1,5 @@
 /// CUDA C++, compiled by NVRTC.
-#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+#include <cstdlib>  // Must be first, or NVIDIA's headers would include it inside extern "C".
 
 #include <dlfcn.h>
 #include <nvrtc.h>
@@ -35,8 +35,8 @@ import tenure.compile;
 namespace tenure::nvrtc {
 namespace {
 
-/// Goes in front of every source. NVRTC declares this only for relocatable code, which it need not
-/// be: the driver supplies the function.
+/// A header that is included before every source. NVRTC declares `cudaGraphSetConditional` only for
+/// relocatable code, but any code can call it, because the driver supplies the function.
 constexpr Text prelude{"__tenure_prelude.h", R"(
 typedef unsigned long long cudaGraphConditionalHandle;
 extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(cudaGraphConditionalHandle,
@@ -73,7 +73,7 @@ struct Nvrtc {
     TENURE_NVRTC_FUNCTIONS(TENURE_RESOLVE)
 #undef TENURE_RESOLVE
     check(nvrtcVersion(&major, &minor));
-    // NVRTC opens this by name, and its folder may not be on the loader's path.
+    // NVRTC opens its builtins library by name, and its folder may not be on the loader's path.
     const std::filesystem::path builtins =
         library.path().parent_path() / text("libnvrtc-builtins.so.{}.{}", major, minor);
     dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
@@ -118,8 +118,9 @@ struct Nvrtc {
   TENURE_NVRTC_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
-/// NVRTC would reuse a precompiled header after its files have changed, so each state of them gets
-/// a folder. The headers are valid only in the process that made them, and so are never shared.
+/// The folders of precompiled headers. NVRTC would reuse a precompiled header after its files have
+/// changed, so each version of the files gets its own folder. A precompiled header is valid only in
+/// the process that made it, so processes never share the folders.
 class Precompiled {
  public:
   /// Hold `mutex` from this call until the compiler has finished.
@@ -142,8 +143,8 @@ class Precompiled {
   std::deque<std::string> recent_;
 };
 
-/// Whether this process was forked and has not called exec since, even if that was before Tenure
-/// was loaded. The ninth field of its status has the kernel's flags.
+/// Whether this process was forked and has not called exec since, even if the fork came before
+/// Tenure was loaded. The ninth field of /proc/self/stat has the process's flags.
 bool is_forked() {
   constexpr unsigned forked_without_exec = 0x40;
   std::string status;
@@ -199,7 +200,7 @@ std::vector<Text> texts_for(const backend::CompilerInput& source, const CompileO
   return texts;
 }
 
-/// Headers, by name, with which a compile that has failed may succeed.
+/// Returns in-memory headers, by name, that may fix the failure in `log`.
 std::map<std::string, std::string> remedies_for(std::string_view log, const IncludeSearch& search) {
   if (log.find(utf8_mark) != std::string_view::npos) return unmarked_headers(search);
   constexpr std::string_view before_name = "open source file \"";
@@ -208,15 +209,15 @@ std::map<std::string, std::string> remedies_for(std::string_view log, const Incl
   log.remove_prefix(at + before_name.size());
   const std::string named(log.substr(0, log.find('"')));
   if (!standard_header(named)) return {};
-  // All at once, since each try starts from the top.
+  // Add every missing standard header at once, since each retry compiles from the start.
   std::map<std::string, std::set<std::string>> files = files_by_name(search);
   files.try_emplace(named);
   std::map<std::string, std::string> headers;
   for (const auto& [name, paths] : files) {
     const std::optional<std::string> contents = standard_header(name);
     if (contents && paths.empty()) headers[name] = *contents;
-    // The user's "math.h" wants <math.h>. What is in memory hides that file, so it brings in a
-    // copy.
+    // A user's header, such as "math.h", includes the standard header of the same name. The
+    // in-memory substitute would hide the user's file, so it also includes a copy of that file.
     if (contents && paths.size() == 1 && name == named) {
       const std::string& path = *paths.begin();
       headers[name] = text("#pragma once\n{}#include \"{}.own\"\n", *contents, path);
@@ -264,7 +265,7 @@ class Program {
     return output;
   }
 
-  /// After a compile. A cubin comes with PTX, and LTO-IR does not.
+  /// Returns the output of `compile`. A compile to a cubin also gives PTX; one to LTO-IR does not.
   [[nodiscard]] std::string code(Format format) const {
     if (format == Format::ptx) {
       return toolkit::fetch_text(program_, api_.nvrtcGetPTXSize, api_.nvrtcGetPTX);
@@ -284,7 +285,7 @@ class Program {
       throw CompileError(log.empty() ? api_.nvrtcGetErrorString(result) : log);
     }
     if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
-      throw UsageError(text("NVRTC {}.{} does not know the target {}; it has {}", api_.major,
+      throw UsageError(text("NVRTC {}.{} does not know the target {}; it supports {}", api_.major,
                             api_.minor, options.target.architecture, api_.architectures()));
     }
     throw UsageError(text("{}; check the options flags and standard", log));
@@ -294,8 +295,9 @@ class Program {
   nvrtcProgram program_ = nullptr;
 };
 
-/// One source's compile. What mends a failure is added only then, so that it changes nothing which
-/// compiles without, and costs it nothing.
+/// Compiles one source. Fixes, such as missing headers, names and overloads, are added only after
+/// an error asks for them. So a source that compiles without them is unaffected, and takes no
+/// longer.
 class Job {
  public:
   Job(const Nvrtc& api, std::string identity, const backend::CompilerInput& source,
@@ -327,13 +329,13 @@ class Job {
   }
 
  private:
-  /// False if there is nothing new to try.
+  /// Adds fixes for the errors in `log`. Returns false if there is nothing new to try.
   bool mend(std::string_view log) {
     const std::vector<Diagnostic> diagnostics = diagnostics_in(log);
     const std::size_t before = added_.size();
     for (const auto& [name, contents] : remedies_for(log, search_)) add(name, contents);
     if (!has_host_code_ && std::ranges::any_of(diagnostics, &Diagnostic::is_of_host_code)) {
-      // The other errors may be in host code.
+      // The other errors may be in host code, so retry without the host code before fixing them.
       has_host_code_ = true;
       return true;
     }
@@ -366,7 +368,7 @@ class Job {
     return output;
   }
 
-  /// The log, whether or not the compile succeeds.
+  /// Compiles, and returns the log whether or not the compile succeeds.
   std::string log_of(const IncludeSearch& search) try {
     return attempt(search).log;
   } catch (const CompileError& error) {
@@ -401,12 +403,13 @@ class Job {
     }
     const std::string digest = dependencies_.digest(state);
     std::unique_lock<std::mutex> lock;
-    std::string problem = "Tenure cannot tell when they would be stale";
+    std::string problem = "Tenure cannot tell when the precompiled headers would be stale";
     try {
       if (api_.version() < 12080) {
-        problem = "it needs NVRTC 12.8";
+        problem = "it needs NVRTC 12.8 or later";
       } else if (is_forked()) {
-        problem = "a forked process may end with no chance to remove them";
+        problem =
+            "this process was forked, and might exit without removing the precompiled headers";
       } else if (!digest.empty()) {
         static Precompiled precompiled;
         lock = std::unique_lock(precompiled.mutex);
@@ -427,7 +430,7 @@ class Job {
   const CompileOptions& options_;
   backend::Dependencies& dependencies_;
   IncludeSearch search_;
-  /// The headers that mend, by name.
+  /// The headers that were added as fixes, by name.
   std::map<std::string, std::string> added_;
   bool has_host_code_ = false;
 };

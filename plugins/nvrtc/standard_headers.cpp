@@ -10,10 +10,10 @@ namespace {
 
 struct Header {
   std::string_view name;
-  /// The header of libcu++ that has its contents, if any.
+  /// The libcu++ header that provides this header's contents, if any.
   std::string_view in_libcudacxx;
   std::string_view more{};
-  /// What goes before libcu++'s header.
+  /// Text that goes before the libcu++ header.
   std::string_view first{};
 };
 
@@ -66,15 +66,15 @@ using ::abs, ::atan2, ::copysign, ::fdim, ::fma, ::fmax, ::fmin, ::fmod, ::frexp
 #endif
 )";
 
-// In CUDA 12.4, libcu++'s <complex> includes "cmath", and would get the stand-in. Later versions
-// define two of the stand-in's macros again, which needs no warning.
+// In CUDA 12.4, libcu++'s <complex> includes "cmath", and would get Tenure's substitute. Later
+// versions redefine two of the substitute's macros, so that warning is suppressed.
 constexpr std::string_view before_complex = R"(
 #pragma nv_diag_suppress 47
 #include <cuda/std/cmath>
 #pragma nv_diag_default 47
 )";
 
-// libcu++ leaves these to the host.
+// libcu++ expects the host's headers to define these macros.
 constexpr std::string_view floating_limits = R"(
 #ifndef FLT_MAX
 #define FLT_RADIX 2
@@ -123,7 +123,7 @@ template <class T> constexpr __device__ T max(initializer_list<T> all) {
 #endif
 )";
 
-/// PRId64 and its like, for the types of libcu++'s <cstdint>.
+/// Defines PRId64 and the other format macros, for the types of libcu++'s <cstdint>.
 std::string format_macros() {
   std::string macros;
   const auto define = [&](std::string_view type, std::string_view length) {
@@ -141,7 +141,8 @@ std::string format_macros() {
   return macros;
 }
 
-// Where a library is not installed, what its header gives to device code and to declarations.
+// Substitutes for the headers of cuBLAS and cuFFT, for when those libraries are not installed. They
+// have only the types that device code and declarations need.
 constexpr std::string_view cublas = R"(#pragma once
 #include <cuComplex.h>
 #include <cuda_bf16.h>

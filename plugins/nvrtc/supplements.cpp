@@ -15,16 +15,17 @@ bool lists(string_view words, string_view word) {
   return text(" {} ", words).find(text(" {} ", word)) != std::string::npos;
 }
 
-/// NVRTC has these for float and double, and with an f after the name.
+/// NVRTC has these functions built in for float and double, and also with the suffix f.
 constexpr string_view of_reals =
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 "
     "fabs fdim floor fma fmax fmin fmod hypot ilogb isfinite isinf isnan lgamma llrint llround log "
     "log10 log1p log2 logb lrint lround nearbyint nextafter pow remainder rint round signbit sin "
     "sinh sqrt tan tanh tgamma trunc";
-/// These are built in too, but their arguments are not all reals.
+/// These functions are built in too, but not all their arguments are floating-point.
 constexpr string_view of_others = "abs frexp ldexp modf nan remquo scalbln scalbn";
 
-/// Integers and mixed types count as double. Any other overload is preferred, as more specialised.
+/// An overload that converts integers and mixed types to double. Any other overload is more
+/// specialised, and so is preferred.
 constexpr char promotion[] = R"(
 template <class __T, bool = __is_class(__T)> struct __tenure_real_{0} {{}};
 template <class __T> struct __tenure_real_{0}<__T, false> {{ typedef double __type; }};
@@ -34,7 +35,8 @@ template <class... __T> __device__ auto {0}(__T... __x)
 }}
 )";
 
-/// A built-in function in `std` hides libcu++'s for complex numbers, which this finds by argument.
+/// Puts a built-in function in `std`. That would hide libcu++'s overloads for complex numbers, so a
+/// forwarding template finds those by argument-dependent look-up.
 constexpr char in_std[] = R"(
 namespace __tenure_{0} {{
 __device__ void {0}();
@@ -69,7 +71,8 @@ template <class... __T> __device__ bool isnormal(__T... __x) { return ::fpclassi
 namespace std { using ::fpclassify; using ::isnormal; }
 )";
 
-/// NVRTC's own two are ambiguous with those of libcu++. These give way, as less specialised.
+/// NVRTC's own `std::move` and `std::forward` are ambiguous with libcu++'s. These replacements are
+/// less specialised, so libcu++'s are preferred.
 constexpr string_view casts = R"(
 template <class __T> struct __tenure_referred { typedef __T __type; };
 template <class __T> struct __tenure_referred<__T&> { typedef __T __type; };
@@ -116,7 +119,7 @@ constexpr auto groups = std::to_array<Group>({
     {"min max", "#include <algorithm>"},
 });
 
-/// The unqualified name that an error finds missing, ambiguous or without a fitting overload.
+/// The unqualified name that an error reports as missing, ambiguous or without a matching overload.
 string_view name_in(const Diagnostic& error) {
   if (!error.is_error()) return {};
   string_view name = error.quoted();

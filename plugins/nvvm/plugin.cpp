@@ -1,5 +1,5 @@
 /// NVVM IR, compiled by libNVVM.
-#include <cstdlib>  // First: NVIDIA's headers would include it inside extern "C".
+#include <cstdlib>  // Must be first, or NVIDIA's headers would include it inside extern "C".
 
 #include <nvvm.h>
 
@@ -51,7 +51,8 @@ struct Nvvm {
     std::ostringstream contents;
     if (!libdevice_path.is_absolute() || !(contents << std::ifstream(libdevice_path).rdbuf())) {
       throw Unavailable(
-          text("open NVVM: no nvvm/libdevice/{} can be read in the toolkit of {}; reinstall it",
+          text("open NVVM: no nvvm/libdevice/{} can be read in the toolkit of {}; reinstall that "
+               "toolkit",
                file, library.path().string()));
     }
     libdevice = std::move(contents).str();
@@ -94,7 +95,7 @@ class Program {
   void verify() { call(api_.nvvmVerifyProgram); }
 
   backend::CompilerOutput compile() {
-    // Lazily, so that only the functions in use are taken.
+    // Add libdevice lazily, so that only the functions in use are linked.
     api_.check(api_.nvvmLazyAddModuleToProgram(program_, api_.libdevice.data(),
                                                api_.libdevice.size(), "libdevice"));
     std::string log = call(api_.nvvmCompileProgram);
@@ -104,7 +105,7 @@ class Program {
   }
 
  private:
-  /// Gives the log.
+  /// Runs one step, verification or compilation, and returns its log.
   std::string call(decltype(&nvvmCompileProgram) step) {
     const nvvmResult result =
         step(program_, static_cast<int>(flags_.size()), toolkit::pointers_to(flags_).data());
@@ -137,8 +138,8 @@ std::vector<std::string> flags_for(const CompileOptions& options) {
   return flags;
 }
 
-/// Link-time optimisation silently drops a kernel that is not listed in `llvm.used`, as those from
-/// CUDA C++ are. This is a module that lists them.
+/// Returns an IR module that lists the kernels in `llvm.used`. Link-time optimisation silently
+/// drops a kernel that is not listed there. Kernels from CUDA C++ are listed already.
 std::string module_that_keeps(const std::vector<backend::Image::Entry>& kernels, const Nvvm& api) {
   std::string ir = R"(target triple = "nvptx64-nvidia-cuda"
 target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
@@ -179,7 +180,8 @@ class Compiler final : public backend::Compiler {
     program.verify();
     backend::CompilerOutput ptx = program.compile();
     if (!ptx.bytes.starts_with("//")) {
-      throw UsageError("NVVM made no PTX; choose the format by the option format, not flags");
+      throw UsageError(
+          "NVVM made no PTX; choose the output with the option format, not with flags");
     }
     std::erase(ptx.bytes, '\0');
     if ((options.debug || options.line_info) && ptx.bytes.find(".file") == std::string::npos) {

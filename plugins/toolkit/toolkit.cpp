@@ -28,7 +28,7 @@ constexpr const char* wheels = "nvidia/cu13";
 constexpr std::array older_wheels{"nvidia/cuda_nvrtc", "nvidia/nvjitlink", "nvidia/cuda_nvcc",
                                   "nvidia/cuda_runtime", "nvidia/cuda_cccl"};
 
-/// Gives an address inside this plugin.
+/// The address of this variable identifies the plugin that this code is linked into.
 const char here = 0;
 
 bool is_there(const fs::path& path) {
@@ -36,7 +36,8 @@ bool is_there(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-/// Sorted from the last name to the first, which puts the newest version in front.
+/// The entries of `folder` whose names start with `prefix`. They are in reverse order of name,
+/// which puts the newest version first.
 std::vector<fs::path> children(const fs::path& folder, std::string_view prefix) {
   std::vector<fs::path> found;
   std::error_code ignored;
@@ -117,18 +118,19 @@ struct Roots {
     add(prefix);
   }
 
-  /// The variable that names the only folder, if one does.
+  /// CUDA_HOME or CUDA_PATH, if that variable names the only folder to search. Otherwise null.
   const char* chosen_by = nullptr;
   std::vector<fs::path> folders;
-  /// Python's, which may hold other wheels too.
+  /// Python's package folders, which may also hold wheels that are not part of the toolkit.
   std::vector<fs::path> package_folders;
-  /// How many come before the loader's own path.
+  /// How many of `folders` are searched before the dynamic loader's own path.
   std::size_t before_loader = 1;
-  /// Along Python's path, or beside Tenure's own wheel.
+  /// Whether the wheels of the extra cu12 come first along Python's path, or beside Tenure's own
+  /// wheel.
   bool has_extra_cu12 = false;
 };
 
-/// Zero without a driver. Asking does not initialise it.
+/// The driver's CUDA version, or zero if there is no driver. This does not initialise the driver.
 int driver_version() {
   const std::string chosen = support::environment("TENURE_CUDA_DRIVER");
   void* driver = dlopen(chosen.empty() ? "libcuda.so.1" : chosen.c_str(), open_flags);
@@ -142,7 +144,7 @@ std::vector<std::string> library_folders() {
   return {"lib64", "lib", for_target("lib"), "nvvm/lib64"};
 }
 
-/// 12 or 13, or zero if the folder does not show it.
+/// The major CUDA version of a toolkit's folder: 12 or 13, or zero if the folder does not show it.
 int major_of(const fs::path& root) {
   if (root.parent_path().filename() == "nvidia") return root.filename() == "cu13" ? 13 : 12;
   for (const int major : {13, 12}) {
@@ -157,7 +159,8 @@ std::string file_of(const Package& package, int major) {
   return text("{}.{}", package.file, package.version != 0 ? package.version : major);
 }
 
-/// Null if there is none. `failures` gets why those that are there did not open.
+/// Opens the first usable copy of the library, or returns null. For each copy that exists but fails
+/// to open, appends the reason to `failures`.
 void* open_in(const Roots& roots, const Package& package, int major, std::string& failures) {
   const std::string name = file_of(package, major);
   for (std::size_t i = 0; i < roots.folders.size(); ++i) {
@@ -167,7 +170,7 @@ void* open_in(const Roots& roots, const Package& package, int major, std::string
     if (const int found = package.version != 0 ? major_of(root) : 0; found != 0 && found != major)
       continue;
     for (const std::string& folder : library_folders()) {
-      // One wheel has its library only without a version.
+      // In the wheel cuda_nvcc, the library's file name has no version.
       const fs::path file = root / folder / (root.filename() == "cuda_nvcc" ? package.file : name);
       if (!is_there(file)) continue;
       if (void* mapping = dlopen(file.c_str(), open_flags)) return mapping;
@@ -177,7 +180,7 @@ void* open_in(const Roots& roots, const Package& package, int major, std::string
   return nullptr;
 }
 
-/// What `pip install` is given for a package.
+/// The arguments of `pip install` that provide a package.
 std::string_view wheels_of(const Package& package, int major) {
   if (major != 12) return package.pip;
   const std::string_view file = package.file;
@@ -225,7 +228,8 @@ SharedLibrary::SharedLibrary(const Package& package) : mapping_(open_library(pac
 
 void SharedLibrary::refuse_missing(const char* name) const {
   throw Unavailable(
-      text("open {}: it has no {}; install the one from CUDA 12.4 or later", path_.string(), name));
+      text("open {}: the library has no function {}; install the version from CUDA 12.4 or later",
+           path_.string(), name));
 }
 
 fs::path SharedLibrary::find_folder(const std::vector<std::string>& folders,

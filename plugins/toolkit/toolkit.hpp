@@ -1,4 +1,5 @@
-/// NVIDIA's compilers and their files, wherever they were installed.
+/// Finds and opens NVIDIA's compilers and their files. The comment of `tenure::compilers` gives the
+/// order of the search.
 #pragma once
 
 #include <filesystem>
@@ -11,26 +12,29 @@
 
 namespace tenure::toolkit {
 
-/// A library, and the packages that hold it.
+/// A shared library, and the pip and conda packages that provide it.
 struct Package {
   const char* title;
   /// The file's name, without its version.
   const char* file;
   const char* pip;
   const char* conda;
-  /// Zero if the file's version is the toolkit's.
+  /// The version in the file's name. Zero if that is the toolkit's major version.
   int version = 0;
 };
 
-/// The library is never closed, because these libraries keep threads and thread-local data.
+/// An open compiler library. It is never closed, because these libraries keep threads and
+/// thread-local data.
 class SharedLibrary {
  public:
-  /// Throws `Unavailable`, with where it looked and what to install.
+  /// Finds and opens the library. Throws `Unavailable`, with the places searched and what to
+  /// install.
   explicit SharedLibrary(const Package& package);
 
-  /// With links resolved.
+  /// The library's path, with symbolic links resolved.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  /// Changes when the library, or the plugin that drives it, is replaced.
+  /// A string for cache keys, which changes when the library or the plugin that uses it is
+  /// replaced.
   [[nodiscard]] const std::string& identity() const { return identity_; }
 
   template <class Function>
@@ -51,19 +55,21 @@ class SharedLibrary {
   std::string identity_;
 };
 
-/// The copies of a library that is no part of the toolkit: first in wheels, then in prefixes.
+/// Finds every copy of a library that is not part of the toolkit: first those in wheels, then those
+/// in prefixes.
 std::vector<std::filesystem::path> copies_of(const char* wheel, const char* file);
 
-/// Which wheels to install when nvJitLink, of this version, has refused code as too new.
+/// Says which wheels to install when nvJitLink `major`.`minor` has refused code as too new.
 std::string advice_for_newer_code(const SharedLibrary& linker, unsigned major, unsigned minor);
 
-/// `folder` below a toolkit's `targets`, for this machine.
+/// The relative path of `folder` in a toolkit's `targets` folder for this CPU architecture.
 std::string for_target(const char* folder);
 
-/// A file's path, size and time.
+/// A file's path, size and modification time, as a string for cache keys.
 std::string identity_of(const std::filesystem::path& file);
 
-/// Made at first use. A failure is tried again, so installing what was missing needs no restart.
+/// A value that is constructed at first use. After a failure the next use tries again, so a process
+/// need not restart once a missing library has been installed.
 template <class T>
 class Lazy {
  public:
@@ -77,10 +83,11 @@ class Lazy {
   std::optional<T> value_;
 };
 
-/// For a C interface.
+/// The strings as C strings, for a C interface.
 std::vector<const char*> pointers_to(const std::vector<std::string>& strings);
 
-/// What a pair of calls, one for the size and one for the bytes, gives. Empty if either fails.
+/// Gets a result through a pair of calls, one for its size and one for its bytes. Empty if either
+/// call fails.
 template <class Program, class GetSize, class Get>
 std::string fetch(Program program, GetSize get_size, Get get) {
   std::size_t size = 0;
@@ -89,7 +96,7 @@ std::string fetch(Program program, GetSize get_size, Get get) {
   return get(program, bytes.data()) == 0 ? bytes : std::string();
 }
 
-/// Like `fetch`, without the terminator.
+/// Like `fetch`, but drops the terminating NUL.
 template <class Program, class GetSize, class Get>
 std::string fetch_text(Program program, GetSize get_size, Get get) {
   std::string bytes = fetch(program, get_size, get);
