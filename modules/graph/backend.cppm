@@ -1,4 +1,5 @@
-/// What a graph plugin implements. Each call is atomic, and refuses a node that has been removed.
+/// The interface that a graph plugin implements. Each call is atomic, and throws `UsageError` for a
+/// node that has been removed.
 module;
 #include <cstddef>
 #include <cstdint>
@@ -14,39 +15,63 @@ import tenure.device;
 
 export namespace tenure {
 
+/// The kind of work that a graph's node does.
 enum class NodeType : std::uint8_t {
+  /// A kernel launch. A copy or fill that needs a kernel has this type too.
   kernel,
+  /// A copy of contiguous bytes.
   copy,
+  /// A fill of contiguous memory with a value of 1, 2 or 4 bytes.
   fill,
+  /// A call of a host function.
   call,
+  /// The recording of an event.
   record,
+  /// A wait for an event.
   wait,
+  /// No work, from `join` or `retain`.
   empty,
+  /// A child graph, from `embed` or `invoke`.
   child,
+  /// The allocation of a `GraphMemory`.
   allocate,
+  /// The freeing of a `GraphMemory`.
   free,
+  /// A branch or a loop, from `run_if`, `run_if_else`, `run_while` or `run_switch`.
   conditional,
-  /// Added by another library.
+  /// A node that another library has added, of a type that is not listed here.
   other,
 };
 
-/// "kernel", "host call" and so on.
+/// Returns the type's name as messages give it, such as "kernel" or "host call". Throws nothing.
 std::string to_string(NodeType type);
 
-/// A value that decides a conditional node. Pass it to a kernel of the same graph, which takes a
-/// `cudaGraphConditionalHandle` and calls `cudaGraphSetConditional`.
+/// A value on the GPU that decides whether, or how often, a conditional node runs its body.
+///
+/// `Graph::create_condition` makes one. Pass it to a kernel of the same graph, which takes it as a
+/// `cudaGraphConditionalHandle` and sets it with `cudaGraphSetConditional`.
+///
+/// ```cpp
+/// tenure::Graph graph(device);
+/// tenure::Condition again = graph.create_condition(1);
+/// tenure::Graph body = graph.run_while(again).body();
+/// body.launch(kernel, {}, buffer, again);  // The kernel sets `again` to 0 to end the loop.
+/// ```
 struct Condition {
+  /// The `CUgraphConditionalHandle`.
   std::uint64_t native = 0;
 };
 
+/// Makes a `Condition` count as a `uint64` when it is a kernel's argument.
 template <>
 struct DTypeOf<Condition> {
+  /// The dtype of a `cudaGraphConditionalHandle`.
   static constexpr DType value = dtype::uint64;
 };
 
 namespace backend {
 
-/// Names a node, and its copies in the graph's clones.
+/// Identifies a node. The node's copies in the graph's clones have the same id.
 struct NodeId {
   std::uint32_t index = 0;
   std::uint32_t serial = 0;
@@ -56,14 +81,15 @@ struct NodeId {
   }
 };
 
-/// What a new node follows. If nothing is given, every node that has no dependent yet.
+/// The dependencies of a new node. Without a value, they are all the nodes that have no dependent
+/// yet.
 using After = std::optional<std::span<const NodeId>>;
 
 enum class Branching : std::uint8_t { if_else, loop, choice };
 
 class Graph;
 
-/// A graph or an executable, in which what a node does can change.
+/// A graph or an executable, whose nodes can be changed. `source` is the graph that `node` is in.
 class Changeable {
  public:
   virtual void change(Graph& source, NodeId node, const Command& command) = 0;
@@ -130,7 +156,7 @@ class Graph : public Owner, public Changeable {
 
 class GraphCapture : public Capture {
  public:
-  /// The captured graph. Call this once, after `end`.
+  /// Returns the captured graph. Call this once, after `end`.
   virtual Ref<Graph> graph() = 0;
 
  protected:
@@ -140,9 +166,9 @@ class GraphCapture : public Capture {
 /// The service "graph.cuda".
 class Graphs : public Service {
  public:
-  /// Adopts `native`, unless it is null.
+  /// Adopts the graph `native`, or creates an empty graph if `native` is null.
   virtual Ref<Graph> create(Device& device, void* native) = 0;
-  /// The capture has not begun yet. See `CaptureOptions` for `reuse_memory`.
+  /// Returns a capture that has not begun yet. See `CaptureOptions` for `reuse_memory`.
   virtual Ref<GraphCapture> create_capture(Stream& stream, bool reuse_memory) = 0;
 
  protected:
