@@ -1,4 +1,4 @@
-/// The ways to start a communicator, and what each collective needs of its arguments.
+/// Starting a communicator, and checking the arguments of each collective.
 module;
 #include <algorithm>
 #include <array>
@@ -33,7 +33,7 @@ void require_gpu(const Device& device, const char* operation) {
   throw UsageError(text("{}: the host cannot take part; name a GPU", operation));
 }
 
-/// Checks what every start needs, and gives the time by which it must be over.
+/// Checks the device and the options, and returns the deadline for the start.
 CommunicationService::Deadline begin_start(const Device& device,
                                            const CommunicatorOptions& options) {
   constexpr const char* operation = "start a communicator";
@@ -44,7 +44,7 @@ CommunicationService::Deadline begin_start(const Device& device,
     throw UsageError(
         text("{}: {} is {} seconds, but must be positive", operation, name, limit.count()));
   }
-  // So that infinity fits the clock.
+  // The limit is capped, so that an infinite one does not overflow the clock.
   const std::chrono::duration<double> longest = std::chrono::years(100);
   return std::chrono::steady_clock::now() +
          std::chrono::ceil<std::chrono::nanoseconds>(std::min(options.start_timeout, longest));
@@ -65,7 +65,7 @@ Communicator detail::join_launched(const Device& device, const CommunicatorOptio
   const auto deadline = begin_start(device, options);
   const launch::Job job = launch::this_job();
   const auto library = service();
-  library->require_library();  // Or the others would be found for nothing.
+  library->require_library();  // Fail before waiting for the other ranks.
   Communicator::Id id = job.rank == 0 ? library->create_id() : Communicator::Id();
   if (job.size > 1) launch::share_id(job, id, deadline, stop);
   return Communicator(library->join(device, id, job.rank, job.size, deadline, options));
@@ -84,7 +84,8 @@ Communicator Communicator::join(const Device& device, const Id& id, int rank, in
              "1 to {}, and the rank from 0 to one less",
              rank, size, launch::most_ranks));
   }
-  if (id == Id()) throw UsageError("start a communicator: the id is blank; use create_id's");
+  if (id == Id())
+    throw UsageError("start a communicator: the id is blank; pass the one from create_id");
   return Communicator(service()->join(device, id, rank, size, deadline, options));
 }
 
@@ -110,8 +111,9 @@ Communicator Communicator::split(std::optional<int> color, int key) const {
         "split a communicator: it waits for the other ranks, so it cannot be in a group");
   }
   if (color.value_or(0) < 0) {
-    throw UsageError(text("{}: the color is {}; it must not be negative. To stay out, give none",
-                          operation, color.value_or(0)));
+    throw UsageError(text(
+        "{}: the color is {}; it must not be negative. To stay out of the split, give no color",
+        operation, color.value_or(0)));
   }
   return Communicator(rank.split(color, key));
 }
@@ -146,7 +148,7 @@ bool is_dense(const Tensor& tensor) {
   return true;
 }
 
-/// One call, while it is checked.
+/// Checks the arguments of one collective, and then submits it.
 class Call {
  public:
   Call(const char* operation, Type type, Owner& rank, const Stream& stream)
@@ -187,7 +189,7 @@ class Call {
     transfer_.from = lowest_address(from);
   }
 
-  /// After `reads`.
+  /// If the call has a source, `reads` must come first.
   void writes(const Tensor& to) {
     check("the destination", to);
     if (to.is_read_only()) refuse("the destination is read-only");
@@ -223,7 +225,8 @@ class Call {
       require_apart("the part must be this rank's place in the whole");
   }
 
-  /// Gives the bytes of each.
+  /// Checks that the first axis divides into a part for each rank, and returns a part's size in
+  /// bytes.
   [[nodiscard]] std::size_t cut_into_parts(const Tensor& tensor) const {
     if (tensor.rank() == 0 || tensor.shape()[0] % rank_.size != 0) {
       refuse(text("the first axis of shape {} cannot be cut into {} equal parts",
@@ -242,10 +245,11 @@ class Call {
 
   void require_same_or_apart() const {
     require_same_shape();
-    if (transfer_.to != transfer_.from) require_apart("they must be the same elements, or apart");
+    if (transfer_.to != transfer_.from)
+      require_apart("they must be the same elements, or not overlap at all");
   }
 
-  /// `count` is as in `Transfer`.
+  /// See `Transfer::count` for the meaning of `count`.
   void submit(std::size_t count) {
     transfer_.count = count;
     if (count != 0) detail::submit(stream_, transfer_, to_, from_);
@@ -282,7 +286,7 @@ class Call {
 
   void require_whole_bytes(std::int64_t elements) const {
     if (elements % 8 * from_->dtype().storage_bits() % 8 == 0) return;
-    refuse(text("a part of {} {} elements is no whole number of bytes", elements,
+    refuse(text("a part of {} {} elements is not a whole number of bytes", elements,
                 to_string(from_->dtype())));
   }
 
@@ -375,7 +379,7 @@ void Communicator::all_to_all(const Stream& stream, const Tensor& to, const Tens
   call.reads(from);
   call.writes(to);
   call.require_same_shape();
-  call.require_apart("give it a destination of its own");
+  call.require_apart("use separate memory for the destination");
   call.submit(call.cut_into_parts(from));
 }
 

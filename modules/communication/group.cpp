@@ -1,4 +1,8 @@
-/// How transfers reach their streams, alone or in a group.
+/// Queues transfers on their streams, alone or in a group.
+///
+/// A transfer is enqueued as another library's work, which accesses the tensors and the
+/// communicator. NCCL queues nothing until its own group ends. So a group keeps its calls until its
+/// end, and then makes NCCL's whole group inside one enqueue.
 module;
 #include <algorithm>
 #include <array>
@@ -20,7 +24,7 @@ module tenure.communication;
 namespace tenure::detail {
 namespace {
 
-/// One call has at most three.
+/// One call has at most three accesses: the communicator, the source and the destination.
 using Accesses = boost::container::small_vector<backend::Access, 3>;
 
 /// Finds two calls of a group that touch the same bytes, where at least one writes them.
@@ -64,7 +68,9 @@ class GroupAccesses {
   std::vector<Range> writes_;
 };
 
-/// One transfer. NCCL takes plain arrays, so a tensor that is not row-major goes through a copy.
+/// One transfer that has not been queued yet. NCCL takes plain arrays, so a tensor that is not
+/// row-major goes through a copy. Using its memory as it lies would be faster, but silently wrong
+/// where two ranks differ in layout.
 class Pending {
  public:
   Pending(const Stream& on, const Transfer& transfer, const Tensor* to, const Tensor* from)
@@ -105,7 +111,7 @@ class Pending {
   }
 
   Stream stream;
-  /// With the addresses of the user's tensors.
+  /// The transfer, with the addresses of the user's tensors.
   Transfer given;
   /// Whether the stream was being captured when the call joined a group.
   bool captured = false;
@@ -132,12 +138,13 @@ template <class Function>
 void enqueue(backend::Stream& stream, const Accesses& accesses, Function work) {
   const auto on_stream = [&work](void* /*native*/) { work(); };
   stream.submit({backend::Foreign::of(on_stream), {accesses.data(), accesses.size()}});
-  // So that the time limit does not count the work behind the transfer.
+  // A fence is recorded before the stream's next work, so that the time limit does not count that
+  // work.
   detail::Track::of(stream).request(detail::Track::fence_first);
 }
 
-/// Whether a rank receives from itself the very bytes that it sends itself, which NCCL leaves
-/// alone.
+/// Whether `receive` matches a send from this rank to itself at the same address. NCCL does not
+/// write the memory then.
 bool receives_in_place(std::span<const Transfer> transfers, const Transfer& receive) {
   const auto is_to_self = [&](const Transfer& each, Transfer::Type type) {
     return each.type == type && each.rank == receive.rank && each.other == each.rank->index;
@@ -153,7 +160,8 @@ bool receives_in_place(std::span<const Transfer> transfers, const Transfer& rece
   return false;
 }
 
-/// NCCL runs the calls of a group at the same time, whichever streams they are on.
+/// Throws if one transfer writes memory that another uses. NCCL runs the calls of a group at the
+/// same time, whichever streams they are on.
 void require_independent(std::span<const Transfer> transfers) {
   using enum Transfer::Type;
   constexpr std::array names{"all_reduce",     "reduce",     "broadcast", "all_gather",
@@ -198,8 +206,8 @@ void submit_together(std::span<const Pending> pending) {
   for (const Pending& each : pending) {
     if (each.captured && !each.queue().is_capturing()) {
       throw UsageError(
-          "end a group: the capture of one of its calls has already ended, so the graph lacks it; "
-          "put the group inside the capture");
+          "end a group: the capture of one of its calls has already ended, so the graph lacks that "
+          "call; put the group inside the capture");
     }
     transfers.push_back(each.given);
     auto share = std::ranges::find(shares, &each.queue(), &Share::stream);
@@ -209,7 +217,8 @@ void submit_together(std::span<const Pending> pending) {
   require_independent(transfers);
   std::ranges::for_each(pending, &Pending::pack);
   std::ranges::transform(pending, transfers.begin(), &Pending::packed);
-  // Only one stream can be locked. Each other waits for its tensors first, and is stamped after.
+  // Only one stream can be locked at a time. So each other stream gets two empty commands: one
+  // before the group, which waits for its tensors, and one after, which stamps them.
   const auto touch_others = [&] {
     for (const Share& share : std::span(shares).subspan(1))
       enqueue(*share.stream, share.accesses, [] {});
@@ -218,7 +227,7 @@ void submit_together(std::span<const Pending> pending) {
   try {
     enqueue(*shares[0].stream, shares[0].accesses, [&] { transfers[0].rank->issue(transfers); });
   } catch (...) {
-    touch_others();  // Some of it may have been queued.
+    touch_others();  // Some of the transfers may have been queued.
     throw;
   }
   touch_others();
@@ -232,8 +241,9 @@ struct OpenGroups {
   std::vector<Pending> pending;
 };
 
-/// Not a `thread_local`: Python may end a group on another thread, as it closes a generator, and a
-/// destructor may communicate after the thread's variables have gone.
+/// The open groups of all threads. This is not a `thread_local`, for two reasons. Python may end a
+/// group on another thread when it closes a generator, and a destructor may communicate after the
+/// thread's variables have been destroyed.
 struct AllGroups {
   Mutex<Lock::leaf> mutex;
   std::map<std::uint64_t, OpenGroups> by_thread;
@@ -241,19 +251,20 @@ struct AllGroups {
 
 AllGroups& all_groups() { return support::per_process<AllGroups>(); }
 
-/// Unlike a thread's id, this number is never used again.
+/// Returns a number for this thread. Unlike a thread's id, the number is never reused.
 std::uint64_t thread_number() {
   static std::atomic<std::uint64_t> last{0};
   thread_local const std::uint64_t mine = ++last;
   return mine;
 }
 
-/// Ends a group of `thread`, with no more than `kept` transfers left. The outermost gives those.
+/// Ends the innermost group of `thread`, and discards all but the first `kept` pending transfers.
+/// Returns the remaining transfers if that was the outermost group.
 std::vector<Pending> leave_group(std::uint64_t thread, std::size_t kept) {
   std::vector<Pending> dropped;  // Outlives the lock.
   const std::scoped_lock lock(all_groups().mutex);
   const auto found = all_groups().by_thread.find(thread);
-  if (found == all_groups().by_thread.end()) return {};  // It began before a fork.
+  if (found == all_groups().by_thread.end()) return {};  // The group began before a fork.
   OpenGroups& open = found->second;
   for (; open.pending.size() > kept; open.pending.pop_back())
     dropped.push_back(std::move(open.pending.back()));
@@ -278,7 +289,8 @@ void submit(const Stream& stream, const Transfer& transfer, const Tensor* to, co
   call.pack();
   const Transfer packed = call.packed();
   enqueue(call.queue(), accesses, [&] { packed.rank->issue({&packed, 1}); });
-  // A failure that came before the stamps has not seen this work, and so tells no wait of it.
+  // If the communicator failed before this work was stamped, no wait will report the failure for
+  // this work. So it is thrown here.
   packed.rank->require_working();
   call.unpack();
 }

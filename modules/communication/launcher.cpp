@@ -16,20 +16,22 @@ import tenure.core;
 namespace tenure::launch {
 namespace {
 
-/// The variables of one launcher.
+/// The names of one launcher's environment variables.
 struct Launcher {
-  /// Only this one sets it.
+  /// The variable that identifies the launcher, since no other launcher sets it.
   const char* sign;
   const char* rank;
   const char* size;
   const char* local_rank;
-  /// The ranks on this machine. Null if it does not say.
+  /// The variable for the number of ranks on this machine. Null if the launcher has none.
   const char* local_size;
-  /// These are the same for all the ranks of a job, and together unique to it.
+  /// Variables that name the job. Their values are equal on all its ranks, and together unique to
+  /// it.
   std::array<const char*, 2> names;
 };
 
-/// The inner comes first: srun may start mpirun's daemons, and either may start torchrun.
+/// The innermost launcher comes first: srun may start mpirun's daemons, and either may start
+/// torchrun.
 constexpr std::array<Launcher, 5> launchers{{
     {"RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID", ""}},
     {"OMPI_COMM_WORLD_RANK",
@@ -51,11 +53,11 @@ constexpr std::array<Launcher, 5> launchers{{
      "SLURM_LOCALID",
      nullptr,
      {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-    // Last, since srun may set these as well as its own.
+    // Plain PMI comes last, since srun may set these variables as well as its own.
     {"PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", {"SLURM_JOB_ID", ""}},
 }};
 
-/// Without the blanks around it.
+/// Returns an environment variable's value, without leading or trailing white space.
 std::string variable(const char* name) {
   std::string value = support::environment(name);
   value.erase(value.find_last_not_of(" \t\r\n") + 1);
@@ -89,8 +91,8 @@ const Launcher* find_launcher() {
   return nullptr;
 }
 
-/// The one that knows where the ranks are. A wrapper script often sets only RANK and WORLD_SIZE,
-/// from those of the launcher that has started it.
+/// Returns the launcher that knows which machines the ranks are on. A wrapper script often sets
+/// only RANK and WORLD_SIZE, from the variables of the launcher that started it.
 const Launcher* placer_of(const Launcher* launcher) {
   for (const Launcher& each : launchers) {
     if (!variable(each.sign).empty() && !variable(each.local_rank).empty() &&
@@ -101,7 +103,7 @@ const Launcher* placer_of(const Launcher* launcher) {
   return launcher;
 }
 
-/// Of a list of Slurm's, such as "gpu[03-05,09]-ib,big1".
+/// Returns the first name in a Slurm node list such as "gpu[03-05,09]-ib,big1".
 std::string first_node(std::string_view list) {
   std::string name;
   for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
@@ -131,7 +133,8 @@ std::optional<bool> all_here(const Launcher& launcher, int size) {
 
 std::string host_of_rank_0(const Launcher& launcher, int size) {
   std::string host = variable("MASTER_ADDR");
-  // The first of several machines may call itself localhost, so the launcher's word comes first.
+  // The first of several machines may call itself localhost, so what the launcher says takes
+  // precedence over the address.
   const bool is_loopback = host == "localhost" || host == "127.0.0.1" || host == "::1";
   if (all_here(launcher, size).value_or(is_loopback)) return {};
   if (host.empty() && launcher.local_size == nullptr) {
@@ -141,10 +144,11 @@ std::string host_of_rank_0(const Launcher& launcher, int size) {
   if (!host.empty()) return host;
   throw UsageError(
       "start a communicator: the ranks may be on several machines, and MASTER_ADDR is not set; set "
-      "it, for all of them, to the name of rank 0's");
+      "it on every rank to the name of rank 0's machine");
 }
 
-/// MPICH names its jobs in no variable, but on one machine all ranks talk to the same daemon.
+/// Returns the process id of MPICH's daemon, to identify the job. MPICH puts no job name in the
+/// environment, but all the ranks on one machine talk to the same daemon.
 int pid_of_daemon() {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -152,7 +156,7 @@ int pid_of_daemon() {
   return peer.pid;
 }
 
-/// FNV-1a, since every rank's build must give the same.
+/// FNV-1a. The hash must be equal on all ranks, however each was built.
 std::uint64_t hash(std::string_view bytes) {
   std::uint64_t state = 0xcbf29ce484222325;
   for (const char byte : bytes) state = (state ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
@@ -174,7 +178,7 @@ Job this_job() {
   job.token =
       hash(text("{}/{}/{}/{}/{}", variable(launcher->names[0]), variable(launcher->names[1]),
                 by_daemon ? pid_of_daemon() : 0, job.size, port.value_or(0)));
-  // Below the ports that the system hands out.
+  // The default is below the range of ephemeral ports.
   job.port = port.value_or(20000 + static_cast<int>(job.token % 10000));
   return job;
 }

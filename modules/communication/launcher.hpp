@@ -1,4 +1,5 @@
-/// What torchrun, mpirun and srun tell the processes that they start, and how those processes meet.
+/// Reads the environment that torchrun, mpirun and srun set, and shares NCCL's id among the
+/// processes that they start.
 #pragma once
 
 #include <chrono>
@@ -15,21 +16,22 @@ inline constexpr int most_ranks = 1 << 20;
 struct Job {
   int rank = 0;
   int size = 1;
-  /// Where rank 0 is. Empty if all the ranks are on this machine.
+  /// The name or address of rank 0's machine. Empty if all the ranks are on this machine.
   std::string host{};
-  /// The launcher may be using this port itself, so the ranks meet on one near it.
+  /// The base port. The launcher may be using it, so the ranks meet on a port near it.
   int port = 0;
-  /// Tells this job from others that meet at the same place. It is no secret.
+  /// Distinguishes this job from others that use the same host and ports. It is not a secret.
   std::uint64_t token = 0;
 };
 
-// These throw `UsageError`, naming the variable, if one is missing or wrong.
+// `this_job` and `local_rank` throw `UsageError`, naming the variable, if one is missing or
+// invalid.
 
 Job this_job();
 int local_rank();
 
-/// Rank 0 hands `id` to every other rank, whose `id` is filled. Throws `Unavailable`, saying who or
-/// what is missing, if that is not over by the deadline, or when `stop` asks.
+/// On rank 0, sends `id` to every other rank. On the others, receives it into `id`. Throws
+/// `Unavailable`, saying what is missing, if the deadline passes or a stop is requested first.
 void share_id(const Job& job, std::span<std::byte> id,
               std::chrono::steady_clock::time_point deadline, const std::stop_token& stop);
 

@@ -1,7 +1,10 @@
-/// Rank 0 listens on the first free one of a few ports, and the others try each in turn. It speaks
-/// first, so a stranger on one of those is sent nothing. Every message has a fixed size:
+/// Shares NCCL's id over TCP. Rank 0 listens on the first free one of a few ports, and the other
+/// ranks try each port in turn. Rank 0 sends first, so an unrelated server on one of those ports is
+/// sent nothing. There are three messages, each of a fixed size:
 ///
-///     rank 0: the greeting    the other: the greeting and its rank    rank 0: the id
+/// 1. Rank 0 sends the greeting.
+/// 2. The other rank sends the greeting and its rank.
+/// 3. Rank 0 sends the id.
 #include <fcntl.h>
 
 #include <algorithm>
@@ -34,7 +37,7 @@ using NetworkError = boost::system::system_error;
 
 constexpr const char* loopback = "127.0.0.1";
 constexpr int ports = 8;
-/// For one exchange, so that a silent stranger holds nobody up for long.
+/// The time limit for one step of an exchange, so that a silent peer delays nobody for long.
 constexpr auto patience = 2s;
 
 /// The last character is the protocol's version.
@@ -63,7 +66,8 @@ std::string where(const Job& job) {
               job.host.empty() ? "this machine's loopback address" : "'" + job.host + "'");
 }
 
-/// Asio's own sockets would pass to a program that this process starts, which would keep the port.
+/// Opens a close-on-exec socket. A program that this process starts would inherit Asio's own
+/// sockets, and keep the port in use.
 int open_socket(tcp protocol) {
   const int made = socket(protocol.family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
   return made >= 0 ? made : throw NetworkError(errno, boost::system::system_category());
@@ -78,7 +82,7 @@ void run(asio::io_context& io, Clock::time_point deadline, const std::stop_token
   io.run_until(deadline);
 }
 
-/// One for each family of addresses that the machine has, all on one port.
+/// Returns a listener for each address family that the machine has, all on the same port.
 std::vector<tcp::acceptor> listen_for(asio::io_context& io, const Job& job) {
   std::vector<asio::ip::address> addresses{asio::ip::address_v4::any(),
                                            asio::ip::address_v6::any()};
@@ -118,10 +122,10 @@ std::vector<tcp::acceptor> listen_for(asio::io_context& io, const Job& job) {
       "start a communicator: {} of {} ranks did not reach {} within start_timeout: {}{}. Check "
       "that they have started, with the same MASTER_PORT{}",
       missing.size(), job.size, where(job), names, std::ssize(missing) > named ? " and more" : "",
-      job.host.empty() ? ". If some are on other machines, set LOCAL_WORLD_SIZE to the number of "
-                         "ranks on this one"
-                       : " and a MASTER_ADDR that names this machine, and that no firewall is "
-                         "between"));
+      job.host.empty()
+          ? ". If some are on other machines, set LOCAL_WORLD_SIZE to the number of "
+            "ranks on this one"
+          : " and a MASTER_ADDR that names this machine, and that no firewall blocks those ports"));
 }
 
 void serve(const Job& job, std::span<const std::byte> id, Clock::time_point deadline,
@@ -157,7 +161,7 @@ void serve(const Job& job, std::span<const std::byte> id, Clock::time_point dead
   if (!missing.empty()) report_missing(job, missing);
 }
 
-/// Returns false unless rank 0 is at `endpoint`.
+/// Fetches the id from `endpoint`. Returns false if this job's rank 0 does not answer there.
 asio::awaitable<bool> ask(const Job& job, tcp::endpoint endpoint, std::span<std::byte> id) try {
   tcp::socket socket(co_await asio::this_coro::executor, endpoint.protocol(),
                      open_socket(endpoint.protocol()));

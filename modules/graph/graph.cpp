@@ -38,7 +38,7 @@ Graph::Graph(const Device& device) {
 }
 
 Graph Graph::adopt(const Device& device, void* native) {
-  if (native == nullptr) throw UsageError("adopt a graph: it is null");
+  if (native == nullptr) throw UsageError("adopt a graph: the CUgraph is null");
   backend::Device& gpu = Handles::get(device, "adopt a graph");
   return Graph(service(gpu, "adopt a graph")->create(gpu, native));
 }
@@ -153,7 +153,8 @@ bool NodeChange::Sink::makes_lasting_node() {
 }
 
 void NodeChange::set_argument(std::size_t index, const Arguments& value) const&& {
-  if (value.size() != 1) throw UsageError("change an argument: the list must have exactly one");
+  if (value.size() != 1)
+    throw UsageError("change an argument: the list must have exactly one argument");
   target_.change_argument(source_, node_, index, backend::Argument(bound(value).front()));
 }
 
@@ -193,8 +194,9 @@ Capture::Capture(const Stream& stream, CaptureOptions options) {
 }
 
 Capture::~Capture() {
-  // As a release, this waits for the end of any enqueue: a capture's lock comes before a
-  // timeline's.
+  // A capture's lock must be taken before a timeline's, and an enqueue holds a timeline's. So
+  // inside an enqueue the capture is abandoned by a release, which is deferred until the enqueue
+  // ends.
   if (capture_ && detail::inside_enqueue()) {
     (void)own(std::move(capture_), [](const auto& capture) { capture->abandon(); });
   } else if (capture_) {

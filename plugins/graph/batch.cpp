@@ -1,4 +1,5 @@
-/// One stream's recorder: its pending run, its caches, and the way of each run to the driver.
+/// One stream's batch recorder, which holds the pending run and the caches, and sends each run to
+/// the driver.
 module;
 #include <cuda.h>
 
@@ -21,7 +22,8 @@ namespace {
 using backend::CallOutcome;
 using backend::Intrusion;
 
-/// A launch by itself is no dearer than a replay.
+/// The fewest commands that are worth a replay. A launch takes the driver 4 to 5 us, and a replay
+/// about 2 us (H200, driver 580), so two commands already gain.
 constexpr std::size_t shortest_run = 2;
 
 class Recorder final : public backend::BatchRecorder {
@@ -31,7 +33,8 @@ class Recorder final : public backend::BatchRecorder {
     list();
   }
   ~Recorder() override {
-    // Listed until the executables have gone, so that no library is unloaded before them.
+    // The recorder stays listed until its executables are destroyed, so that no library is unloaded
+    // before them.
     std::unique_lock lock(mutex_);
     replays_.clear();
     calls_.clear();
@@ -39,6 +42,9 @@ class Recorder final : public backend::BatchRecorder {
     unlist();
   }
 
+  /// A call is captured when it is enqueued, on the caller's thread, and never at the flush. Any
+  /// thread may flush, a library handle's settings may have changed by then, and a Python function
+  /// needs the GIL.
   CallOutcome capture(backend::Invocation& invocation, backend::Foreign call,
                       const std::function<void()>& flush_run) override {
     const std::optional<CallKey> key = CallCache::key_of(invocation, *gpu_.device);
@@ -76,7 +82,8 @@ class Recorder final : public backend::BatchRecorder {
       const std::function<void(const backend::Command&)>& issue) noexcept override {
     BatchStatistics statistics;
     const std::size_t size = run_.steps.size();
-    // A captured call has no cheap way to the driver but a replay.
+    // A run with a captured call is never too short: without a cached executable, the call's graph
+    // must be instantiated for each launch.
     const bool is_short = size < shortest_run && run_.calls.empty();
     std::unique_lock lock(mutex_, std::defer_lock);
     if (!is_short) lock.lock();
@@ -117,7 +124,7 @@ class Recorder final : public backend::BatchRecorder {
       launch_once(*gpu_.device, caught, static_cast<CUstream>(queue));
       return seen;
     } catch (const std::exception&) {
-      return seen;  // The flush meets the failure too.
+      return seen;  // The flush will fail too, and report the error.
     }
   }
 
@@ -129,8 +136,8 @@ class Recorder final : public backend::BatchRecorder {
     replays_.forget(code);
   }
 
-  /// Null if the capture fails. The function is then called directly, and only that call's error
-  /// counts.
+  /// Returns null if the capture fails. The function is then called directly, and only that call's
+  /// error is reported.
   CallCache::Call try_to_capture(std::unique_ptr<CaptureStream>& stream,
                                  backend::Foreign call) try {
     if (!stream) stream = std::make_unique<CaptureStream>(gpu_.context);
@@ -139,6 +146,8 @@ class Recorder final : public backend::BatchRecorder {
     return nullptr;
   }
 
+  /// Sends the run's commands to the driver separately. Each captured call is launched as a graph
+  /// of its own, which costs more than calling the function, but happens only while the run is new.
   void issue_one_by_one(const std::function<void(const backend::Command&)>& issue) {
     auto call = run_.calls.begin();
     run_.steps.for_each([&](Step& step) {
@@ -155,11 +164,11 @@ class Recorder final : public backend::BatchRecorder {
   Run run_;
   Step::Unpacked unpacked_;
 
-  /// Guards the rest, and the captured calls' graphs.
+  /// Guards the members below, and the captured calls' graphs.
   detail::Mutex<detail::Lock::batch_replays> mutex_;
   ReplayCache replays_;
   CallCache calls_;
-  /// Null before the first capture, and during each.
+  /// Null before the first capture, and while a capture is using the stream.
   std::unique_ptr<CaptureStream> capture_stream_;
 };
 

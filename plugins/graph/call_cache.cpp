@@ -1,4 +1,5 @@
-/// Which calls of a library a batch skips, which it captures, and which it leaves to the stream.
+/// Decides which invoked calls a batch takes from its cache, which it captures, and which it runs
+/// directly on the stream.
 module;
 #include <cuda.h>
 
@@ -20,12 +21,12 @@ module tenure_cuda.graphs;
 namespace tenure::cuda {
 namespace {
 
-/// The cache keeps at least the last this many calls, and at most twice as many.
+/// The cache keeps at least this many of the latest calls, and at most twice as many.
 constexpr std::size_t generation_size = 2048;
 /// A function whose captures keep failing is tried again after 1, 3, 7 and at most 1023 calls.
 constexpr unsigned most_doublings = 10;
-/// The calls of one run cannot share what they allocate, and a call that needs more than this is
-/// too long to gain from a replay.
+/// The most that a captured call may allocate. The calls of one run cannot share their allocations,
+/// and a call that needs more runs for too long to gain from a replay.
 constexpr std::size_t most_allocated_bytes = std::size_t{16} << 20U;
 
 }  // namespace
@@ -64,7 +65,8 @@ CallCache::Advice CallCache::look_up(std::uintptr_t function, const std::optiona
   std::vector<Call>* calls = key ? find(*key) : nullptr;
   if (calls != nullptr) {
     std::erase_if(*calls, [](const Call& call) { return !call->is_usable(); });
-    // Whatever else holds a call is the pending run.
+    // Only the pending run can hold another reference, so a count of 1 means that the run is not
+    // using the call.
     const auto free = std::ranges::find_if(
         *calls, [](const Call& call) { return !call->allocates() || call.use_count() == 1; });
     if (free != calls->end()) return {.cached = *free};
@@ -96,7 +98,8 @@ bool CallCache::note(const backend::Invocation& invocation, const std::optional<
   }
   known.failures = 0;
   known.has_allocated |= call->allocates();
-  // The library may put something else in that host memory for its next call.
+  // A call that copies host memory is not cached, since the library may put other data in that
+  // memory for its next call.
   const bool is_cached = key && !call->copies_host_memory();
   call->identify(is_cached ? *key : CallKey{0, ++unkeyed_}, invocation);
   if (is_cached) {

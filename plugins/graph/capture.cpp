@@ -1,5 +1,5 @@
-/// The graph of a capture that Tenure begins. Each capture goes into a new graph, so one that fails
-/// harms no other.
+/// Captures that Tenure begins. Each goes into a new graph, which can then be embedded. Capturing
+/// straight into a conditional's body would let a failed capture damage the outer graph.
 module;
 #include <cuda.h>
 
@@ -21,7 +21,7 @@ struct NativeCapture {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
   CUgraph graph = nullptr;
-  /// What the stream's next node would follow.
+  /// The nodes that the stream's next node would depend on.
   std::vector<CUgraphNode> tail;
 };
 
@@ -45,8 +45,8 @@ std::vector<CUgraphNode> loose_ends(const NativeCapture& capture) {
   return open;
 }
 
-/// Whether the stream does not follow some captured work. Events' nodes do not count: NCCL adds
-/// those to the graph itself, beside the stream, to order it with its other graphs.
+/// Whether some captured work has not joined the stream. Event nodes do not count: NCCL adds those
+/// directly to the graph, outside any stream, to order the graph with its other graphs.
 bool has_open_fork(const NativeCapture& capture) {
   if (loose_ends(capture).empty()) return false;
   std::unordered_set<CUgraphNode> followed;
@@ -72,8 +72,8 @@ class Capture final : public backend::GraphCapture {
         temporaries_(reuse_memory ? make_temporaries(gpu) : Ref<CaptureMemory>()) {
     if (queue_ == CU_STREAM_LEGACY || queue_ == CU_STREAM_PER_THREAD) {
       throw UsageError(
-          "begin a capture: the legacy and per-thread default streams cannot be captured; create "
-          "one");
+          "begin a capture: the legacy and per-thread default streams cannot be captured; create a "
+          "stream with device.create_stream");
     }
     table_->needs_its_order = reuse_memory;
   }
@@ -91,7 +91,7 @@ class Capture final : public backend::GraphCapture {
   }
 
   void begin_native() override {
-    // Relaxed, so that the capture hinders no other code, and can end on any thread.
+    // The mode is relaxed, so that the capture restricts no other code, and can end on any thread.
     check(ContextScope(table_->gpu.context)
               ->cuStreamBeginCapture(queue_, CU_STREAM_CAPTURE_MODE_RELAXED),
           "begin a capture");
@@ -120,13 +120,14 @@ class Capture final : public backend::GraphCapture {
   void retain_and_issue(backend::Stream& stream, const backend::Command& command) {
     const NodeType type = type_of(command);
     if (type == NodeType::record || type == NodeType::wait)
-      return issue(stream, command);  // An edge.
+      return issue(stream, command);  // In a capture, an event becomes an edge and no node.
 
     // The owners are held before the driver has the work, so no failure leaves a node without them.
     Content content = table_->bind(command);
     std::vector<Handle> held(content.owners().begin(), content.owners().end());
     for (std::size_t i = 0; type == NodeType::other && i < held.size(); ++i) {
-      // Another library's work has no node of ours, so a mark says what it does to the memory.
+      // Another library's work has no record in the table, so a mark carries the bytes that it
+      // reads or writes.
       const backend::Access& access = command.accesses[i];
       if (access.extent.mode == detail::Mode::unknown) continue;
       held[i] = detail::mark(held[i], access.extent, access.layout);
@@ -157,8 +158,8 @@ class Capture final : public backend::GraphCapture {
     const NativeCapture capture = capture_of(api, queue_);
     if (capture.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
       throw UsageError(
-          "end a capture: a call that is illegal in a capture, such as a raw synchronize, spoilt "
-          "it");
+          "end a capture: a call that is illegal in a capture, such as a raw synchronize, has "
+          "invalidated it; move that call outside the capture");
     }
     if (has_open_fork(capture)) {
       throw UsageError(

@@ -25,7 +25,7 @@ CUcontext context_of(backend::Gpu& gpu) { return static_cast<CUcontext>(gpu.nati
 
 /// The stream's context must be current.
 CUgraph capture(CUstream stream, backend::Foreign call) {
-  // Relaxed, so that a library may allocate or load code at its first call.
+  // The mode is relaxed, so that a library may allocate or load code at its first call.
   check(cu().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), operation);
   CUgraph graph = nullptr;
   Undo discard([&] {
@@ -104,11 +104,12 @@ void CapturedCall::inspect() {
   }
   is_empty_ = nodes.empty();
   if (own_memory_.size() != frees_)
-    refuse(operation, "it does not free just the memory that it allocates");
+    refuse(operation, "it must free all the memory that it allocates, and no other memory");
   if (allocates()) require_driver(12090, "a captured call that allocates memory");
 }
 
-/// The shape has what the driver would refuse to patch, or would patch wrongly: see `PatchLimits`.
+/// Checks one node, and adds to the shape whatever the driver would refuse to patch, or would patch
+/// wrongly: see `PatchLimits`.
 void CapturedCall::inspect(CUgraphNode node) {
   const NodeType type = type_of(node);
   add_to_shape(static_cast<std::uint64_t>(type));
@@ -134,7 +135,7 @@ void CapturedCall::inspect(CUgraphNode node) {
   } else if (type == NodeType::free) {
     ++frees_;
   } else if (type != NodeType::empty) {
-    // A host call, for one, may free its own argument, and so can run only once.
+    // A host call, for example, may free its own argument, and so can run only once.
     throw UsageError(text("{}: its work has a node of type '{}', which may not be safe to replay",
                           operation, to_string(type)));
   }
@@ -171,7 +172,8 @@ bool CapturedCall::is_usable() const {
 }
 
 void CapturedCall::identify(CallKey key, const backend::Invocation& invocation) noexcept {
-  // A library may unload its kernels with a handle, and other kernels may then get their addresses.
+  // A library may unload its kernels when a handle is destroyed, and other kernels may then get
+  // their addresses. So the call's handles are part of its shape.
   for (const backend::Argument& argument : invocation.arguments) {
     if (argument.is_handle())
       add_to_shape(detail::version_of(*argument.owner) >> detail::version_bits);

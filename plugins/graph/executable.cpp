@@ -1,4 +1,6 @@
-/// Executables. A replay is one stamp, and an update passes the stamps to what it supersedes.
+/// Executables. A replay stamps only the executable, and not each owner that its nodes use. A
+/// change passes the executable's stamps to the owners that it replaces, and a drop passes them to
+/// all the owners. That is also how the pending budget counts their memory.
 module;
 #include <cuda.h>
 
@@ -20,22 +22,24 @@ module tenure_cuda.graphs;
 
 namespace tenure::cuda {
 
-/// The native part of an `Executable`. Destroying that can wait for the whole device and stall
-/// every thread's launches, so the instance outlives the `Executable`, whose arguments need not
-/// wait.
+/// The `CUgraphExec` of an `Executable`. Destroying it can wait for the whole device, and stall
+/// every thread's launches. So the instance outlives the `Executable`, whose arguments can then be
+/// released without that wait.
 class Instance {
  public:
   /// What the executable knows when it is released.
   struct AtRelease {
     std::size_t nodes = 0;
-    /// If so, arguments live as long as the native executable does.
+    /// If true, the native executable keeps arguments alive, so its destruction must not be put
+    /// off.
     bool has_user_objects = false;
-    /// If the native handle was given out, all that raw launches may still be using.
+    /// All the owners that raw launches may still be using. Empty unless the native handle was
+    /// given out.
     std::vector<Handle> used_by_raw_launches{};
   };
 
-  /// Instantiates the table's graph, and needs its `copies` locked. Whatever has the instance must
-  /// keep the device and this plugin alive.
+  /// Instantiates the table's graph. The caller must have locked the table's `copies`. Whoever
+  /// holds the instance must keep the device and this plugin alive.
   Instance(const NodeTable& table, unsigned long long flags, std::span<const FillNode> fills)
       : gpu_(*table.gpu.device),
         source_(table.copies),
@@ -76,13 +80,15 @@ class Instance {
   }
 
  private:
-  /// The driver orders an upload behind every earlier launch, wherever that was queued.
+  /// Keeps `used_by_raw_launches_` alive until the raw launches have finished. A user object cannot
+  /// be attached to an executable. But the driver orders an upload behind every earlier launch, on
+  /// any stream, so this queues an upload that retains the owners.
   void outlast_raw_launches() noexcept {
     const DeferralScope deferral;
     const std::scoped_lock lock(mutex_);
     if (used_by_raw_launches_.empty()) return;
     release_quietly([this] {
-      // If that cannot be arranged, leaking is the safe way out.
+      // If the upload cannot be queued, the owners are leaked, which is safe.
       auto all = std::make_unique<std::vector<Handle>>(std::exchange(used_by_raw_launches_, {}));
       Undo leak([&] { [[maybe_unused]] const auto* leaked = all.release(); });
       const Stream stream = backend::Handles::wrap(gpu_).create_stream();
@@ -95,8 +101,8 @@ class Instance {
     });
   }
 
-  // A device may never be idle, so only so much waits for that: 256 small executables, or fewer
-  // large ones. A weight is in nodes.
+  // A device may never be idle, so at most 256 small executables, or fewer large ones, wait for
+  // that. An executable's weight is its number of nodes plus `least_weight`.
   static constexpr std::size_t least_weight = 1024;
   static constexpr std::size_t most_weight_waiting = 256 * least_weight;
   static inline std::atomic<std::size_t> weight_waiting{0};
@@ -163,8 +169,8 @@ class Executable final : public backend::Executable {
     require_complete(table, "instantiate a graph");
     if (is_exclusive(table) && !table.instance.expired()) {
       throw UsageError(
-          "instantiate a graph: with memory or conditional nodes it has one executable at a time; "
-          "drop the other first");
+          "instantiate a graph: a graph with memory or conditional nodes can have only one "
+          "executable at a time; drop the other executable first");
     }
     has_user_objects_ = table.has_user_objects;
     history_ = table.history;
@@ -215,7 +221,7 @@ class Executable final : public backend::Executable {
       range.emplace(label.empty() ? "replay" : "replay " + label);
     }
     replay(queue_of(stream, "replay a graph"));
-    // An interruption that began meanwhile may have missed this replay.
+    // A communicator that failed during the launch may not have seen this replay, so check again.
     if (detail::any_interruption) detail::refuse_interrupted(*this);
   }
 
@@ -235,7 +241,7 @@ class Executable final : public backend::Executable {
     return all;
   }
 
-  /// An upload runs no node, so it needs no ordering and is no command.
+  /// An upload runs no node, so it needs no ordering and is not submitted as a command.
   void upload(const Stream& stream) override {
     constexpr const char* operation = "upload a graph";
     backend::Stream& queue = queue_of(stream, operation);
@@ -308,7 +314,8 @@ class Executable final : public backend::Executable {
   }
 
  private:
-  /// What the node with the same index in the source graph does here.
+  /// What one node does in this executable. The slot's index is the node's index in the source
+  /// graph.
   struct Slot {
     std::uint32_t serial = 0;
     Content content;
@@ -317,7 +324,8 @@ class Executable final : public backend::Executable {
   struct Locks {
     Locks(NodeTable& table, Executable& executable)
         : version(executable.version_), first(table.mutex), second(executable.mutex_) {}
-    // Last, so that a replay which reads the new version also sees the new readiness.
+    // The version rises last, so that a replay which reads the new version also sees the new
+    // readiness.
     ~Locks() { detail::publish(version, version + 1); }
 
     std::atomic<std::uint64_t>& version;
@@ -344,8 +352,10 @@ class Executable final : public backend::Executable {
   backend::Stream& queue_of(const Stream& stream, const char* operation) const {
     backend::Stream& queue = backend::Handles::get(stream, operation);
     if (queue.device().place() != gpu_.device->place()) {
-      throw UsageError(text("{}: it is of {}, and the stream of {}", operation,
-                            to_string(gpu_.device->place()), to_string(queue.device().place())));
+      throw UsageError(
+          text("{}: the executable is on {}, but the stream is on {}; use a stream of the "
+               "executable's device",
+               operation, to_string(gpu_.device->place()), to_string(queue.device().place())));
     }
     return queue;
   }
@@ -354,7 +364,8 @@ class Executable final : public backend::Executable {
     const backend::Access access{this};
     for (bool launched = false; !launched;) {
       const auto launch = [&, version = version_.load()](void* queue) {
-        // A change since may have brought memory that the stream has not waited for.
+        // A change since the version was read may have added memory that the stream has not waited
+        // for. The loop then submits the replay again.
         if (version != version_) return;
         check(api_.cuGraphLaunch(executable_, static_cast<CUstream>(queue)), "replay a graph");
         launched = true;
@@ -367,7 +378,9 @@ class Executable final : public backend::Executable {
     const NodeTable::Record& record = table.at(id, operation);
     if (table.identity != source_ || id.index >= slots_.size() ||
         slots_[id.index].serial != id.serial) {
-      refuse(operation, "it was not in the graph when this executable was made from it");
+      refuse(operation,
+             "the node was not in the graph when this executable was made; pass a node of the "
+             "instantiated graph, or instantiate again");
     }
     return record;
   }
@@ -377,7 +390,8 @@ class Executable final : public backend::Executable {
     refuse_cycle(owner);
   }
 
-  // The next three can fail, so they come before the driver's call. They do no harm if that fails.
+  // `let_go` and `hand_over` can throw, so they are called before the driver. They do no harm if
+  // the driver's call then fails.
 
   void let_go(Owner& owner) {
     pass_stamps_to(owner);
@@ -443,7 +457,8 @@ class Executable final : public backend::Executable {
              "the graph instead");
     }
     PatchLimits::Update update = limits_.check_update(table.graphs());
-    // The driver does not say which node it pairs with which, unless both were built alike.
+    // The driver does not report how it pairs the nodes. The pairs are known only if both graphs
+    // were built by the same calls.
     const bool alike = table.history == history_ && table.records.size() == slots_.size() &&
                        (!(table.exposed || source_was_exposed_) ||
                         (table.identity == source_ && update.pairs_same_nodes));
@@ -454,7 +469,7 @@ class Executable final : public backend::Executable {
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       const Content& next = alike ? table.records[i].content : unknown;
       if (slots_[i].content.same_as(next)) {
-        hand_over({}, next.owners());  // They may have been marked ready anew.
+        hand_over({}, next.owners());  // The owners may have a new producer to wait for.
         continue;
       }
       hand_over(slots_[i].content.owners(), next.owners());
@@ -486,8 +501,9 @@ class Executable final : public backend::Executable {
     if (is_copy && info.result == CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED) {
       where += text(" ({})", copy_node_rule);
     }
-    throw UsageError(text("update an executable: the driver refused: {}{}; instantiate it instead",
-                          reason(info.result), where));
+    throw UsageError(
+        text("update an executable: the driver refused: {}{}; instantiate the graph instead",
+             reason(info.result), where));
   }
 
   const Driver& api_ = cu();

@@ -40,7 +40,9 @@ void refuse(const char* operation, const char* cause) {
 void check_node_memory(const GraphDevice& gpu, std::uint64_t identity, Owner& owner) {
   if (owner.kind().name() != gpu.kinds.memory.name() ||
       static_cast<NodeMemory&>(owner).graph != identity) {
-    throw UsageError("add to a graph: the memory is that of another graph's allocation node");
+    throw UsageError(
+        "add to a graph: the memory belongs to another graph's allocation node; use it only in "
+        "that graph");
   }
 }
 
@@ -128,7 +130,7 @@ Content NodeTable::bind(const backend::Command& command) {
 }
 
 void NodeTable::take_over(std::vector<Record> cloned, std::vector<Handle> cloned_extras) {
-  // Nothing can lead here yet, but the core must hear of each edge.
+  // No cycle is possible in a new table, but `refuse_cycle` also registers each edge with the core.
   for (const Record& record : cloned) {
     for (const Handle& owner : record.content.owners()) refuse_cycle(*owner.owner());
   }
@@ -164,7 +166,7 @@ NodeId NodeTable::id_of(CUgraphNode node, std::uint32_t scope) {
   if (const auto known = by_node_.find(node); known != by_node_.end()) {
     return id_of(records[known->second]);
   }
-  note(identity);  // Nothing is known of how it came about.
+  note(identity);  // The node's origin is unknown, so no other graph's history may match.
   return id_of(enter(node, scope, type_of(node)));
 }
 
@@ -214,7 +216,8 @@ void NodeTable::forget(Record& record) noexcept {
   scopes[record.scope].stale = true;
   note(~std::uint64_t{id_of(record).index});
   record = {};
-  // A clone's records are copies, so its list may have no room. The record is then not reused.
+  // A clone's records are copied without reserving `free_`, which may then be full. The record is
+  // not reused in that case.
   if (free_.size() < free_.capacity()) free_.push_back(id_of(record).index);
 }
 
@@ -308,7 +311,8 @@ NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content
                              std::move(content),
                              [&](CUgraph graph) { return call.add_to(graph, dependencies_); });
   has_allocating_call |= call.allocates();
-  // A fill may be of the call's own allocation, and is then left as it is.
+  // A fill may write the call's own allocation. Without a context, instantiation does not resize
+  // the fill.
   if (call.allocates()) records[id.index].context = nullptr;
   return id;
 }
@@ -335,7 +339,8 @@ NodeId NodeTable::add(std::uint32_t index, backend::After after, Content content
   const ContextScope api(gpu.context);
   Undo remove_node([&] {
     const std::scoped_lock lock(copies->mutex);
-    // Beside memory nodes the node cannot be removed, and then keeps what it uses.
+    // In a graph with memory nodes the node cannot be removed, so its record goes on holding what
+    // it uses.
     if (api->cuGraphDestroyNode(record.node) == CUDA_SUCCESS) forget(record);
   });
   set_attributes(record.node, step);
@@ -411,7 +416,7 @@ void NodeTable::without_user_objects(const std::function<void()>& copy) {
             "attach a user object to a graph");
     }
   };
-  const Undo after_failure(put_back);  // What even this cannot put back is leaked, which is safe.
+  const Undo after_failure(put_back);  // An object that cannot be put back is safely leaked.
   for (const Record& record : records) {
     if (record.object == nullptr) continue;
     support::make_room(taken);

@@ -57,7 +57,7 @@ void check_cluster(const char* operation, Cluster before, Cluster after) {
            operation, before[0], before[1], before[2]));
 }
 
-/// For a node that was instantiated as a small fill.
+/// Throws if a node that was instantiated as a small fill cannot safely become this fill.
 void check_fill(const char* operation, std::size_t width, std::size_t count) {
   if (width != 2 || width * count <= small_fill_bytes) return;
   throw UsageError(

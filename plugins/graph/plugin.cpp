@@ -8,7 +8,8 @@ namespace tenure::cuda {
 namespace {
 
 GraphKinds register_kinds(backend::Registrar& registrar) {
-  // The driver lets a running executable be destroyed, so the first three need not wait.
+  // The driver lets a running executable be destroyed, so the first three kinds need not wait for
+  // work.
   return {.graph = registrar.kind("graph", {.release = Release::at_drop}),
           .table = registrar.kind("graph.nodes", {.release = Release::at_drop}),
           .executable = registrar.kind("graph.executable", {.release = Release::at_drop}),

@@ -16,11 +16,13 @@ namespace {
 constexpr std::size_t capacity_for_own = ReplayCache::capacity - 32;
 /// How many runs without an executable are remembered. A longer loop is never cached.
 constexpr std::size_t most_remembered = 4096;
-/// How many runs of one form in one batch can have their own executables. The rest share the last.
+/// How many runs of one form in one batch can have their own executables. Any further runs share
+/// the last of those.
 constexpr std::uint64_t most_repeats = 16;
 
-// A build costs as much as launching its run 4 to 10 times. So once a cache full of builds is owed
-// for, each further build must be paid for by 64 runs, or by 8 replays.
+// A build costs several times as much as launching its run directly. So builds are rationed: once
+// the debt is that of a whole cache of builds, each further build must be earned by 64 runs, or by
+// 8 replays.
 constexpr std::size_t build_price = 64;
 constexpr std::size_t replay_credit = 7;
 constexpr std::size_t most_debt = ReplayCache::capacity * build_price;
@@ -46,13 +48,13 @@ bool ReplayCache::replay(Run& run, backend::Gpu& gpu, CUstream queue, std::uint6
     if (!is_new) earn(replay_credit);
     return true;
   } catch (const std::exception&) {
-    // If the fault is a command's own, launching the command directly will name it.
+    // If a command caused the failure, launching it directly will report the error.
     entries_.erase(key);
     return false;
   }
 }
 
-/// Tells a run from the earlier runs of its batch that have the same form.
+/// Returns a key that distinguishes the run from the earlier runs of the same form in its batch.
 std::uint64_t ReplayCache::own_key(const Run& run, std::uint64_t batch) {
   if (repeats_.size() > most_remembered) repeats_.clear();
   Repeats& repeats = repeats_[run.form_hash()];
@@ -83,14 +85,16 @@ ReplayCache::Sighting ReplayCache::sight(std::uint64_t key) {
   return last = {now_, interval, interval != 0 && interval == last.interval};
 }
 
-/// Whether to build an executable for what recurs at this interval. If so, the cache has room.
+/// Decides whether to build an executable for a run that recurs at this interval. If so, evicts an
+/// entry when the cache is full.
 bool ReplayCache::make_room(std::size_t limit, std::uint64_t interval) {
   if (debt_ + build_price > most_debt) return false;
   if (entries_.size() >= limit) {
     const auto oldest = std::ranges::min_element(
         entries_, {}, [](const auto& each) { return each.second.used_at; });
-    // In a loop that is too long for the cache, the oldest entry is the next to be needed. So it
-    // gives way only if it has clearly fallen out of use.
+    // In a loop that is too long for the cache, the oldest entry is the next to be needed, so
+    // always evicting it would miss every time. It is evicted only if it has been unused for twice
+    // as long as the new run took to recur.
     if (now_ - oldest->second.used_at <= 2 * interval) return false;
     entries_.erase(oldest);
   }

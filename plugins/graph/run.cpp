@@ -23,7 +23,8 @@ namespace {
 using backend::CommandSet;
 using backend::Start;
 
-/// A patch leaves a node's cluster in place, so a kernel that brings one is part of the shape.
+/// Whether the step is a launch whose kernel can be patched. A patch leaves a node's cluster in
+/// place, so a kernel with `__cluster_dims__` is part of the shape.
 bool has_exchangeable_kernel(const Step& step) noexcept {
   return step.type() == NodeType::kernel && step.form.operands == 0;
 }
@@ -65,8 +66,9 @@ bool Run::add(const backend::Command& command, CommandSet after, bool barrier, b
 
 Step* Run::add_step(const backend::Command& command, backend::Gpu& gpu) {
   if (const auto* launch = command.as<backend::Launch>()) {
-    // A graph heeds one node's priority only by ignoring the stream's for all the others. A
-    // cooperative grid must fit the device, which only its own launch is sure to check.
+    // A graph applies one node's priority only by ignoring the stream's priority for all the other
+    // nodes. A cooperative grid must fit the device, and only a direct launch is sure to check
+    // that.
     if (launch->options->priority || launch->options->cooperative) return nullptr;
     Step& step = steps.add(command);
     step.form.operands = launch->kernel->description().has_own_cluster ? 1 : 0;
@@ -92,7 +94,8 @@ Step* Run::add_step(const backend::Command& command, backend::Gpu& gpu) {
   const backend::Copy& copy = *command.as<backend::Copy>();
   const std::optional<Operand> to = Operand::at(copy.to, gpu);
   const std::optional<Operand> from = Operand::at(copy.from, gpu);
-  // A copy within the host is also over when it returns.
+  // A copy from host to host memory finishes before the driver's call returns, so it cannot be
+  // deferred.
   if (!to || !from || (to->on_host && from->on_host)) return nullptr;
   Step& step = steps.add(command);
   step.form.operands = (to->mapped ? 1 : 0) + (from->mapped ? 2 : 0);
@@ -131,7 +134,8 @@ void RunExecutable::add_nodes(Run& run, std::vector<FillNode>& fills) {
     const Start start = step.form.attributes.start;
     earlier.clear();
     earlier_starts.clear();
-    // An edge from the latest step that is left stands for all that this step follows in turn.
+    // Add an edge from the latest remaining dependency. That edge implies all of the dependency's
+    // own dependencies, which then need no edge.
     for (CommandSet left = edges_[nodes_.size()]; left != 0;) {
       const std::size_t from = std::bit_width(left) - 1;
       earlier.push_back(nodes_[from]);

@@ -1,5 +1,5 @@
-/// A batch's commands between being given and reaching the driver, and the cached executables that
-/// replay them. docs/design-notes.md has the reasons.
+/// The commands that a batch has not yet sent to the driver, and the cached executables that replay
+/// them.
 module;
 #include <cuda.h>
 
@@ -19,7 +19,7 @@ import :step;
 
 export namespace tenure::cuda {
 
-/// Steps that lie one behind the other. A captured call is a step of type `child`.
+/// Steps that are packed consecutively in one buffer. A captured call is a step of type `child`.
 class StepList {
  public:
   /// Packs a new last step. If this throws, nothing has changed.
@@ -43,11 +43,17 @@ class StepList {
   std::size_t size_ = 0;
 };
 
-/// Launches, copies, fills and captured calls, and the edges between them. Its **shape** is all
-/// that no patch can change: the edges, and each step's form but for a launch's kernel.
+/// A batch's pending launches, copies, fills and captured calls, and the edges between them. The
+/// run's **shape** is all that no patch can change: the edges, and each step's form except for a
+/// launch's kernel.
+///
+/// Runs that differ only in their kernels share an executable, since patching is cheaper than
+/// launching. The driver patches a node's arguments in 0.35 us and its kernel in 2.6 us, and takes
+/// 4 to 5 us for a launch (H200, driver 580).
 class Run {
  public:
-  /// False if the command cannot be a node. If this throws, nothing has changed.
+  /// Appends the command, or returns false if it cannot be a node. If this throws, nothing has
+  /// changed.
   bool add(const backend::Command& command, backend::CommandSet after, bool barrier,
            backend::Gpu& gpu);
   void clear() noexcept;
@@ -71,13 +77,18 @@ class Run {
   std::uint64_t kernels_hash_ = 0;
 };
 
-/// An executable that does what some run did, and can be patched into any run of that shape.
+/// An executable that was built from one run, and can be patched into any run of the same shape.
+///
+/// Capturing each run and calling `cuGraphExecUpdate` can cost more than the replay saves. So a run
+/// is compared with the last one that was replayed, and only the nodes that differ are patched.
 class RunExecutable {
  public:
   RunExecutable(Run& run, backend::Gpu& gpu);
   RunExecutable(const RunExecutable&) = delete;
   RunExecutable& operator=(const RunExecutable&) = delete;
-  /// Waits for no work, even with branches.
+  /// Destroying the executable waits for no work, even with 32 branches, so eviction need not put
+  /// it off. Building an executable with branches can wait: beside a long kernel, 47 of the first
+  /// 128 builds did.
   ~RunExecutable();
 
   /// Patches the nodes that differ from the last replay's, launches, and returns how many differed.
@@ -101,16 +112,19 @@ class RunExecutable {
   std::unique_ptr<NativeExecutable> executable_;
 };
 
-/// One stream's executables, and the choice of which runs deserve one. It has no lock.
+/// One stream's executables, and the policy for which runs get one. It has no lock. Each stream has
+/// its own cache, because the driver serializes all the launches of one executable.
 ///
 /// All runs of one shape share an executable, from the second time that the shape is seen. A
-/// model's layers then need their weights patched at each replay. So a run that comes at regular
-/// intervals, with others of its shape in between, gets an executable of its own.
+/// model's layers launch the same kernels with different weights, which would be patched at each
+/// replay. So a run gets its own executable once it has recurred twice at the same interval, with
+/// other runs of its shape in between. Runs that vary at random seldom do that.
 class ReplayCache {
  public:
   static constexpr std::size_t capacity = 128;
 
-  /// Replays the run, and counts that in `statistics`. False if the run must go directly instead.
+  /// Replays the run, and counts that in `statistics`. Returns false if the caller must launch the
+  /// commands one by one instead.
   bool replay(Run& run, backend::Gpu& gpu, CUstream queue, std::uint64_t batch,
               BatchStatistics& statistics) noexcept;
   /// Destroys the executables that have used this code.
@@ -131,9 +145,9 @@ class ReplayCache {
 
   struct Sighting {
     std::uint64_t at = 0;
-    /// The time since the sighting before. Zero if there was none.
+    /// The time since the previous sighting. Zero if there was none.
     std::uint64_t interval = 0;
-    /// The interval before was as long.
+    /// Whether the last two intervals were equal.
     bool is_regular = false;
   };
 
@@ -143,19 +157,21 @@ class ReplayCache {
   };
 
   [[nodiscard]] std::uint64_t own_key(const Run& run, std::uint64_t batch);
-  /// The key of the executable that is to replay the run, which may have to be built. Zero if none.
+  /// Returns the key of the executable that should replay the run, which may have to be built
+  /// first. Returns zero if the run should not be replayed.
   [[nodiscard]] std::uint64_t choose(std::uint64_t own, std::uint64_t shared);
   [[nodiscard]] Sighting sight(std::uint64_t key);
   [[nodiscard]] bool make_room(std::size_t limit, std::uint64_t interval);
   void earn(std::size_t credit) noexcept;
 
   std::unordered_map<std::uint64_t, Entry> entries_;
-  /// Of the keys that have no executable.
+  /// When each key that has no executable was last seen.
   std::unordered_map<std::uint64_t, Sighting> sightings_;
-  /// By a run's `form_hash`.
+  /// How often each `form_hash` has occurred in its latest batch.
   std::unordered_map<std::uint64_t, Repeats> repeats_;
   std::uint64_t now_ = 0;
-  /// What builds have cost, and runs have not yet paid for.
+  /// The cost of the builds so far, less the credit that runs and replays have earned. It limits
+  /// the rate of builds.
   std::size_t debt_ = 0;
 };
 

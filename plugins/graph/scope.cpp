@@ -1,4 +1,4 @@
-/// A graph as its handles see it: building, walking, changing and cloning.
+/// Building, walking, changing and cloning a graph or a conditional's body.
 module;
 #include <cuda.h>
 
@@ -23,7 +23,7 @@ namespace {
 using backend::After;
 using Record = NodeTable::Record;
 
-/// Holds a table's mutex, and holds releases back until after it.
+/// Locks a table's mutex, and defers releases until the mutex is unlocked.
 struct Locked {
   explicit Locked(const NodeTable& table)
       : lock((require_outside_callback("use a graph"), table.mutex)) {}
@@ -108,9 +108,10 @@ class Scope final : public backend::Graph {
 
   NodeId embed(After after, Graph& child) override {
     if (child.device().place() != device().place()) {
-      throw UsageError("embed a graph: it is of another device");
+      throw UsageError(
+          "embed a graph: the child is on another device; build both graphs on one device");
     }
-    // Through a private copy, so that the two graphs are never locked at once.
+    // The child is cloned first, so that the two graphs are never locked at once.
     const Ref<NodeTable> copy = copy_of(whole_table_of(child, "embed a graph"), "embed a graph");
     const Types inside = copy->types();
     const Group owners(copy->held());
@@ -125,7 +126,8 @@ class Scope final : public backend::Graph {
     table.records[id.index].has_priority =
         std::ranges::any_of(copy->records, &Record::has_priority);
     table.records[id.index].context = context_of_fills(*copy);
-    // Now, since the driver lists the new node with the copy, and so must not destroy both at once.
+    // Destroy the clone now. The driver lists the new node among the clone's copies, so the two
+    // must not be destroyed at the same time.
     const std::scoped_lock lock(copy->copies->mutex);
     destroy_graph(std::exchange(copy->scopes[0].graph, nullptr), table.gpu.context);
     return id;
@@ -188,7 +190,8 @@ class Scope final : public backend::Graph {
     const auto known = table.conditions.find(condition.native);
     if (known == table.conditions.end() || known->second) {
       throw UsageError(
-          "add a conditional node: its condition is another graph's, or already decides a node");
+          "add a conditional node: its condition is another graph's, or already decides a node; "
+          "make a new one with create_condition");
     }
     table.scopes.reserve(table.scopes.size() + bodies);
     const NodeId id = table.add(index, after, NodeType::conditional, params);
@@ -230,8 +233,8 @@ class Scope final : public backend::Graph {
     std::unique_lock lock(table.mutex);
     const Record& record = table.at(id, "get a body");
     if (which >= record.bodies) {
-      throw UsageError(
-          text("get body {}: this {} node has {}", which, to_string(record.type), record.bodies));
+      throw UsageError(text("get body {}: this {} node has {} bodies", which,
+                            to_string(record.type), record.bodies));
     }
     const auto scope = static_cast<std::uint32_t>(record.first_body + which);
     lock.unlock();
@@ -321,7 +324,8 @@ class Scope final : public backend::Graph {
   const std::uint32_t index;
 
  private:
-  /// From here on the driver holds what the nodes do. After a failure it can be done again.
+  /// Attaches user objects, so that the native graph holds what the nodes use. This can be called
+  /// again after a failure.
   void expose() {
     const RelaxedScope api(table.gpu.context);
     table.has_user_objects = true;
@@ -338,10 +342,11 @@ class Scope final : public backend::Graph {
     if (table.needs_its_order) {
       refuse(operation,
              "the graph was captured with reuse_memory, so its buffers rely on its order; capture "
-             "it without that, or disable the node in the executable");
+             "it without that option, or disable the node in the executable");
     }
     if (table.allocations.empty() && !table.has_allocating_call) return;
-    refuse(operation, "the driver removes nothing from a graph that has memory nodes");
+    refuse(operation,
+           "the driver removes nothing from a graph that has memory nodes; build a new graph");
   }
 
   void prepare_for(const Record& record, const backend::Launch& launch) const {
@@ -391,7 +396,8 @@ class Scope final : public backend::Graph {
       copy->history = source.history;
       copy->needs_its_order = source.needs_its_order;
       copy->has_user_objects = source.has_user_objects;
-      // Far from the original's serials, so that nodes added to each are never taken for copies.
+      // The clone's serials start far from the original's, so that a node added to one graph is
+      // never mistaken for a copy of a node added to the other.
       copy->last_serial = source.last_serial + (1U << 24U);
     }
     copy->cloned_from = source.identity;

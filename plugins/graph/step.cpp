@@ -1,5 +1,4 @@
-/// Packing a command, keeping it for a node, and giving it to the driver. docs/design-notes.md has
-/// the measurements behind the way that executables are made.
+/// Packing a command into a step, storing the step for a node, and passing it to the driver.
 module;
 #include <cuda.h>
 
@@ -61,10 +60,12 @@ CUDA_KERNEL_NODE_PARAMS launch_params(const Step& step, void** pointers, void** 
           nullptr};
 }
 
-/// For any step but a launch.
+/// Returns the driver's parameters for any step but a launch.
 CUgraphNodeParams node_params(const Step& step, CUcontext context) {
   if (step.type() == NodeType::other)
-    throw UsageError("add a node: foreign work can only be captured");
+    throw UsageError(
+        "add a node: another library's work can only be captured; use invoke, or enqueue it in a "
+        "capture");
   CUgraphNodeParams params = blank_params(native_types.at(static_cast<std::size_t>(step.type())));
   const Step::Operands& operands = step.operands;
   if (step.type() == NodeType::copy) {
@@ -94,8 +95,8 @@ CUgraphNodeParams node_params(const Step& step, CUcontext context) {
 }
 
 CUresult patch_launch(CUgraphExec executable, CUgraphNode node, Step& step) {
-  // The driver takes packed arguments sooner. But other code can read a graph's arguments back, and
-  // expects an array, and a cooperative launch has no packed form.
+  // Packed arguments are faster for the driver. But other code can read a graph's arguments back,
+  // and expects an array of pointers. A cooperative launch has no packed form.
   std::size_t bytes = step.kernel->description().parameter_bytes;
   if (executable != nullptr && bytes != 0 && !step.form.attributes.cooperative) {
     std::array<void*, 5> packed{CU_LAUNCH_PARAM_BUFFER_POINTER, step.arguments(),
@@ -291,7 +292,9 @@ void destroy_graph(CUgraph graph, CUcontext context) noexcept {
   release_quietly([&] { check(RelaxedScope(context)->cuGraphDestroy(graph), "destroy a graph"); });
 }
 
-/// Each small fill is instantiated as a large one, and then patched to its real size.
+/// A fill node that is instantiated large accepts any patch: see `small_fill_bytes`. So each small
+/// fill is instantiated as a large one over scratch memory, and then patched to its real size. Such
+/// a graph also replays faster, on both the host and the device.
 NativeExecutable::NativeExecutable(backend::Gpu& gpu, CUgraph graph, unsigned long long flags,
                                    std::span<const FillNode> fills)
     : context_(static_cast<CUcontext>(gpu.native())) {
@@ -471,7 +474,8 @@ void Content::check_change(NodeType type, const backend::Command& command) const
   const auto* launch = command.as<backend::Launch>();
   if (launch == nullptr || kernel() == nullptr) return;
   Step::Attributes wanted = Step::Attributes::of(*launch);
-  // The node may have been asked for as programmatic too. Its ordinary edges suit any kernel.
+  // A kernel that never waits gets ordinary edges even if its launch asked to be programmatic.
+  // Ordinary edges suit any new kernel.
   if (kernel()->description().never_waits && wanted.start == backend::Start::programmatic)
     wanted.start = backend::Start::ordinary;
   if (wanted != step().form.attributes) refuse_other_options();

@@ -1,6 +1,5 @@
-/// Commands as the nodes of a graph: the one packed form of a command, and the one way each to add
-/// it to a graph, to patch it into a node and to instantiate the result. Graphs, captures and
-/// batches all use these.
+/// Commands as graph nodes: packing a command into a step, adding a step to a graph, patching it
+/// into a node, and instantiating the graph. Graphs, captures and batches all use this code.
 module;
 #include <cuda.h>
 
@@ -29,7 +28,7 @@ NodeType type_of(CUgraphNode node);
 }
 
 inline void copy_argument(std::byte* to, const void* from, std::size_t size) noexcept {
-  // The usual sizes are written apart, so that they compile to plain moves.
+  // The common sizes have their own branches, so that they compile to plain moves.
   if (size == 8) {
     std::memcpy(to, from, 8);
   } else if (size == 4) {
@@ -60,16 +59,17 @@ struct Step {
     bool has_priority;
     bool cooperative;
     backend::Start start;
-    /// The type is no option, but is here to fill the last byte.
+    /// The type is not a launch option. It is here to fill the last byte, which would be padding.
     NodeType type;
   };
 
-  /// The part of a step that is dear or impossible to patch.
+  /// The part of a step that is expensive or impossible to patch.
   struct Form {
     bool operator==(const Form&) const = default;
 
     void* function;
-    /// Tells the function from an unloaded one that had its address.
+    /// The id of the loaded code, which distinguishes the function from an unloaded one that had
+    /// the same address.
     std::uint64_t code;
     Attributes attributes;
     /// A fill's width. In a batch, also which sides of a copy are mapped memory, and whether a
@@ -101,24 +101,24 @@ struct Step {
   /// Packs `command` into `room`, which has `size_for(command)` bytes that are all zero.
   static Step& pack(const backend::Command& command, std::byte* room) noexcept;
 
-  /// What a command that is unpacked points into.
+  /// The storage that an unpacked command points into.
   struct Unpacked {
     LaunchOptions options;
     std::vector<void*> values;
   };
-  /// Gives back a launch, copy or fill, with no accesses. A launch's kernel must still exist.
+  /// Rebuilds the launch, copy or fill, with no accesses. A launch's kernel must still exist.
   [[nodiscard]] backend::Command unpack(Unpacked& room);
 
   [[nodiscard]] inline NodeType type() const noexcept { return form.attributes.type; }
   [[nodiscard]] inline std::byte* arguments() noexcept {
     return reinterpret_cast<std::byte*>(this + 1);
   }
-  /// `other` must have the same form.
+  /// Whether the values and arguments are equal. `other` must have the same form.
   [[nodiscard]] bool has_values_of(const Step& other) const noexcept;
 
   /// Null unless the step is a launch.
   backend::Kernel* kernel;
-  /// See `size_for`.
+  /// The size in bytes, with the arguments: see `size_for`.
   std::size_t size;
   Form form;
   union {
@@ -127,15 +127,16 @@ struct Step {
   };
 };
 
-/// What the driver asks of a copy node that changes in an executable. It says only "invalid value".
+/// The driver's rule for changing a copy node in an executable, for error messages. The driver
+/// itself reports only "invalid value".
 inline constexpr const char* copy_node_rule =
     "in an executable, each side of a copy must stay on its device, and cannot change between "
     "pool, virtual and shareable memory and any other kind";
 
-// The node's context must be current for these three.
+// The node's context must be current for `add_node`, `set_attributes` and `patch_node`.
 
-/// Adds a node behind `after`, which are nodes that start as `starts` says. An edge is programmatic
-/// where the two kernels may overlap. Call `set_attributes` next.
+/// Adds a node that depends on `after`. `starts` says how each of those nodes starts. An edge is
+/// programmatic where the two kernels may overlap. Call `set_attributes` next.
 [[nodiscard]] CUgraphNode add_node(CUgraph graph, Step& step, std::span<const CUgraphNode> after,
                                    std::span<const backend::Start> starts, CUcontext context);
 /// Gives a kernel node its cluster, cooperative and priority options.
@@ -143,9 +144,9 @@ void set_attributes(CUgraphNode node, const Step& step);
 /// Gives a node the step's values: in `executable`, or in the node's graph if that is null.
 void patch_node(CUgraphExec executable, CUgraphNode node, Step& step, CUcontext context);
 
-/// The driver builds a fill node of up to this many bytes in a way of its own. If such a node is
-/// later patched into a larger fill of 16-bit values, every replay but the first writes wrong
-/// bytes.
+/// The driver builds a fill node of up to this many bytes differently from a larger one. If such a
+/// node is later patched into a larger fill of 16-bit values, every replay but the first writes
+/// wrong bytes (H100, driver 580).
 inline constexpr std::size_t small_fill_bytes = 4096;
 static_assert(small_fill_bytes < scratch_bytes);
 
@@ -154,13 +155,13 @@ inline bool is_small(const CUDA_MEMSET_NODE_PARAMS& fill) noexcept {
 }
 CUDA_MEMSET_NODE_PARAMS fill_params(CUgraphNode node);
 
-/// A fill node and its context, which the driver does not tell.
+/// A fill node and its context, which the driver does not report.
 struct FillNode {
   CUgraphNode node;
   CUcontext context;
 };
 
-/// `graph` may be null. An error goes to the error handler.
+/// Destroys `graph`, which may be null. An error goes to the error handler.
 void destroy_graph(CUgraph graph, CUcontext context) noexcept;
 
 /// Owns a `CUgraphExec`. Creating or destroying one can wait for the device.
@@ -179,7 +180,7 @@ class NativeExecutable {
   [[nodiscard]] inline bool fills_can_grow() const noexcept { return fills_can_grow_; }
 
  private:
-  /// The driver lets a running executable be destroyed. A second call does nothing.
+  /// Destroys the executable, which the driver allows while it runs. A second call does nothing.
   void destroy() noexcept;
 
   CUcontext context_;
@@ -195,13 +196,16 @@ void for_each_owner_of(const backend::Argument& argument, const Visit& visit) {
     visit(*inner.handle.owner());
 }
 
-/// What one node of a user's graph holds: a step, and a handle and an extent for each access. It is
-/// one allocation, since fresh memory is most of what a node costs.
+/// What one node of a user's graph holds: a step, and a handle and an extent for each access.
+///
+/// It is one allocation, which a change overwrites in place, since fresh memory is most of what a
+/// node costs. An immutable owner for each version of a node would cost more than the driver's
+/// call, in allocations and reference counts.
 class Content {
  public:
   inline Content() noexcept = default;
   explicit Content(const backend::Command& command);
-  /// A launch with one argument, which has been checked, replaced.
+  /// Copies `launch` with one argument replaced. The argument must have been checked.
   Content(const Content& launch, std::size_t index, const backend::Argument& argument);
   Content(const Content& other);
   inline Content(Content&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
@@ -217,7 +221,7 @@ class Content {
 
   /// The content must not be empty.
   [[nodiscard]] inline Step& step() const noexcept { return *reinterpret_cast<Step*>(block_ + 1); }
-  /// In the order of the command's accesses.
+  /// The owners that the node holds, in the order of the command's accesses.
   [[nodiscard]] inline std::span<const Handle> owners() const noexcept {
     return block_ != nullptr ? std::span(handles(), block_->owners) : std::span<Handle>();
   }
@@ -241,13 +245,13 @@ class Content {
   /// Throws unless this is a launch that can take the argument. See `backend::check_argument`.
   void check_change(std::size_t index, backend::Argument& argument, detail::Number& room) const;
 
-  // Changes in place, which touch only the handles that differ. Each changes both the content and
-  // the executable's node, or neither.
+  // These change the content in place, and touch only the handles that differ. Each `change`
+  // updates both the content and the executable's node, or neither.
 
   [[nodiscard]] bool has_room_for(const backend::Command& command) const noexcept;
   void change(CUgraphExec executable, CUgraphNode node, const backend::Command& command,
               CUcontext context);
-  /// Whether the argument is a word at most, with as many owners as `replaced`: none or one.
+  /// Whether the argument has at most 8 bytes, and as many owners as `replaced`: none or one.
   [[nodiscard]] static bool has_room_for(std::span<const Handle> replaced,
                                          const backend::Argument& argument) noexcept;
   /// `replaced` is `owners(index)`.
@@ -262,7 +266,7 @@ class Content {
     std::uint32_t owners;
   };
 
-  /// With the step's size, empty handles, and zero for the rest.
+  /// Allocates a block that has the step's size set, empty handles, and zero elsewhere.
   Content(std::size_t owners, std::size_t step_bytes);
   void destroy() noexcept;
   void hold(std::size_t position, const backend::Access& access) noexcept;

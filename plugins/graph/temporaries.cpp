@@ -23,12 +23,13 @@ module tenure_cuda.graphs;
 namespace tenure::cuda {
 namespace {
 
-/// The memory of a capture that reuses it. Each buffer is a lease on a range of some chunk. Once
-/// only the graph holds a lease, its range goes to the first stream that allocates behind all its
-/// uses. Vector clocks, which follow the driver's own edges, say what is behind what.
+/// The allocator of a capture with `reuse_memory`. Each buffer is a lease on a range of a chunk.
+/// Once only the graph holds a lease, its range goes to the first stream whose allocation is
+/// ordered after all the lease's uses. Vector clocks, which follow the driver's own edges, give
+/// that order.
 ///
-/// Chunks come from the pool that was asked. But for the default pool they are of virtual
-/// memory, and the latest grows in place: then sizes that keep growing leave no gaps.
+/// Chunks come from the requested pool. For the default pool they are virtual memory instead, and
+/// the latest chunk grows in place, so that allocations of ever larger sizes leave no gaps.
 class Temporaries final : public CaptureMemory {
  public:
   explicit Temporaries(const GraphDevice& gpu);
@@ -45,11 +46,11 @@ class Temporaries final : public CaptureMemory {
   /// One stream of the capture.
   struct StreamState {
     std::size_t index = 0;
-    /// What has ended once `tail` has.
+    /// The commands that are certain to have ended once the nodes of `tail` have.
     Clock clock{};
     Tail tail{};
-    /// What programmatic launches have started beside. They may end first, so the next ordinary
-    /// command gets edges from these too.
+    /// The nodes that programmatic launches overlap. Such a launch may end before those nodes, so
+    /// the next ordinary command gets edges from them too.
     Tail overlapped{};
     /// The ranges that all the stream's later work may use, by pool.
     std::map<const Owner*, support::FreeRanges> unused{};
@@ -63,7 +64,9 @@ class Temporaries final : public CaptureMemory {
     std::size_t in_graph = 0;
     /// The work that the range's next buffer must follow.
     Clock uses{};
-    /// Whether the range was used before, the work that used it, and the streams that follow that.
+    /// Whether the range has had an earlier buffer. If so, `earlier` and `earlier_nodes` are the
+    /// work that this buffer's uses must follow, and `admitted` lists the streams that already
+    /// follow it.
     bool recycled = false;
     Clock earlier{};
     Tail earlier_nodes{};
@@ -71,12 +74,13 @@ class Temporaries final : public CaptureMemory {
   };
 
   void for_each_owner(const Visitor& visit) const override;
-  /// Gives a new range. It sets `recycled` if that begins with what `state` had at a chunk's end.
+  /// Returns a range of new memory. Sets `recycled` if the range begins with memory at a chunk's
+  /// end that `state` had unused.
   Range extend(StreamState& state, Allocator& pool, std::size_t size, bool& recycled);
   Range grow_in_place(StreamState& state, const Owner* pool, std::size_t size, bool& recycled);
   Range start_growing(std::size_t size);
 
-  // With the mutex held.
+  // Call these with the mutex held.
   StreamState& state_for(const Timeline& stream);
   void collect_dropped(StreamState& state, std::size_t wanted);
   void depend_on(Tail nodes, StreamState& state, backend::Stream& stream);
@@ -161,7 +165,7 @@ Buffer Temporaries::allocate(backend::Stream& stream, Allocator& pool, std::size
 }
 
 void Temporaries::collect_dropped(StreamState& state, std::size_t wanted) {
-  // With many leases, looking at each allocation would take quadratic time.
+  // With many leases, scanning them all at each allocation would take quadratic time.
   constexpr std::size_t few = 1024;
   wanted_since_collection_ += wanted;
   if (leases_.size() > few && wanted_since_collection_ < leased_bytes_ / 64) return;
@@ -215,7 +219,8 @@ Temporaries::Range Temporaries::grow_in_place(StreamState& state, const Owner* p
 }
 
 Temporaries::Range Temporaries::start_growing(std::size_t size) {
-  // A process has addresses for only some hundreds of whole devices, and may have more graphs.
+  // A process has address space for only a few hundred times a device's memory, and may have more
+  // graphs than that. So the reservation is scaled to the allocation.
   constexpr std::size_t least = std::size_t{4} << 30U;
   const std::size_t capacity =
       std::max(least, std::min(256 * size, 2 * gpu_.device->properties().memory_bytes));
@@ -250,7 +255,8 @@ void Temporaries::follow(StreamState& state, const Tail& tail) {
   state.tail = tail;
 }
 
-/// The first use on a stream waits for the allocation, as it does outside a capture.
+/// Makes a stream's first use of a recycled buffer wait for the allocation, as it would outside a
+/// capture.
 void Temporaries::admit(Lease& lease, StreamState& state, backend::Stream& stream) {
   if (!lease.recycled || std::ranges::count(lease.admitted, &state) != 0) return;
   if (!covers(state.clock, lease.earlier)) {
@@ -287,7 +293,8 @@ void Temporaries::capture(backend::Stream& stream, const backend::Command& comma
   }
   lock.unlock();
 
-  // If it throws, the graph holds more than `in_graph` says, so those leases are never reused.
+  // If `issue` throws, the graph holds more handles than `in_graph` counts, so those leases are
+  // never reused.
   issue();
 
   const Tail after = tail();

@@ -10,7 +10,7 @@
 #include "modules/support/paths.hpp"
 #include "modules/support/per_process.hpp"
 #include "modules/support/text.hpp"
-// Last, because it imports.
+// This header comes last, because it imports a module.
 #include "plugins/nccl/connection.hpp"
 
 namespace tenure::nccl {
@@ -22,7 +22,7 @@ using Clock = std::chrono::steady_clock;
 class Connection::Threads {
  public:
   static void add(Connection& connection) {
-    // After NCCL has registered its own handlers, so this one runs first.
+    // NCCL has registered its own exit handlers by now, so this handler runs before them.
     [[maybe_unused]] static const int registered = std::atexit(end_all);
     static constinit DestroyAtSynchronize observer;
     observer.install();
@@ -53,8 +53,8 @@ class Connection::Threads {
   }
 
  private:
-  /// Destroying a communicator is safe only while the user waits for all work. An observer must
-  /// last for ever, so the plugin is never unmapped.
+  /// Destroys the closed connections in `tenure::synchronize`, since that is safe only while the
+  /// user waits for all work. An observer can never be removed, so the plugin is never unmapped.
   class DestroyAtSynchronize final : public detail::Observer {
     bool waiting(Wait what, Owner* /*subject*/, const std::function<bool()>& wait) override {
       const bool ended = wait();
@@ -63,13 +63,14 @@ class Connection::Threads {
     }
   };
 
-  /// A destroy can wait for ranks that keep their ends, and those may be waiting for this rank.
+  /// How long a caller waits for a destroy. A destroy can wait for ranks that still hold the
+  /// communicator, and those may be waiting for this rank.
   static constexpr auto patience = 5s;
 
   static Threads& all() { return support::per_process<Threads>(); }
 
-  /// NCCL may still be sending what a finished collective left it, and its runtime is about to be
-  /// torn down.
+  /// Destroys all the connections at exit. NCCL may still be sending the data of a collective that
+  /// has finished here, and its runtime is about to be torn down.
   static void end_all() {
     {
       const std::scoped_lock lock(all().mutex_);
@@ -80,12 +81,13 @@ class Connection::Threads {
 
   detail::Mutex<detail::Lock::communicators> mutex_;
   std::condition_variable_any changed_;
-  /// With the time up to which callers wait for its destroy, once that has been requested.
+  /// Each connection, with the deadline for its destroy once that has been requested.
   std::map<Connection*, std::optional<Clock::time_point>> running_;
 };
 
 struct Connection::Family {
-  /// Null unless NCCL has a new communicator share its resources with its splits.
+  /// Returns a family for a new communicator, or null if NCCL will not share its resources with its
+  /// splits.
   static std::shared_ptr<Family> start() {
     // NCCL reads the variable once, and by now has also set it from its configuration files.
     static std::atomic<bool> shares{false};
@@ -97,7 +99,7 @@ struct Connection::Family {
   detail::Mutex<detail::Lock::communicator_family> mutex;
   /// The connections that are not closed.
   std::vector<Ref<Connection>> members;
-  /// What the members fail with, once one has failed.
+  /// The cause that the other members fail with, once one has failed.
   std::optional<std::string> cause;
 };
 
@@ -149,7 +151,8 @@ void Connection::join_family() {
 
 Connection::Call::Call(Connection& connection)
     : connection_(connection), lock_(connection.call_mutex_) {
-  // In this order: either the thread sees the call, or the call sees the failure.
+  // The count rises before the check, so either the watching thread sees the call, or the call sees
+  // the failure.
   ++connection.calls_;
   if (!connection.failed_) return;
   ++connection.calls_;
@@ -157,11 +160,12 @@ Connection::Call::Call(Connection& connection)
 }
 
 void Connection::finish(ncclResult_t result, const char* operation) {
-  // Another library's may be non-blocking, and then its work is not on the stream yet.
+  // A borrowed communicator may be non-blocking, and then its work is not on the stream yet.
   for (support::Backoff backoff; result == ncclInProgress && !failed_; backoff.pause()) {
     library().check(library().ncclCommGetAsyncError(comm, &result), operation);
   }
-  // NCCL has refused these before it has done anything. After any other error it is of no more use.
+  // NCCL rejects an invalid argument before it does anything. After any other error the
+  // communicator is unusable.
   if (timeout && result != ncclSuccess && result != ncclInvalidArgument) {
     fail(library().describe(result), CUDA_ERROR_UNKNOWN);
   }
@@ -185,9 +189,10 @@ void Connection::fail(const std::string& cause, CUresult code) {
   const std::scoped_lock lock(family_->mutex);
   fail_alone(cause, code);
   if (family_->cause) return;
-  family_->cause =
-      text("by NCCL_COMM_SPLIT_SHARE_RESOURCES it shares resources with one that has failed ({})",
-           cause);
+  family_->cause = text(
+      "NCCL_COMM_SPLIT_SHARE_RESOURCES is set, so it shares resources with one that has failed "
+      "({})",
+      cause);
   for (const Ref<Connection>& member : family_->members) {
     member->fail_alone(*family_->cause, CUDA_ERROR_UNKNOWN);
   }
@@ -233,6 +238,9 @@ void Connection::run() noexcept {
   Threads::remove(*this);
 }
 
+/// Times the unfinished work that reaches the connection, which the stamps of its dependents show.
+/// So a call pays nothing for the watch, and replays are covered too. This thread records no fence
+/// itself, since a kernel's load could hold that up behind the very collective that is stuck.
 void Connection::watch(Seconds limit) {
   // The oldest work that has not been seen to finish, and the call that was last seen.
   detail::Points awaited;
@@ -242,7 +250,7 @@ void Connection::watch(Seconds limit) {
   const auto is_over = [this] { return closed_ || failed_; };
   const auto period =
       std::chrono::ceil<Clock::duration>(std::clamp<Seconds>(limit / 8, 1ms, 100ms));
-  // A clock that stands still while the process is suspended, and so sees no work finish.
+  // `now` stands still while the process is suspended, since no work can be seen to finish then.
   Clock::time_point now;
   for (Clock::time_point woken = Clock::now();;) {
     if (std::unique_lock lock(mutex_); changed_.wait_for(lock, period, is_over)) return;
@@ -280,13 +288,15 @@ ncclResult_t Connection::ask_for_error() {
 
 void Connection::end() {
   const bool had_failed = failed_;
-  // Before exit, a connection that is closed has no user left to see this.
+  // Users see this message only at exit. Before then, a closed connection has no handle left.
   fail_alone("the process is exiting", CUDA_ERROR_DEINITIALIZED);
-  // A call that has begun is let out first, unless it is itself what waits for the dead rank.
+  // A call that is inside NCCL gets a second to return. If it does not, it may itself be waiting
+  // for the dead rank.
   support::wait_within(1s, [this] { return calls_ % 2 == 0; });
   const cuda::RelaxedScope scope(context);
   if (had_failed) {
-    // Before the abort, which lets the work end: that of the whole family.
+    // The abort lets the work of the whole family end, since the members share NCCL's abort flag.
+    // So every member's failure is announced first.
     announce_failure();
     for (const Ref<Connection>& relative : relatives()) relative->announce_failure();
   } else if (calls_ % 2 == 0 && finishes_soon()) {
@@ -301,6 +311,8 @@ void Connection::abort() {
   // No later call reaches NCCL, since the connection has failed.
   const auto await_call = [this] { const std::scoped_lock lock(call_mutex_); };
   if (calls_ % 2 == 0) return api.check(api.ncclCommAbort(comm), operation);
+  // Inside a group, the abort ends the stuck call but frees nothing until the group ends. So the
+  // group ends only once the call has returned.
   if (api.has_group_abort()) {
     api.check(api.ncclGroupStart(), operation);
     const ncclResult_t result = api.ncclCommAbort(comm);
@@ -340,7 +352,7 @@ void Connection::announce_failure() try { require_working(); } catch (const Devi
   if (interruption_) return;
   const bool cut_short = interruption_.emplace(*this, error, is_news && captured_).cut_work_short();
   lock.unlock();
-  // The handler is for whoever waits by other means.
+  // The error handler is told too, for programs that wait through another library.
   if (cut_short && is_news) report_current_exception();
 }
 

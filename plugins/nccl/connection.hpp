@@ -1,4 +1,4 @@
-/// Include it last: it imports.
+/// The lifetime of an NCCL communicator. Include this header last, because it imports a module.
 #pragma once
 
 #include <atomic>
@@ -17,26 +17,28 @@ import tenure_cuda.driver;
 
 namespace tenure::nccl {
 
-/// One `ncclComm_t`, and the thread that ends it. Ending one can wait for other ranks and for every
-/// graph that has captured it, so nobody else may. Until then that thread watches for a dead rank.
+/// One `ncclComm_t`, and the thread that destroys or aborts it. Either call can wait for other
+/// ranks, and for every graph that has captured the communicator, so no other thread makes them.
+/// Until then, the thread watches for a dead rank.
 ///
-/// Communicators are of NCCL's blocking sort: the other starts a thread for every call.
+/// Tenure creates blocking communicators, because a non-blocking one starts a thread for every
+/// call.
 class Connection final : public Owner {
  public:
   using Seconds = std::chrono::duration<double>;
-  /// The code of a failure that the user has asked for.
+  /// The error code of a failure that `Communicator::abort` has caused.
   static constexpr CUresult aborted = CUDA_ERROR_ILLEGAL_STATE;
 
   /// A communicator and its splits, if NCCL has them share resources. They then share an abort.
   struct Family;
 
-  /// Takes `made` over, also if this throws. `holds` must lead to the plugin and the device.
-  /// `parent` is the connection that `made` was split from, if any.
+  /// Takes ownership of `made`, even if this throws. `holds` must keep the plugin and the device
+  /// alive. `parent` is the connection that `made` was split from, if any.
   static Ref<Connection> own(Kind kind, Handle holds, CUcontext context, ncclComm* made,
                              Seconds timeout, bool is_blocking, const Connection* parent = nullptr);
-  /// Another library's communicator, which is neither watched nor ended.
+  /// Wraps another library's communicator, which is never watched, aborted or destroyed.
   static Ref<Connection> borrow(Kind kind, Handle holds, CUcontext context, ncclComm* native);
-  /// For `own` and `borrow`.
+  /// Only `own` and `borrow` call this, through `make_owner`.
   Connection(Kind kind, Handle holds, CUcontext its_context, ncclComm* native,
              std::optional<Seconds> limit, bool is_blocking, std::shared_ptr<Family> family);
 
@@ -45,10 +47,12 @@ class Connection final : public Owner {
   /// user waits for it: in `tenure::synchronize`, in a start, and at exit.
   static void destroy_closed();
 
-  /// A group holds the mutexes of several connections, which only recursive ones may be.
+  /// A group holds the mutexes of several connections at once. The lock levels allow that only for
+  /// recursive mutexes.
   using CallMutex = detail::Mutex<detail::Lock::collective, std::recursive_mutex>;
 
-  /// Marks a call into NCCL, which takes one at a time. Throws if the connection has failed.
+  /// Marks a call into NCCL, which allows one call at a time on a communicator. The constructor
+  /// throws if the connection has failed.
   class Call {
    public:
     explicit Call(Connection& connection);
@@ -61,18 +65,20 @@ class Connection final : public Owner {
     std::scoped_lock<CallMutex> lock_;
   };
 
-  /// Within a `Call`: waits for what NCCL has left in progress, and throws if that has gone wrong.
+  /// Waits for what NCCL has left in progress, and throws if the call has failed. Use it within a
+  /// `Call`.
   void finish(ncclResult_t result, const char* operation);
 
-  /// A non-blocking communicator answers no query until it has started.
+  /// Waits until the communicator has started. A non-blocking one answers no query before that.
   void await_start();
 
-  /// Says that a graph has captured the communicator. Tenure would not see that graph's raw
-  /// replays.
+  /// Records that a graph has captured the communicator. Tenure cannot see that graph's raw
+  /// replays, so a failure must be reported even if no work is known to be unfinished.
   void note_capture() noexcept { captured_ = true; }
 
   void require_working() const;
-  /// Has the thread abort the communicator, and fails its family. Only the first cause counts.
+  /// Marks the connection and its family as failed, which makes their threads abort them. Only the
+  /// first cause is kept.
   void fail(const std::string& cause, CUresult code);
   /// Says that no work uses the communicator any more, so `destroy_closed` may destroy it.
   void close() noexcept;
@@ -93,20 +99,24 @@ class Connection final : public Owner {
   void join_family();
   [[nodiscard]] std::vector<Ref<Connection>> relatives() const;
   void fail_alone(const std::string& cause, CUresult code);
-  /// Has the thread destroy the communicator. False, with nothing done, unless that is closed.
+  /// Asks the thread to destroy the communicator. Does nothing, and returns false, unless the
+  /// connection is closed.
   bool request_destroy() noexcept;
 
   void run() noexcept;
   /// Returns once the connection has failed or is closed.
   void watch(Seconds limit);
-  /// Also returns success if NCCL cannot be asked just now.
+  /// Returns NCCL's asynchronous error, or success if there is none or NCCL cannot be asked just
+  /// now.
   ncclResult_t ask_for_error();
   void end();
   /// Ends the communicator's work and calls, and frees it once no call is inside NCCL.
   void abort();
-  /// Only at exit can a connection that is closed still have work.
+  /// Waits up to 2 seconds for the connection's work, and returns whether it finished. A closed
+  /// connection can have work only at exit.
   [[nodiscard]] bool finishes_soon();
-  /// Has the user's waits throw, if the abort will cut work short. Only the first call counts.
+  /// Makes the user's next waits throw, if the abort will cut work short. This is needed because an
+  /// aborted kernel ends as if it had succeeded. Only the first call has an effect.
   void announce_failure();
 
   /// Null unless resources are shared.
@@ -117,11 +127,11 @@ class Connection final : public Owner {
   std::atomic<std::uint64_t> calls_{0};
 
   std::atomic<bool> captured_{false};
-  /// Guards `interruption_`, which the thread of any relative may set.
+  /// Guards `interruption_`, which the thread of any connection in the family may set.
   detail::Mutex<detail::Lock::interruption> interruption_mutex_;
   std::optional<detail::Interruption> interruption_;
 
-  /// Guards the rest.
+  /// Guards the members below.
   mutable detail::Mutex<detail::Lock::leaf> mutex_;
   std::condition_variable_any changed_;
   std::atomic<bool> failed_{false};

@@ -27,7 +27,8 @@ void* open_nccl() {
   }
   // A communicator that is borrowed from PyTorch belongs to PyTorch's copy.
   if (void* mapping = dlopen(file, flags | RTLD_NOLOAD)) return mapping;
-  // A wheel's comes next, since a PyTorch that is imported later gets whichever is loaded.
+  // A wheel's copy comes next, since a PyTorch that is imported later uses whichever copy is
+  // loaded.
   std::string failures;
   std::vector<std::filesystem::path> copies = toolkit::copies_of("nvidia/nccl", file);
   copies.emplace_back(file);

@@ -9,12 +9,12 @@
 
 namespace tenure::nccl {
 
-/// The library is never closed, because NCCL has threads of its own.
+/// NCCL's functions. The library is never closed, because NCCL has threads of its own.
 struct Library {
-  /// Throws `Unavailable`, with what to install.
+  /// Opens NCCL, or throws `Unavailable` with a message that says what to install.
   Library();
 
-  /// NCCL's name for the result, and the last thing that it has had to say.
+  /// Returns NCCL's description of the result, and its latest error message.
   [[nodiscard]] std::string describe(ncclResult_t result) const;
   /// Throws `DeviceError` unless the call has succeeded.
   void check(ncclResult_t result, const char* operation) const;
@@ -25,7 +25,7 @@ struct Library {
   TENURE_NCCL_FUNCTIONS(TENURE_FUNCTION_POINTER)
 };
 
-/// Opens NCCL at first use. A failure is tried again.
+/// Opens NCCL at first use. After a failure, the next call tries again.
 const Library& library();
 
 }  // namespace tenure::nccl

@@ -14,7 +14,7 @@
 #include "modules/support/backoff.hpp"
 #include "modules/support/paths.hpp"
 #include "modules/support/text.hpp"
-// Last, because it imports.
+// This header comes last, because it imports a module.
 #include "plugins/nccl/connection.hpp"
 
 import tenure.communication;
@@ -44,7 +44,7 @@ ncclDataType_t type_of(DType dtype) {
   }
 }
 
-/// NCCL has a call for this only since 2.28.
+/// Does an all-to-all with sends and receives. NCCL has a call for it only since 2.28.
 ncclResult_t exchange_parts(const Transfer& transfer, ncclComm* comm, CUstream stream) {
   const Library& api = library();
   ncclResult_t result = ncclSuccess;
@@ -75,7 +75,7 @@ ncclResult_t call(const Transfer& transfer, ncclComm* comm) {
     case reduce:
       return api.ncclReduce(from, to, count, type, how, transfer.other, comm, stream);
     case broadcast: {
-      // In place, so the root's is not written.
+      // The broadcast is in place, so the root's tensor is not written.
       void* data = to != nullptr ? to : const_cast<void*>(from);
       return api.ncclBroadcast(data, data, count, type, transfer.other, comm, stream);
     }
@@ -99,13 +99,15 @@ int ask(ncclResult_t (*question)(ncclComm*, int*), ncclComm* comm) {
   return answer;
 }
 
-/// A start waits for other ranks anyway, so it destroys the communicators that have been dropped.
+/// Destroys the communicators that have been dropped. A start or a split calls this, since it waits
+/// for other ranks anyway.
 void destroy_dropped() {
   collect();
   Connection::destroy_closed();
 }
 
-/// What work retains. Its release closes the connection, which its own thread holds.
+/// The owner that handles and queued work keep alive. Its release only closes the connection, which
+/// the connection's own thread still holds.
 class Rank final : public detail::Rank {
  public:
   static Ref<detail::Rank> make(Kind kind, const Ref<Connection>& connection,
@@ -169,7 +171,8 @@ class Rank final : public detail::Rank {
     return static_cast<Rank*>(transfer.rank)->connection_;
   }
 
-  /// Null for a rank with no color.
+  /// Makes this rank's call of the split. Returns the new communicator, or null for a rank with no
+  /// color.
   ncclComm* take_part(std::optional<int> color, int key) {
     constexpr const char* operation = "split a communicator";
     constexpr int no_color = -1;
@@ -196,7 +199,8 @@ class Rank final : public detail::Rank {
   }
 
   static void issue_as_group(std::span<const Transfer> transfers) {
-    // In the order of their addresses, so that two threads cannot each wait for the other.
+    // The connections are locked in the order of their addresses, so that two threads cannot
+    // deadlock.
     std::set<Connection*> connections;
     for (const Transfer& transfer : transfers) connections.insert(&connection_of(transfer));
     std::list<Connection::Call> calling;
@@ -218,8 +222,8 @@ class Rank final : public detail::Rank {
   Connection& connection_;
 };
 
-/// A blocking start cannot be interrupted. So it runs on a thread, which is left to itself if the
-/// deadline passes, and then aborts whatever it still gets.
+/// A blocking start cannot be interrupted, so it runs on a thread of its own. If the deadline
+/// passes, the thread is abandoned, and aborts any communicator that it gets later.
 ncclComm* start(CUcontext context, const ncclUniqueId& id, int rank, int size,
                 detail::CommunicationService::Deadline deadline) {
   struct Abort {
@@ -244,7 +248,8 @@ class Service final : public detail::CommunicationService {
  public:
   explicit Service(backend::Registrar& registrar)
       : detail::CommunicationService(registrar),
-        // Ending one frees device memory, which holds up launches until the device is idle.
+        // Destroying a communicator frees device memory, which holds up launches until the device
+        // is idle.
         rank_kind_(registrar.kind("nccl.communicator", {.release = Release::when_idle})),
         connection_kind_(registrar.kind("nccl.connection")) {}
 
