@@ -1,5 +1,5 @@
 /// The lifetime graph: owners, dependents, timelines and deferred release. It knows no device.
-/// docs/design.md is the tour, and "invariant 3" in a comment refers to its list.
+/// docs/design.md explains it, and "invariant 3" in a comment refers to the list on that page.
 ///
 /// Names in `tenure::detail` are for Tenure's own modules and tests, and may change at any time.
 module;

@@ -17,7 +17,7 @@ struct HandlerSlot {
 };
 
 HandlerSlot& slot() {
-  static auto* const instance = new HandlerSlot;  // Static handles report after statics have gone.
+  static auto* const instance = new HandlerSlot;  // Never freed: static handles report at exit.
   return *instance;
 }
 

@@ -31,7 +31,8 @@ class Observer {
   inline virtual void created(Owner& /*owner*/) noexcept {}
   inline virtual void labelled(Owner& /*owner*/, std::string_view /*label*/) noexcept {}
 
-  // The next two are called only for owners that were given to `observe`, and may be in a drop.
+  // `recycling` and `released` are called only for owners that were given to `observe`, and may be
+  // called in a drop.
 
   /// The owner's resource may be reused from now on, although its destructor has not run.
   inline virtual void recycling(Owner& /*owner*/) noexcept {}
@@ -74,7 +75,8 @@ template <class Wait>
 bool wait_for_user(Observer::Wait what, Owner* subject, const Wait& wait) {
   if (observers != nullptr) return observe_wait(what, subject, wait);
   const bool ended = wait();
-  tell_observers([subject](Observer& each) { each.waited(subject); });  // One may be new.
+  // An observer may have been installed during the wait.
+  tell_observers([subject](Observer& each) { each.waited(subject); });
   return ended;
 }
 

@@ -92,7 +92,8 @@ bool Budget::holds_up_scarce() const noexcept {
 
 bool Budget::holds_up(Coverage& pending, std::span<const Range> uses) const {
   if (pending.bytes() <= limit_) return false;
-  // What is pending and not used is the union of the two, less what is used.
+  // The memory that is pending but not in `uses` is the union of the two, less the memory of
+  // `uses`.
   Coverage used;
   for (const Range range : uses) used.add(range);
   std::size_t added = 0;

@@ -11,12 +11,13 @@
 
 namespace tenure::detail {
 
-/// The memory of parked owners, by the device that it waits for, and the limit on each device's.
-/// It also counts the scarce things that they hold, such as descriptors, for the whole process.
+/// Counts the memory of parked owners, by the device that each waits for, against a limit for each
+/// device. It also counts, for the whole process, the scarce resources that they hold: pools and
+/// descriptors.
 ///
-/// What is taken off is always the very `Charge` that was put on, whatever the owner says by then.
+/// `remove` takes off exactly the `Charge` that `add` returned, whatever the owner reports by then.
 /// Overlaps are looked for only when the plain sum of the sizes is over the limit, or when the
-/// exact figure is asked for. It has no lock of its own: the collector's guards it.
+/// exact figure is asked for. The collector's lock guards the budget.
 class Budget {
  public:
   using Coverage = support::Coverage;
@@ -26,7 +27,7 @@ class Budget {
     /// Null stands for all devices.
     const void* domain = nullptr;
     Range range{};
-    /// Names a scarce thing, if there is one. Several claims may name one thing.
+    /// Identifies a scarce resource, if there is one. Several claims may name the same resource.
     const void* scarce = nullptr;
     /// Whether the claim is in its account's `Coverage` yet.
     bool covered = false;
@@ -42,8 +43,8 @@ class Budget {
   /// process's addresses.
   static constexpr std::size_t most_scarce = 64;
 
-  /// Gives what to pass to `remove`. That is empty if there was no memory to count it with: the
-  /// budget is a brake, and no release depends on it.
+  /// Returns the charge to pass to `remove`. The charge is empty if an allocation failed, which is
+  /// safe: the budget only slows enqueues, and no release depends on it.
   [[nodiscard]] Charge add(Claim claim) noexcept;
   void remove(const Charge& charge) noexcept;
 
@@ -58,11 +59,11 @@ class Budget {
   /// Whether work on `domain` that uses the memory `uses` must wait. That memory is left out of the
   /// count, since waiting would not free it, and a single piece may be of any size.
   [[nodiscard]] bool holds_up(const void* domain, std::span<const Range> uses);
-  /// Whether making one more scarce thing must wait.
+  /// Whether creating another pool or descriptor must wait.
   [[nodiscard]] bool holds_up_scarce() const noexcept;
 
  private:
-  /// One domain's.
+  /// The claims of one domain.
   struct Account {
     /// Brings `coverage` up to date.
     Coverage& exact();
@@ -78,7 +79,7 @@ class Budget {
 
   std::size_t limit_ = std::size_t{2} << 30U;
   std::map<const void*, Account> accounts_;
-  /// How many claims name each scarce thing.
+  /// How many claims name each scarce resource.
   std::map<const void*, std::size_t> scarce_;
   /// List nodes that are kept for reuse.
   std::list<Claim> spares_;

@@ -21,7 +21,7 @@ void collect() { collector::collect(nullptr); }
 
 void reclaim() {
   detail::require_free_thread("synchronize");
-  // Releases can enqueue, as an exported tensor's does, so a second pass sees that out too.
+  // A release can enqueue work, as an exported tensor's does. The second pass waits for that work.
   for (int pass = 0; pass < 2; ++pass) {
     await(detail::unfinished_work());
     collect();

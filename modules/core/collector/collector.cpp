@@ -1,4 +1,8 @@
 /// Joins the waiting room, the budget and the background threads, under one lock.
+///
+/// One background thread polls at intervals of 0.5 to 8 ms, and sleeps when nothing is parked. It
+/// releases nothing, so a release that blocks cannot stop the polling. Other threads release: when
+/// all of them have been stuck for 10 ms or more, another is started, up to 64.
 module;
 #include <algorithm>
 #include <chrono>
@@ -53,7 +57,7 @@ struct State {
   Budget budget;
   Releases releases;
   std::optional<DeviceError> failure;
-  /// The background thread has been woken since it last found the room empty.
+  /// Whether the background thread has been woken since it last found the room empty.
   bool polling = false;
   bool stopped = false;
 
@@ -69,7 +73,7 @@ Budget::Claim claim_of(const Owner& owner, const void* domain) noexcept {
   return {domain, {reinterpret_cast<std::uintptr_t>(memory.address), memory.bytes}, scarce};
 }
 
-/// With the lock held.
+/// Needs the collector's lock.
 bool is_idle(const void* domain) noexcept {
   return std::ranges::all_of(
       state().tracks, [&](const Track* track) { return !track->is_in(domain) || track->idle(); });
@@ -94,8 +98,8 @@ void admit(Guard& lock, Parked parked, Budget::Claim memory, const Put& put) noe
   lock.unlock();
 }
 
-/// Settles an owner that has been taken from the room, with the lock let go meanwhile. Owners are
-/// taken one at a time, so a release that blocks keeps none from other threads.
+/// Settles an owner that has been taken from the room, and unlocks meanwhile. Owners are taken one
+/// at a time, so a release that blocks does not keep other owners from other threads.
 void settle(Guard& lock, const Parked& parked, bool may_wait) noexcept {
   state().budget.remove(parked.charge);
   Releases::Entry entry;
@@ -128,11 +132,12 @@ bool release_next() noexcept {
 
 enum class Poll : std::uint8_t {
   all,
-  /// Not the timelines whose own enqueues are collecting. A second thread would only slow them.
+  /// Skips the timelines whose own enqueues are polling, since a second thread would only slow
+  /// them.
   quiet,
 };
 
-/// Asks the timelines that something waits for how far they have come, and makes that due.
+/// Polls the timelines that parked owners wait for, and makes due the owners whose wait has ended.
 void poll(Poll which) {
   Guard lock(state().mutex);
   std::vector<std::shared_ptr<Track>> watched;
@@ -180,8 +185,9 @@ bool sweep() {
   return any;
 }
 
-/// Work that brings no new memory is never held up, so it can keep a device busy for ever. If what
-/// waits for the device to be idle is more than `limit` bytes, it must stop waiting for that.
+/// Work that brings no new memory is never held up, so it can keep a device busy for ever. So if
+/// more than `limit` bytes wait for the device to be idle, they are made to wait only for the work
+/// queued so far.
 void hurry_if_over(const void* domain, std::size_t limit) {
   Guard lock(state().mutex);
   std::size_t bytes = 0;
@@ -201,7 +207,7 @@ void hurry_if_over(const void* domain, std::size_t limit) {
   }
 }
 
-/// True if there were any to wait for.
+/// Waits for the releases that other threads have begun. Returns true if there were any.
 bool await_other_releases(const Track* only_for) {
   const auto asked = Releases::Clock::now();
   const auto outstanding = [&] {

@@ -8,9 +8,10 @@
 namespace tenure::detail {
 
 /// The releases that threads have taken from the collector and not yet finished. `synchronize`
-/// promises that what has finished is released, so it waits for those that concern its timeline.
+/// promises that owners whose work has finished are released, so it waits for the releases that
+/// concern its timeline.
 ///
-/// It has no lock of its own: the collector's guards it.
+/// The collector's lock guards the list.
 class Releases {
  public:
   using Clock = std::chrono::steady_clock;
@@ -22,15 +23,15 @@ class Releases {
   /// Lives on the releasing thread's stack.
   struct Entry : boost::intrusive::list_base_hook<> {
     Clock::time_point began = Clock::now();
-    /// The timelines that it concerns. If none is named, it concerns all.
+    /// The timelines that the release concerns. If the list is empty, it concerns all.
     boost::container::small_vector<const void*, 4> timelines;
   };
 
   void add(Entry& entry) noexcept { entries_.push_back(entry); }
   void remove(Entry& entry) noexcept { entries_.erase(entries_.iterator_to(entry)); }
 
-  /// Whether one that began by `asked` is still worth waiting for at `now`. With a null `timeline`,
-  /// each one counts.
+  /// Whether any release that began by `asked` is still worth waiting for at `now`. With a null
+  /// `timeline`, every release counts.
   [[nodiscard]] bool worth_waiting(const void* timeline, Clock::time_point asked,
                                    Clock::time_point now) const noexcept {
     return std::ranges::any_of(entries_, [&](const Entry& entry) {

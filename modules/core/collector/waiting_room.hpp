@@ -12,11 +12,12 @@
 
 namespace tenure::detail {
 
-/// Where items wait: for a tick of some queue, or for a domain to be idle. Then they are *due*.
+/// Holds items that wait for a tick of some queue, or for a domain to be idle. An item whose wait
+/// has ended is *due*.
 ///
-/// Each item is in one place, and comes out once. One that waits for a tick comes out only when the
-/// caller says that the tick has passed, or through `take_in_order`. Moving or taking an item
-/// allocates nothing. It has no lock of its own: the collector's guards it.
+/// Each item is in one place, and comes out once. An item that waits for a tick comes out only when
+/// the caller says that the tick has passed, or through `take_in_order`. Moving or taking an item
+/// allocates nothing. The collector's lock guards the room.
 template <class Queue, class Item>
 class WaitingRoom {
  public:
@@ -71,23 +72,23 @@ class WaitingRoom {
     while (Entry entry = extract_first(line.mapped(), any_tick)) make_due(std::move(entry));
   }
 
-  /// The oldest that is due and that `accept` accepts.
+  /// Takes the oldest due item for which `accept` returns true.
   template <class Accept>
   std::optional<Item> take_due(const Accept& accept) noexcept {
     const auto found = std::ranges::find_if(due_, accept, &Line::value_type::second);
     return found != due_.end() ? item_of(due_.extract(found)) : std::nullopt;
   }
-  /// One that `pass` would make due.
+  /// Takes one item that `pass` would make due.
   std::optional<Item> take_passed(Queue queue, Tick completed) noexcept {
     return item_of(extract_passed(queue, completed));
   }
-  /// One that was parked with `in_order`, whatever its tick.
+  /// Takes one item that was parked with `in_order`, whatever its tick.
   std::optional<Item> take_in_order(Queue queue) noexcept {
     const auto lines = by_queue_.find(queue);
     if (lines == by_queue_.end()) return std::nullopt;
     return item_of(extract_first(lines->second.in_order, any_tick));
   }
-  /// The oldest that waits for `domain` to be idle, whether it is or not.
+  /// Takes the oldest item that waits for `domain` to be idle, even if the domain is busy.
   std::optional<Item> take_idle(Domain domain) noexcept {
     const auto line = by_domain_.find(domain);
     if (line == by_domain_.end()) return std::nullopt;
@@ -97,7 +98,7 @@ class WaitingRoom {
   }
 
  private:
-  /// By tick, and then in order of arrival.
+  /// Items sorted by tick, and then in order of arrival.
   using Line = std::multimap<Tick, Item>;
   using Entry = typename Line::node_type;
 

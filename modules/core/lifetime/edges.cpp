@@ -89,7 +89,8 @@ void for_each_edge(Owner& owner, const std::function<void(Owner&)>& visit) {
 
 namespace {
 
-/// Room that is left below a lowered owner, so that what many share is seldom lowered again.
+/// The gap in rank that is left below a lowered owner, so that an owner with many dependents is
+/// seldom lowered again.
 constexpr std::uint64_t gap = 1U << 16U;
 
 struct Cycles {
@@ -101,7 +102,8 @@ bool ranks_allow(Owner& dependent, Owner& owner) noexcept {
   return edges_of(dependent).may_hold(edges_of(owner));
 }
 
-/// Changes nothing if it throws.
+/// Lowers the ranks of `owner` and all that it holds to below that of `dependent`. Throws
+/// `UsageError` on a cycle, and then changes nothing.
 void lower_below(Owner& dependent, Owner& owner) {
   struct Lowered {
     Handle handle;  // Another thread may cut the edge that led here.

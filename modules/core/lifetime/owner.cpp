@@ -40,7 +40,7 @@ Kinds& kinds() {
     [] { kinds().mutex.lock(); }, [] { kinds().mutex.unlock(); }, [] { kinds().mutex.unlock(); });
 
 detail::KindRecord* intern(std::string_view name, KindOptions options) {
-  if (name.empty()) throw UsageError("register a kind: its name is empty");
+  if (name.empty()) throw UsageError("register a kind: its name is empty; give it one");
   const std::scoped_lock lock(kinds().mutex);
   for (auto& record : kinds().records) {
     if (record.name == name && record.options.release == options.release &&
@@ -123,8 +123,10 @@ void Owner::operator delete(void* block, std::align_val_t alignment) noexcept {
 }
 
 void* Owner::native() {
-  throw UsageError(text("get a native handle: unknown kind '{}', which registers no getter for one",
-                        kind_.name()));
+  throw UsageError(
+      text("get a native handle: unknown kind '{}'; its owners have no native handle "
+           "unless they override Owner::native",
+           kind_.name()));
 }
 
 MemoryRange Owner::memory_range() const noexcept { return {}; }

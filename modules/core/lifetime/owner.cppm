@@ -15,31 +15,44 @@ import :stamps;
 
 namespace tenure {
 
-/// When an owner is released, once its last handle has gone. Its destructor never runs in a
-/// callback, or under one of Tenure's locks.
+/// The rule for when an owner is released, once its last handle has gone. Set it in
+/// `KindOptions::release`.
 export enum class Release : std::uint8_t {
-  /// When all the work that used it has finished.
+  /// The owner is released when all the work that used it has finished. This suits most resources.
   after_use,
-  /// Like `after_use`, but if only the timeline that produced it still uses it, the release is
-  /// queued behind that work through `Owner::release_on`.
+  /// The release is queued behind the owner's work, through `Owner::release_on`, as for
+  /// stream-ordered memory. That happens only if the timeline that produced the owner is the only
+  /// one still using it. Otherwise the rule is `after_use`.
   in_order,
-  /// After use, when its domain is also idle: for calls that stall other threads until then. It
-  /// implies `KindOptions::may_wait`.
+  /// The owner is released when its work has finished and its `Owner::domain` has no unfinished
+  /// work at all. Use this for a release that would stall the device, such as unloading a library.
+  /// It implies `KindOptions::may_wait`.
+  ///
+  /// Tenure cannot see other libraries' streams. The release still stalls launches if those streams
+  /// are busy, or if another thread enqueues just after the device was found idle. A drop never
+  /// waits for that, but a `synchronize` that runs the release can.
   when_idle,
-  /// At once: work does not need the owner itself. What it holds takes over its stamps. A
-  /// `Timeline` still waits for its own work.
+  /// The owner is released at once, and what it holds waits for its work instead. Use this for a
+  /// container that the work itself does not need. A `Timeline` still waits for its own work.
   at_drop,
 };
 
+/// The rules that apply to every owner of a `Kind`.
 export struct KindOptions {
+  /// When the owners are released.
   Release release = Release::after_use;
-  /// The kind's code can be unloaded, so each owner must name an origin that keeps the code mapped.
+  /// Whether each owner must be given an origin. Set this if the kind's code can be unloaded, so
+  /// that the origin keeps the code mapped. A plugin's kinds always have it.
   bool needs_origin = false;
-  /// Such owners exist only within a graph, as its own memory does, so a `Work` refuses them.
+  /// Whether the owners exist only inside a graph, as a graph's own memory does. A `Work` refuses
+  /// to use such an owner.
   bool recorded_only = false;
-  /// The destructor can wait, as many of a driver's calls can. So it never runs in a drop, but soon
-  /// after: on a background thread, or in a call that collects, such as `synchronize`. That holds
-  /// until `stop_background_collection`.
+  /// Whether the destructor can block, as many driver calls can. Shareable and virtual memory are
+  /// examples.
+  ///
+  /// Such a release does not run in a drop. It runs within milliseconds on a background thread, or
+  /// in a call that collects, such as `synchronize`. After `stop_background_collection` it does run
+  /// in the drop.
   bool may_wait = false;
 };
 
@@ -51,23 +64,35 @@ struct KindRecord {
 };
 }  // namespace detail
 
-/// A sort of owner: a name for people and a release rule. A copy is one pointer, valid for ever.
+/// A category of owner, with a name for reports and a rule for its release.
 ///
-///     static const Kind kind("texture", {.release = Release::when_idle});
-///     auto texture = own(handle, destroy_texture, {.kind = kind});
+/// ```cpp
+/// static const tenure::Kind kind("log file", {.may_wait = true});
+/// auto log = tenure::own(std::tmpfile(), [](std::FILE* f) { std::fclose(f); }, {.kind = kind});
+/// ```
+///
+/// A `Kind` is one pointer, and stays valid until the process ends. A plugin gets its kinds from
+/// `backend::Registrar::kind`.
 export class Kind {
  public:
-  /// Registers the kind. The same name and options give the same kind again, and other options give
-  /// another kind of that name. Throws `UsageError` if the name is empty.
+  /// Registers a kind. The same name and options give the same kind again. Other options give a
+  /// different kind with that name.
+  ///
+  /// @throws UsageError if the name is empty.
   explicit Kind(std::string_view name, KindOptions options = {});
 
-  /// Throws `UsageError`, with the name, if no such kind is registered.
+  /// Returns the registered kind with this name. If there are several, returns the oldest.
+  ///
+  /// @throws UsageError if no such kind is registered.
   static Kind find(std::string_view name);
 
-  /// Undoes one registration. Owners of the kind are unaffected.
+  /// Undoes one registration. When none is left, `find` no longer finds the kind. Existing owners
+  /// of the kind are unaffected.
   void unregister() const noexcept;
 
+  /// Returns the kind's name, which snapshots and error messages show.
   [[nodiscard]] inline const std::string& name() const noexcept { return record_->name; }
+  /// Returns the options that the kind was registered with.
   [[nodiscard]] inline const KindOptions& options() const noexcept { return record_->options; }
 
  private:
@@ -79,9 +104,11 @@ export class Kind {
 export class Handle;
 export class Owner;
 
-/// The memory that an owner keeps from being reused.
+/// The memory that an owner keeps from being reused. See `Owner::memory_range`.
 export struct MemoryRange {
+  /// The lowest address. If it is null, the bytes are counted without looking for overlaps.
   const void* address = nullptr;
+  /// The size in bytes.
   std::size_t bytes = 0;
 };
 
@@ -89,8 +116,11 @@ namespace detail {
 
 struct Junction;
 
-/// One owner's place in the lifetime graph. It answers two questions without a walk over all that
-/// the owner holds: could a new edge close a cycle, and which work reaches the owner?
+/// One owner's place in the lifetime graph: its rank, its junction, and the edges that `keep_alive`
+/// added. It answers two questions without a walk over all that the owner holds: could a new edge
+/// close a cycle, and which work reaches the owner?
+///
+/// Ranks fall along every edge, so the graph has no cycle.
 class Edges {
  public:
   inline Edges() noexcept = default;
@@ -100,8 +130,9 @@ class Edges {
     if (extras != nullptr) free_extras();
   }
 
-  /// Zero until the owner first gets a dependent. From then on it is below the rank of every
-  /// dependent that has one, so an edge that leads to a lower rank cannot close a cycle.
+  /// Zero until the owner first gets a dependent, and then above all earlier ranks. From then on it
+  /// is below the rank of every ranked dependent. So a new edge cannot close a cycle if it leads to
+  /// a lower rank, or comes from an owner with no rank.
   std::atomic<std::uint64_t> rank{0};
 
   /// Null until the owner is in the routes, which list each owner's dependents.
@@ -130,14 +161,15 @@ class Edges {
   }
   /// Whether the ranks show that an edge from here to `owner` closes no cycle.
   [[nodiscard]] inline bool may_hold(const Edges& owner) const noexcept {
-    // In this order: if this one gets its rank after the check, that will be the higher one.
+    // The order of the reads matters: if this owner gets its rank after the check, its rank will be
+    // the higher of the two.
     const std::uint64_t below = owner.rank;
     const std::uint64_t above = rank;
     return below != 0 && (above == 0 || above > below);
   }
 
-  /// The label, and the edges that `keep_alive` adds. Few owners have any, so it is made when
-  /// needed.
+  /// The label, and the edges that `keep_alive` adds. Few owners have either, so the struct is
+  /// allocated at first need.
   struct Extras;
   std::atomic<Extras*> extras{nullptr};
 
@@ -148,17 +180,19 @@ class Edges {
 /// Visits the origin, the members and what `keep_alive` named.
 export void for_each_edge(Owner& owner, const std::function<void(Owner&)>& visit);
 
-// Unlike a handle's functions, the next three also work on an owner that waits for its release.
+// Unlike a handle's functions, `label_of`, `keeps_others` and `for_each_kept` also work on an owner
+// that waits for its release.
 
 export [[nodiscard]] std::string label_of(Owner& owner);
-/// False if `keep_alive` was never called on the owner. True promises nothing.
+/// Returns false only if `keep_alive` was never called on the owner. A label also makes it true.
 export [[nodiscard]] inline bool keeps_others(Owner& owner) noexcept;
 /// Visits what `keep_alive` named.
 export void for_each_kept(Owner& owner, const std::function<void(Owner&)>& visit);
 
 void store_label(Owner& owner, std::string_view label);
 
-/// Throws `UsageError` if `owner` leads to `dependent`. Otherwise ranks them for such an edge.
+/// Throws `UsageError` if `owner` leads to `dependent`. Otherwise adjusts the ranks to allow an
+/// edge from `dependent` to `owner`.
 void refuse_cycle(Owner& dependent, Owner& owner);
 /// Adds a `keep_alive` edge, in one step with the check of `refuse_cycle`.
 void add_kept_edge(Owner& dependent, const Handle& owner);
@@ -167,7 +201,8 @@ void add_kept_edge(Owner& dependent, const Handle& owner);
 
 /// The owner's rank, which it is given now if it has none.
 std::uint64_t rank_of(Owner& owner) noexcept;
-/// Must be called for every edge, before work can use the edge. A second call does no harm.
+/// Ranks `owner`, and lists `dependent` in its routes. It must be called for every edge, before
+/// work can use the edge. A second call does no harm.
 void note_edge(Owner& dependent, Owner& owner) noexcept;
 /// Gives `owner` the stamps of all unfinished work that reaches `holder` (invariant 9).
 void pass_stamps(Owner& holder, Owner& owner);
@@ -178,10 +213,10 @@ export [[nodiscard]] Points work_reaching(Owner& owner);
 /// `for_each_owner`, so hold no lock that any of those takes.
 void gather_stamps(Owner& owner);
 
-/// Makes work on `dependent` count as work on `owner` in waits, although there is no edge. The
-/// caller keeps the destructor of `owner` from beginning.
+/// Makes waits count work on `dependent` as work on `owner`, although there is no edge between
+/// them. The caller must keep the destructor of `owner` from beginning.
 export void add_route(Owner& dependent, Owner& owner) noexcept;
-/// Takes an owner that is ending out of the routes.
+/// Removes an owner that is being destroyed from the routes.
 void forget_routes(Owner& owner) noexcept;
 
 }  // namespace detail
@@ -198,13 +233,14 @@ export inline Stamps& stamps_of(Owner& owner) noexcept;
 inline Edges& edges_of(Owner& owner) noexcept;
 /// Counts the owner's handles and edges. Unless the caller has them all, the count may change.
 export inline std::size_t count_of(const Owner& owner) noexcept;
-/// Has the observers told when the owner is recycled or released.
+/// Asks for the observers to be told when the owner is recycled or released.
 export inline void observe(Owner& owner) noexcept;
 /// A word in which one observer keeps its own record of the owner, to find it without a lock.
 export inline std::atomic<void*>& record_of(Owner& owner) noexcept;
 
-/// Names the owner in its present state, for a cache that must keep nothing alive. No other owner
-/// or state ever has the same number. The bits from `version_bits` up stay as the state changes.
+/// Returns a number that identifies the owner in its present state, for a cache that must keep
+/// nothing alive. No other owner or state ever has that number. A change of state normally changes
+/// only the bits below `version_bits`.
 export [[nodiscard]] std::uint64_t version_of(Owner& owner) noexcept;
 export inline constexpr unsigned version_bits = 24;
 /// Says that the owner's state may have changed, so that it needs a new version.
@@ -213,11 +249,12 @@ export inline void forget_version(Owner& owner) noexcept;
 /// The last step of `make_owner`: notes the owner's edges, and tells the observers.
 void introduce(Owner& owner) noexcept;
 
-/// What an owner with no handle left keeps from the rest of the program, for the pending budget.
+/// The resources that a dropped owner still ties up, which the pending budget counts.
 export struct Holdings {
-  /// With the padding, or the rest of the page.
+  /// The owner's memory, including its padding or the rest of its last page.
   MemoryRange memory{};
-  /// Names a thing that a process can have only some hundreds of, such as a descriptor or a pool.
+  /// Identifies a resource that a process can have only some hundreds of, such as a file descriptor
+  /// or a pool.
   const void* scarce = nullptr;
 };
 inline Holdings holdings_of(const Owner& owner) noexcept;
@@ -250,96 +287,157 @@ export class OwnerList {
 };
 }  // namespace detail
 
-/// A node of the lifetime graph. Derive from it, release the resource in the destructor, and create
-/// it with `make_owner`. The destructor runs once, after the last handle and the last use.
+/// The base class of an object that owns one resource. Derive from it when `own` gives too little
+/// control.
 ///
-///     const Kind plan_kind("fft plan");
-///     class Plan final : public Owner {
-///      public:
-///       explicit Plan(Handle device) : Owner(plan_kind, std::move(device)) {}
-///       ~Plan() override { destroy_plan(plan_); }
-///       void* native() override { return plan_; }
+/// Release the resource in the destructor, and create the object with `make_owner`. Tenure runs the
+/// destructor once, after the last handle has gone and the last use has finished. The destructor
+/// may run on any thread, but never in a driver's callback or under one of Tenure's locks.
 ///
-///      private:
-///       void* plan_ = create_plan();
-///     };
-///     Ref<Plan> plan = make_owner<Plan>(device);
+/// ```cpp
+/// static const tenure::Kind block_kind("block");
+/// class Block final : public tenure::Owner {
+///  public:
+///   Block(tenure::Handle origin, std::size_t size)
+///       : Owner(block_kind, std::move(origin)), data_(std::malloc(size)), size_(size) {}
+///   ~Block() override { std::free(data_); }
+///   void* native() override { return data_; }
+///   tenure::MemoryRange memory_range() const noexcept override { return {data_, size_}; }
 ///
-/// A handle held as a member is an edge: list it in `for_each_owner`, and call `inherit_readiness`.
+///  private:
+///   void* data_;
+///   std::size_t size_;
+/// };
+/// tenure::Ref<Block> block = tenure::make_owner<Block>(device, 4096);
+/// ```
+///
+/// Owners form a graph. An *edge* is a reference from one owner, the *dependent*, to another, and a
+/// dependent is always released before what it holds. An owner's edges are its origin, the handles
+/// given to `Handle::keep_alive`, and the handles that it holds as data members. For each such
+/// member, call `inherit_readiness` in the constructor, and visit the member in `for_each_owner`.
+///
+/// Owners need no GPU: `import tenure.core` is enough to use them.
 export class Owner {
  public:
   Owner(const Owner&) = delete;
   Owner& operator=(const Owner&) = delete;
 
+  /// Returns the owner's kind.
   [[nodiscard]] inline Kind kind() const noexcept { return kind_; }
 
-  /// The underlying library's handle. Unless overridden it throws an "unknown kind" `UsageError`.
+  /// Returns the underlying library's handle. Override it to support `Handle::native`.
+  ///
+  /// @throws UsageError unless it is overridden.
   virtual void* native();
 
-  /// Counted against the pending budget while the owner waits for work. It is called on any thread.
+  /// Returns the memory that the owner holds, which by default is none. Override it so that
+  /// snapshots show the size and the pending budget counts it. It may be called on any thread.
   [[nodiscard]] virtual MemoryRange memory_range() const noexcept;
 
  protected:
+  /// The function that `for_each_owner` calls for each owner that is held.
   using Visitor = std::function<void(Owner&)>;
 
-  // For `make_owner` alone. They cache blocks, which makes importing a tensor much cheaper.
+  /// Allocates an owner for `make_owner`, from a per-thread cache that makes importing a tensor
+  /// much cheaper. Throws nothing.
   static void* operator new(std::size_t bytes);
+  /// Returns an owner's memory to the per-thread cache.
   static void operator delete(void* block, std::size_t bytes) noexcept;
+  /// Allocates an over-aligned owner for `make_owner`. Throws nothing.
   static void* operator new(std::size_t bytes, std::align_val_t alignment);
+  /// Frees an over-aligned owner's memory.
   static void operator delete(void* block, std::align_val_t alignment) noexcept;
 
+  /// Makes an owner that has no origin.
+  ///
+  /// @throws UsageError if the kind needs an origin.
   explicit Owner(Kind kind);
-  /// `origin` is the first edge, and outlives even the destructor's code. In a plugin it must lead
-  /// to the plugin: a buffer names its pool, the pool its context, the context the plugin. Throws
-  /// `UsageError` if it is empty and the kind needs one.
+  /// Makes an owner that depends on `origin`, which may be empty. The origin is dropped only after
+  /// this owner's destructor has returned.
+  ///
+  /// In a plugin the origin must lead to the plugin, to keep the destructor's code mapped. For
+  /// example, a buffer's origin is its pool, the pool's is its context, and the context's is the
+  /// plugin.
+  ///
+  /// @throws UsageError if `origin` is empty and the kind needs an origin.
   Owner(Kind kind, Handle&& origin);
+  /// Releases the resource, in a derived class. It must not throw: pass errors to
+  /// `report_current_exception`.
   virtual ~Owner();
 
+  /// Returns the origin's owner, or null if there is no origin.
   [[nodiscard]] inline Owner* origin() const noexcept { return origin_; }
 
-  /// Visits the handles held as members. May be called on any thread, at any time from the end of
-  /// the constructor to the start of the destructor.
+  /// Calls `visit` for each handle that the owner holds as a data member. Override it if there are
+  /// any, so that waits, cycle checks and snapshots see them.
+  ///
+  /// It may be called on any thread, at any time from the end of the constructor to the start of
+  /// the destructor. `make_owner` calls it, and a snapshot calls it with a lock held. So never
+  /// create or release an owner under a lock that this function takes. A `DeferralScope` postpones
+  /// releases until such a lock has been unlocked.
+  ///
+  /// Throws what `visit` throws.
   virtual void for_each_owner(const Visitor& visit) const;
 
-  /// `Release::in_order`: queues the release on `timeline`, which is locked. The destructor follows
-  /// at once if this returns, and after the last use if it throws. The origin, and what
-  /// `keep_alive` named, wait for the work. Member edges do not, so work must not need them.
+  /// Queues the resource's release on `timeline`, which is locked. Override it for a kind with
+  /// `Release::in_order`.
+  ///
+  /// If this returns, the destructor runs without waiting for the work. If it throws, the exception
+  /// is discarded and the destructor runs after the last use. The origin and the handles given to
+  /// `Handle::keep_alive` wait for the work. Handles held as data members do not, so queued work
+  /// must not need them.
+  ///
+  /// @throws UsageError unless it is overridden.
   virtual void release_on(Timeline& timeline);
 
-  /// `Release::when_idle`: the `TimelineOptions::domain` that must be idle. Null means all.
+  /// Returns the `TimelineOptions::domain` that must be idle before a `Release::when_idle` owner is
+  /// released. The default is null, which means every domain.
   [[nodiscard]] virtual const void* domain() const noexcept;
 
-  /// Ends the owner. Override it only to end without `delete`.
+  /// Destroys the owner with `delete this`. Override it only for an owner that must not be deleted.
   virtual void destroy() noexcept;
 
-  /// Lets `Handle::try_share` be called on this owner. Call it from the constructor.
+  /// Allows `Handle::try_share` to be called on this owner. Call it from the constructor.
   inline void allow_weak_access() noexcept { weak_ = true; }
 
-  /// Call it from the constructor if member edges will be added or cut later. Then call
-  /// `refuse_cycle` and `inherit_readiness` to add one, and `pass_stamps_to` to cut one. A change
-  /// must not overlap with another, or with an enqueue that reaches this owner.
+  /// Allows the handles held as data members to change after construction. Call it from the
+  /// constructor.
+  ///
+  /// To add such a handle later, call `refuse_cycle` and `inherit_readiness`. Before dropping one,
+  /// call `pass_stamps_to`. A change must not overlap with another change, or with an enqueue that
+  /// reaches this owner.
   inline void allow_edge_changes() noexcept { allow_weak_access(); }
 
-  /// Call it from the constructor of an owner, such as a pool, whose dependents come and go so fast
-  /// that listing them would cost too much. A wait for its work then waits for all work.
+  /// Stops Tenure from listing this owner's dependents, which costs a lock for each. Call it from
+  /// the constructor of an owner, such as a pool, whose dependents come and go quickly.
+  ///
+  /// In exchange, a wait for this owner's work waits for all queued work, and so does a handle that
+  /// this owner, or anything that it holds, drops after `pass_stamps_to`.
   inline void expect_many_dependents() noexcept { edges_.lists_dependents = false; }
-  /// Call it from the constructor to save noting this owner's edges. That is safe if no work or
-  /// owner ever names this one, or if nobody waits for what it holds and its members hold nothing.
+  /// Stops Tenure from listing this owner as a dependent of what it holds, which saves a lock. Call
+  /// it from the constructor.
+  ///
+  /// This is safe in two cases: no work or other owner ever names this owner; or nobody waits for
+  /// what this owner holds, and its members hold nothing themselves.
   inline void stay_out_of_routes() noexcept { edges_.is_listed = false; }
 
-  /// Before adding an edge, and under no lock that any `for_each_owner` takes: throws `UsageError`
-  /// if `held` leads back here.
+  /// Checks that this owner may hold `held`. Call it before storing the handle, and under no lock
+  /// that any `for_each_owner` takes.
+  ///
+  /// @throws UsageError if `held` holds this owner, directly or not.
   inline void refuse_cycle(Owner& held) {
     if (!edges_.may_hold(held.edges_)) detail::refuse_cycle(*this, held);
     note_edge_to(held);
   }
-  /// On adding an edge: work that uses this owner will first wait until `held` is ready.
+  /// Makes work that uses this owner first wait until `held` is ready. Call it for each handle that
+  /// is stored as a data member. Throws nothing.
   inline void inherit_readiness(Owner& held) {
     inherit_from(held);
     note_edge_to(held);
   }
-  /// Before cutting an edge: `held` stays until the work enqueued so far that reaches this owner,
-  /// directly or through any of its dependents, has finished.
+  /// Keeps `held` alive for the work enqueued so far that reaches this owner, directly or through
+  /// its dependents. Call it before dropping a handle that is held as a data member. Throws
+  /// nothing.
   void pass_stamps_to(Owner& held);
 
  private:
@@ -401,10 +499,11 @@ export class Owner {
                                         : new_memory == NewMemory::inherited;
   }
 
-  /// Handles and edges. Once it is zero it stays so, and one thread at a time has the owner.
+  /// Counts handles and edges. Zero is final: from then on one thread at a time has the owner.
+  /// `Disposal` lists the states that follow.
   std::atomic<std::size_t> count_{1};
   Kind kind_;
-  /// A counted edge.
+  /// The first edge, which holds one count on the origin.
   Owner* origin_ = nullptr;
   detail::Edges edges_;
   detail::Stamps stamps_;
@@ -422,7 +521,7 @@ export class Owner {
   bool released_in_order_ = false;
   /// The owner's memory is needed, so the owner no longer waits for its domain to be idle.
   bool hurried_ = false;
-  /// If the destructor runs without this, a constructor has thrown.
+  /// Set by `Disposal`. If the destructor runs while this is false, a constructor has thrown.
   bool releasing_ = false;
 };
 

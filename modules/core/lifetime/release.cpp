@@ -14,7 +14,8 @@ import :release;
 namespace tenure::detail {
 namespace {
 
-/// Work that failed has ended, but a wait for what `holder` held must still throw.
+/// Copies the stamps of failed work to all that `holder` holds. Failed work has ended, but a wait
+/// for those owners must still throw.
 void pass_failures_down(Owner& holder) noexcept try {
   Points failed;
   stamps_of(holder).for_each([&failed](const Stamps::Reading& stamp) {
@@ -41,7 +42,7 @@ struct Disposal::LastUse {
 };
 
 void Disposal::begin() noexcept {
-  if (owner_.generation_ != process_generation()) return;  // It is the parent process's to release.
+  if (owner_.generation_ != process_generation()) return;  // Only the parent process releases it.
   this_thread().callbacks > 0 ? collector::hand_over(owner_) : resume();
 }
 
@@ -52,7 +53,7 @@ void Disposal::resume() noexcept {
 
 void Disposal::hurry() noexcept {
   try {
-    // Stamps take the place of idleness, which `waits_anyway` relies on.
+    // `waits_anyway` left out stamps because the owner would wait for idleness. These replace them.
     owner_.stamps_.add_uses(unfinished_work(owner_.domain()));
     owner_.hurried_ = true;
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it waits as before.
@@ -72,14 +73,15 @@ void Disposal::settle() noexcept {
   const KindOptions& kind = owner_.kind().options();
   const bool stalls = kind.release == Release::when_idle;
   if (stalls && !owner_.hurried_ && collector::park_until_idle(owner_, owner_.domain())) return;
-  // What stalls can wait even now, behind work that Tenure cannot see (invariant 6).
+  // A `when_idle` release can block even now, behind work that Tenure cannot see. So it must not
+  // run in a drop (invariant 6).
   const bool must_leave_drop = (stalls || kind.may_wait) && !this_thread().collecting;
   if (must_leave_drop && collector::hand_over_slow(owner_, owner_.domain())) return;
   release();
 }
 
-/// Gives one unfinished use, to park the owner for. It asks for a fence behind each of the others
-/// now, so that later work on those timelines does not delay the release.
+/// Returns one unfinished use, to park the owner for. It requests a fence behind each of the other
+/// uses now, so that later work on those timelines does not delay the release.
 Disposal::LastUse Disposal::find_unfinished_use() noexcept {
   LastUse use;
   owner_.stamps_.for_each([&use](const Stamps::Reading& stamp) {
@@ -94,7 +96,8 @@ Disposal::LastUse Disposal::find_unfinished_use() noexcept {
   return use;
 }
 
-/// False if the destructor may run: every use has finished, or is looked after in another way.
+/// Returns false if the destructor may run: every use has finished, the stamps were passed down, or
+/// the resource was recycled or released in order.
 bool Disposal::park_if_in_use() noexcept {
   const Release rule = owner_.kind().options().release;
   if (rule == Release::at_drop) pass_failures_down(owner_);
@@ -115,7 +118,8 @@ bool Disposal::park_if_in_use() noexcept {
 bool Disposal::pass_stamps_down() noexcept {
   try {
     const Points uses = owner_.stamps_.unfinished_uses();
-    // A timeline is needed by its own work, whatever its kind says: it gives the fences.
+    // A timeline's own work needs the timeline, whatever its kind says, since it records the
+    // fences.
     const auto its_own = [&](const Point& use) {
       return Track::of(*use.timeline).identity == &owner_;
     };
@@ -123,11 +127,12 @@ bool Disposal::pass_stamps_down() noexcept {
     for_each_edge(owner_, [&](Owner& edge) { edge.stamps_.add_uses(uses); });
     return true;
   } catch (const std::bad_alloc&) {
-    return false;  // Waiting as a whole is just as safe.
+    return false;  // The owner is parked instead, which is just as safe.
   }
 }
 
-/// The owner is about to go before its work has ended, so these must wait in its place.
+/// The owner is about to be released before its work has ended, so the owners that `keep_alive`
+/// named must wait for that work in its place.
 void Disposal::pass_stamps_to_kept() {
   for_each_kept(owner_,
                 [this](Owner& kept) { kept.stamps_.add_uses(owner_.stamps_.unfinished_uses()); });
@@ -142,7 +147,7 @@ bool Disposal::try_recycle(const LastUse& use) noexcept {
     }
     return true;
   } catch (const std::bad_alloc&) {
-    return false;  // It waits as a whole instead.
+    return false;  // The owner is parked instead.
   }
 }
 
@@ -156,16 +161,16 @@ bool Disposal::try_release_in_order(const LastUse& use) noexcept {
 
 void Disposal::release_during_enqueue(Track& track) noexcept {
   if (!release_in_order(track)) {
-    // Not by `settle`, which would park it for another try at every enqueue.
+    // Park the owner here, since `settle` would park it for another try at every enqueue.
     const LastUse use = find_unfinished_use();
     if (use.track && collector::park(owner_, *use.track, use.tick, {})) return;
   }
   resume();
 }
 
-/// Whether `origin` needs no stamp from `track`, because it will wait until that is idle. That
-/// saves each free a fence. It does need one if waits and cuts rely on its stamps, which they do
-/// unless it hides its dependents.
+/// Whether `origin` needs no stamp from `track`, because `origin` will wait until that timeline is
+/// idle. That saves each free a fence. An origin that lists its dependents still needs the stamp,
+/// since waits and cuts rely on it.
 bool Disposal::waits_anyway(const Owner& origin, const Track& track) noexcept {
   return origin.kind().options().release == Release::when_idle && track.is_in(origin.domain()) &&
          origin.edges_.hides_dependents();
@@ -174,7 +179,8 @@ bool Disposal::waits_anyway(const Owner& origin, const Track& track) noexcept {
 /// Queues the release behind the owner's last use. If that fails, the owner is as it was.
 bool Disposal::release_in_order(Track& track) noexcept {
   assert(holds(Lock::timeline) && !track.has_pending_batch());
-  // The origin, such as a pool, must outlast the work and the queued release, so that gets a tick.
+  // The origin, such as a pool, must outlast the work and the queued release. So the release gets a
+  // tick, with which the origin is stamped.
   Owner* origin = owner_.origin_;
   const bool stamps_origin = origin != nullptr && !waits_anyway(*origin, track);
   try {
@@ -185,15 +191,16 @@ bool Disposal::release_in_order(Track& track) noexcept {
     return false;
   }
   owner_.released_in_order_ = true;
-  // A pool gives back only what the host has seen to be free, so a fence must be able to follow. On
-  // an exposed queue the enqueue that has come here records one.
+  // A pool can trim only memory whose free the host has waited for, so a fence must be able to
+  // follow the free. On an exposed queue, the enqueue that called this function records that fence.
   if (!stamps_origin && track.exposed()) return true;
   const Tick tick = track.begin_tick();
   if (stamps_origin) origin->stamps_.mark_used(track, tick);
   try {
     track.end_tick();
   } catch (...) {  // NOLINT(bugprone-empty-catch)
-    // `end_tick` has waited for the queue, so all is safe. The next enqueue throws a lasting error.
+    // `end_tick` has waited for the queue, so this is safe. If the error persists, the next enqueue
+    // throws it.
   }
   return true;
 }

@@ -6,29 +6,48 @@ import :track;
 
 namespace tenure::detail {
 
-/// Decides what becomes of an owner that has no handle left. It is the only way to a destructor.
+/// Decides what becomes of an owner that has no handle left. It is the only way to a destructor,
+/// and releases each owner once, when no unfinished work needs the owner.
 ///
-/// Nobody can name such an owner any more, so no new stamp comes to it, unless it is a timeline and
-/// a release is queued on it (see `Stamps::read`). Each step either releases the owner, or gives it
-/// to the collector, which calls `resume` when it is worth another look.
+/// Each step either releases the owner, or gives it to the collector, which calls `resume` when the
+/// owner is worth checking again. An owner goes through these states:
+///
+/// - Live: any thread with a handle has it, until the count reaches zero. That takes no lock.
+/// - Dropped: the dropping thread has it, until that thread ends its outermost enqueue or
+///   `DeferralScope`. That takes no lock.
+/// - Settling: one thread has it, in `settle`, until it is parked, handed over or released. Reading
+///   the stamps takes the owner's lock.
+/// - Parked: the waiting room has it, under the collector's lock. It leaves when its tick passes,
+///   when its domain is idle, or when an enqueue takes it, to free it in order or to make room.
+/// - Due: the waiting room has it, under the collector's lock, until some thread takes it. It is
+///   then settling again.
+/// - Released: nobody has it.
+///
+/// An owner that is dropped in a callback is made due, for another thread to settle. An owner whose
+/// destructor may block is also handed to another thread, once its work has ended.
+///
+/// Only a live owner gains stamps or edges, since nobody can name any other. The one exception is a
+/// timeline, which stamps itself when a release is queued behind its unfinished work (see
+/// `Stamps::read`).
 class Disposal {
  public:
   inline explicit Disposal(Owner& owner) noexcept : owner_(owner) {}
 
-  /// The last handle has just gone.
+  /// Begins the disposal of an owner whose last handle has just gone.
   void begin() noexcept;
-  /// Releases the owner if nothing needs it, and otherwise parks it. If the thread is deferring,
-  /// that happens when it stops.
+  /// Releases the owner if nothing needs it, and otherwise parks it. If the thread is deferring
+  /// releases, that happens when the deferral ends.
   void resume() noexcept;
-  /// For an owner that was parked until its domain is idle, which that may never be: it now waits
-  /// only for the work that is queued there already. Call `resume` next.
+  /// Makes an owner that was parked until its domain is idle wait only for the work already queued
+  /// there, since the domain may never become idle. Call `resume` next.
   void hurry() noexcept;
-  /// For an owner that was parked until `track` could take its release, which it now can. What is
-  /// left to do waits for the end of the enqueue.
+  /// Queues the release of an owner that was parked until an enqueue on `track` could do so. The
+  /// destructor waits for the end of the enqueue.
   void release_during_enqueue(Track& track) noexcept;
 
-  /// Settles what the thread has dropped while it was deferring, and what those releases drop in
-  /// turn: a loop, so that a long chain of owners needs no deep stack (invariant 3).
+  /// Settles the owners that the thread dropped while it was deferring, and those that their
+  /// releases drop in turn. It is a loop, so that a long chain of owners needs no deep stack
+  /// (invariant 3).
   static void settle_deferred(ThreadState& thread) noexcept;
 
  private:

@@ -1,5 +1,10 @@
-/// Edges, listed backwards. Work stamps only the owners that it names, so this is how an owner
-/// finds the work that reaches it through others: for a wait, and for a cut edge (invariant 9).
+/// The routes: the edges listed backwards, from each owner to its dependents. Work stamps only the
+/// owners that it names, so a wait or a cut edge first copies the dependents' stamps (invariant 9).
+///
+/// Allocators, devices and services list no dependents, since that would cost each allocation and
+/// import a lock. A wait for one of those owners, or a cut beneath one, covers all queued work. An
+/// owner that is made over exported memory counts as a dependent of the exporter: see
+/// modules/tensor/foreign_memory.cpp.
 module;
 #include <algorithm>
 #include <atomic>
@@ -19,8 +24,11 @@ module tenure.core;
 
 namespace tenure::detail {
 
-/// One owner's place in the routes. It outlives the owner, so that an owner's end need not visit
-/// all that the owner holds. It is guarded by the table's mutex.
+/// One owner's list of dependents. Every dependent that work can use is listed, unless the owner
+/// has called `expect_many_dependents`.
+///
+/// A junction outlives its owner, so that destroying an owner need not visit all that the owner
+/// holds. The table's mutex guards it.
 struct Junction {
   /// Null once the owner has gone.
   Owner* owner = nullptr;
@@ -44,7 +52,7 @@ Table& table() { return support::per_process<Table>(); }
 /// Guarded by the table's mutex. It starts high, since ranks are also lowered.
 std::uint64_t last_rank = std::uint64_t{1} << 63U;
 
-// The table's mutex is held for the next three.
+// `junction_of`, `prune` and `link` need the table's mutex.
 
 Junction& junction_of(Owner& owner) {
   if (Junction* known = edges_of(owner).junction) return *known;
@@ -62,7 +70,7 @@ void prune(Junction& junction) noexcept {
   dependents.erase(std::unique(dependents.begin(), dependents.end()), dependents.end());
   const auto gone = std::partition(dependents.begin(), dependents.end(),
                                    [](const auto& each) { return each->owner != nullptr; });
-  // Before any is freed, since a new junction may then get its address.
+  // Update this before any junction is freed, since a new junction may then get the freed address.
   edges_of(*junction.owner).last_dependent =
       gone != dependents.begin() ? (gone - 1)->get() : nullptr;
   dependents.erase(gone, dependents.end());
@@ -155,7 +163,8 @@ Points work_reaching(Owner& owner) {
 
 void gather_stamps(Owner& owner) {
   if (!edges_of(owner).has_dependents()) return;
-  // A link outlasts its edge. Whether the edge is still there can be asked only without the mutex.
+  // A link outlasts a cut edge. So each dependent that has ever cut an edge is asked whether this
+  // edge is still there, which is possible only without the mutex.
   std::vector<std::pair<Handle, const Owner*>> doubtful;
   Points points = work_above(owner, [&doubtful](Owner& dependent, const Owner& held) {
     if (edges_of(dependent).has_cut) {

@@ -31,7 +31,7 @@ ThreadState& this_thread() noexcept;
 
 void settle_dropped(ThreadState& thread) noexcept;
 
-/// Ends one deferral, and with the last settles what was dropped.
+/// Ends one deferral. Ending the outermost deferral settles the owners that were dropped in it.
 inline void end_deferral(ThreadState& thread) noexcept {
   assert(thread.deferrals > 0);
   if (thread.deferrals == 1 && thread.dropped != nullptr) settle_dropped(thread);
@@ -41,12 +41,13 @@ inline void end_deferral(ThreadState& thread) noexcept {
 /// Throws `UsageError`, naming `operation`, inside a callback or an enqueue.
 void require_free_thread(const char* operation);
 
-/// Goes up in a forked child. What an earlier generation made is never used or released there.
+/// Returns a number that goes up in a forked child. An owner from an earlier generation is never
+/// used or released in the child.
 export std::uint8_t process_generation() noexcept;
 
 /// Whether this thread is releasing on behalf of a drop, which must not wait (invariant 6).
 export [[nodiscard]] bool inside_drop() noexcept;
-/// Whether this thread is in a release or a callback, which Tenure has put in its place.
+/// Whether this thread is in a release or a callback, where Tenure chose when the code runs.
 export [[nodiscard]] bool is_called_back() noexcept;
 /// Whether this thread is in a `DeferralScope`, a release or an enqueue.
 export [[nodiscard]] bool defers_releases() noexcept;
@@ -55,17 +56,26 @@ export [[nodiscard]] bool inside_enqueue() noexcept;
 
 }  // namespace detail
 
-/// Holds back this thread's releases until the scope ends. Open one before taking a lock under
-/// which a handle may be dropped.
+/// Postpones this thread's releases until the scope ends. Open one before taking a lock under which
+/// a handle may be dropped, so that no destructor runs under the lock.
 ///
-///     const DeferralScope deferral;
-///     const std::scoped_lock lock(mutex);
-///     cache.erase(key);  // Its release comes after the unlock.
+/// ```cpp
+/// const auto clear = [](auto& mutex, std::vector<tenure::Handle>& cache) {
+///   const tenure::DeferralScope deferral;
+///   mutex.lock();
+///   cache.clear();
+///   mutex.unlock();
+/// };  // The releases run here, after the unlock.
+/// ```
+///
+/// Scopes may nest. This class needs `import tenure.core` or `import tenure.plugin`.
 export class DeferralScope {
  public:
+  /// Begins postponing releases.
   inline DeferralScope() noexcept : thread_(detail::this_thread()) { ++thread_.deferrals; }
   DeferralScope(const DeferralScope&) = delete;
   DeferralScope& operator=(const DeferralScope&) = delete;
+  /// Runs the postponed releases, if this is the outermost scope.
   inline ~DeferralScope() { detail::end_deferral(thread_); }
 
  private:
@@ -102,8 +112,8 @@ export void require_outside_callback(const char* operation);
 
 /// Turns handles into the `void*` of a C callback, which must be `drop_in_callback`.
 export [[nodiscard]] void* into_callback_data(std::vector<Handle> handles);
-/// Drops the handles of `into_callback_data`. The code is the core's, so a plugin can give it to a
-/// driver and still be unloaded.
+/// Drops the handles of `into_callback_data`. This function is in the core library, so a plugin can
+/// give it to a driver and still be unloaded.
 export void drop_in_callback(void* data) noexcept;
 
 }  // namespace tenure

@@ -32,7 +32,8 @@ void Progress::complete(Tick tick) noexcept {
 
 bool Progress::fail(const DeviceError& error) noexcept {
   if (failing_.exchange(true)) {
-    // The caller goes on to complete the failed ticks, which the first must not count as successes.
+    // Wait until the first failure is published. The caller goes on to complete the failed ticks,
+    // and the first failure's `last_success_` must not include them.
     while (!failed_) std::this_thread::yield();
     return false;
   }
@@ -47,9 +48,10 @@ void Progress::close() noexcept {
   closed_ = true;
 }
 
-/// The slots after the first. An enqueue finds a `near` one, like the first, with no lock. That is
-/// sound because such a slot changes hands only when its timeline has closed, and a timeline that
-/// is enqueuing has not. The `far` ones, for an owner that many timelines use, need the lock.
+/// The slots after the first. An enqueue finds the first slot or a `near` slot with no lock. That
+/// is sound because such a slot is reassigned only when its timeline has closed, and a timeline
+/// that is enqueuing has not closed. The `far` slots, for an owner that many timelines use, need
+/// the lock.
 struct Stamps::More {
   void forget_closed() {
     std::erase_if(far, [](const auto& entry) { return entry.second.is_free(); });
@@ -98,7 +100,8 @@ Stamps::Slot& Stamps::claim(const std::shared_ptr<Progress>& timeline) {
       slot.produced = 0;
       slot.prepared = 0;
     }
-    // The key first: the old one's address may be reused as soon as `timeline` lets go of it.
+    // Set the key first: the old key's address may be reused as soon as `slot.timeline` is
+    // reassigned.
     publish(slot.key, timeline.get());
     slot.timeline = timeline;
     return slot;

@@ -21,8 +21,9 @@ using Tick = std::uint64_t;
 /// Later than every tick.
 inline constexpr Tick any_tick = ~Tick{0};
 
-/// The core's one store that is weaker than the default. Whoever reads the value also sees all
-/// that was written before it, which is all that stamps need. An enqueue makes one for each use.
+/// Stores with release order, the only ordering in the core that is weaker than the default.
+/// Whoever reads the value also sees all that was written before it, which is all that stamps need.
+/// An enqueue makes one such store for each use.
 template <class T>
 void publish(std::atomic<T>& variable, std::type_identity_t<T> value) noexcept {
   variable.store(value, std::memory_order_release);
@@ -41,7 +42,7 @@ class Progress {
   [[nodiscard]] inline bool idle() const noexcept { return passed(submitted_); }
   /// Whether the timeline has been released. All its ticks have passed then.
   [[nodiscard]] inline bool closed() const noexcept { return closed_; }
-  /// Whether `tick` is ended by a failure of the timeline, instead of finishing.
+  /// Whether the work of `tick` is lost to a failure of the timeline, instead of finishing.
   [[nodiscard]] inline bool failed(Tick tick) const noexcept {
     return failed_ && tick > last_success_;
   }
@@ -52,8 +53,8 @@ class Progress {
   Tick submit() noexcept;
   /// Says that the work up to `tick`, which has been submitted, has ended.
   void complete(Tick tick) noexcept;
-  /// Blames `error` for all that has not completed yet. False if an earlier failure is known.
-  /// Unlike the others, it needs no lock.
+  /// Marks all the ticks that have not completed as failed with `error`. Returns false if an
+  /// earlier failure is known. Unlike `submit`, `complete` and `close`, it needs no lock.
   bool fail(const DeviceError& error) noexcept;
   void close() noexcept;
 
@@ -61,9 +62,9 @@ class Progress {
   std::atomic<Tick> submitted_{0};
   std::atomic<Tick> completed_{0};
   std::atomic<bool> closed_{false};
-  /// Taken by the first failure.
+  /// Set by the first call of `fail`, which alone records its error.
   std::atomic<bool> failing_{false};
-  /// Publishes the next two, which never change after it is set.
+  /// Publishes `last_success_` and `failure_`, which never change after this is set.
   std::atomic<bool> failed_{false};
   Tick last_success_ = 0;
   std::optional<DeviceError> failure_;
@@ -96,7 +97,8 @@ class Stamps {
     bool finished;
   };
 
-  /// The unfinished ones, and the epoch that they belong to. GCC 15 cannot destroy a struct here.
+  /// The unfinished producers, and the epoch that they belong to. It is a pair because GCC 15
+  /// cannot destroy a struct here.
   using Producers = std::pair<Points, Epoch>;
 
   inline Stamps() noexcept = default;
@@ -106,7 +108,8 @@ class Stamps {
     if (more_ != nullptr) free_more();
   }
 
-  // An enqueue calls these in turn. Only `reserve` can fail, so it comes before the work is queued.
+  // An enqueue calls the functions from `prepared_for` to `mark_produced` in turn. Only `reserve`
+  // can fail, so it comes before the work is queued.
 
   /// Whether `timeline` has a slot here, and has waited for all the owner's producers.
   [[nodiscard]] inline bool prepared_for(const Progress& timeline) noexcept {
@@ -125,7 +128,8 @@ class Stamps {
     publish(slot->used, tick);
   }
   void mark_produced(const Progress& timeline, Tick tick) noexcept;
-  /// All of the above in one step, with any tick, for an owner that no work has used.
+  /// Reserves a slot and marks the owner as used and produced at `tick`, which need not be the
+  /// latest. No work may have used the owner yet.
   void begin_at(const std::shared_ptr<Progress>& timeline, Tick tick);
 
   /// Whether no timeline has ever had a slot.
@@ -139,16 +143,17 @@ class Stamps {
   /// `visit` runs under the owner's lock.
   void for_each(const std::function<void(const Reading&)>& visit);
   [[nodiscard]] Points unfinished_uses();
-  /// With those that have failed.
+  /// Returns the producers that have not finished, including those that have failed.
   [[nodiscard]] Points unfinished_producers();
 
-  // The next two take over another owner's points, as if that work had named this owner too.
+  // `add_uses` and `add_producers` copy another owner's points, as if that work had named this
+  // owner too.
   void add_uses(const Points& uses);
   void add_producers(const Points& producers);
 
  private:
   struct Slot {
-    /// Is `timeline.get()`, for lookups without the lock.
+    /// A copy of `timeline.get()`, for lookups without the lock.
     std::atomic<const Progress*> key{nullptr};
     std::shared_ptr<Progress> timeline;
     std::atomic<Tick> used{0};
@@ -170,7 +175,7 @@ class Stamps {
   }
   [[nodiscard]] Slot* find_more(const Progress& timeline) noexcept;
   [[nodiscard]] Slot* find_near(const Progress& timeline) noexcept;
-  // With the lock held.
+  // The remaining functions need the lock.
   [[nodiscard]] Slot* find_far(const Progress& timeline) noexcept;
   Slot& claim(const std::shared_ptr<Progress>& timeline);
   [[nodiscard]] static Reading read(const Slot& slot) noexcept;

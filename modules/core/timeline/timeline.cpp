@@ -81,6 +81,8 @@ bool Timeline::idle() {
 void Timeline::follow(Owner& owner) {
   Track& track = Track::of(*this);
   track.require_usable("order a stream");
+  // This is the one wait on a late fence, which may cover later work too. An export's consumer must
+  // follow the tensor's last use, and a private queue has no earlier mark of that use.
   detail::gather_stamps(owner);
   for (const detail::Point& use : stamps_of(owner).unfinished_uses()) {
     if (!track.order_after(use)) return;  // A capture cannot wait for work outside it.
@@ -99,7 +101,8 @@ void Timeline::expose() {
 void detail::produce_at(const std::shared_ptr<Progress>& timeline, Tick tick, Owner& product) {
   if (timeline->passed(tick)) return;
   stamps_of(product).begin_at(timeline, tick);
-  // So that waiting for the product covers no later work. In a batch it covers the run anyway.
+  // Request a fence, so that a wait for the product covers no later work. In a batch the wait
+  // covers the whole run anyway.
   if (Track& track = Track::of(*timeline); !track.has_pending_batch())
     track.request(Track::fence_first);
 }
@@ -141,7 +144,7 @@ void Work::begin() try {
   if (!capturing_ && should_collect()) collect();
   while (!capturing_ && !prepared()) prepare();
   if (capturing_) return unlock();
-  if (track_.has_pending_batch()) return;  // A fence now would not cover what it is wanted for.
+  if (track_.has_pending_batch()) return;  // A fence now would not cover the batch's ticks.
   // On a private queue a run of allocations shares one fence, since none of them delays it.
   if ((product_ == nullptr || track_.exposed()) && track_.take_request(Track::fence_first)) {
     track_.fence();
@@ -151,7 +154,8 @@ void Work::begin() try {
   throw;
 }
 
-/// Others may begin to capture the queue whenever it is unlocked, so each lock asks again.
+/// Other code may begin to capture the queue whenever it is unlocked, so this checks after each
+/// lock.
 void Work::lock() {
   track_.mutex_.lock();
   locked_ = true;
@@ -198,8 +202,8 @@ bool Work::prepared() const noexcept {
   return true;
 }
 
-/// Prepares for an owner's first use on this timeline. The lock is let go for anything that can
-/// block, so the caller looks at everything again afterwards.
+/// Prepares for an owner's first use on this timeline. The timeline is unlocked around anything
+/// that can block, so the caller must check everything again afterwards.
 void Work::prepare() {
   const bool over_budget = detail::over_budget();
   bool waits_for_budget = false;
@@ -223,7 +227,7 @@ void Work::prepare() {
   }
 }
 
-/// False if a capture of the queue began meanwhile, so that it could not be made to wait.
+/// Returns false if a capture of the queue began meanwhile, so that the queue could not wait.
 bool Work::wait_for(const detail::Points& producers) {
   unlock();
   const bool ordered = std::ranges::all_of(

@@ -19,7 +19,7 @@ namespace tenure::detail {
 
 void Fences::add(Timeline& queue, Tick latest) {
   assert(marks_.empty() || marks_.back().tick <= latest);
-  // Room first, so that a fence is never lost after it has been recorded, nor when it is retired.
+  // Reserve room first, so that no failed allocation can lose a fence that was recorded or retired.
   support::make_room(marks_);
   spares_.reserve(marks_.capacity());
   const Fence fence = queue.record(spares_.empty() ? 0 : spares_.back());
@@ -147,7 +147,7 @@ void Track::fence_latest() {
   try {
     fences_.move_up(*timeline_, submitted());
   } catch (...) {
-    // There may be no later chance to touch this queue.
+    // Wait for the work now, since there may be no later chance to touch this exposed queue.
     timeline_->finish();
     advance(submitted());
     throw;
@@ -238,7 +238,7 @@ bool Track::order_after(const Point& point) {
   if (&producer == this) return true;
   producer.require_usable("wait for work");
   {
-    // This queue's lock too, so that no capture of it begins between the check and the wait.
+    // Take this queue's lock too, so that no capture of it begins between the check and the wait.
     const std::scoped_lock both(mutex_, producer.mutex_);
     if (capturing()) return false;
     producer.require_success(point.tick);

@@ -18,8 +18,9 @@ import :timeline;
 
 export namespace tenure::detail {
 
-/// The fences in one queue, each with the last tick that was queued before it. So when a fence has
-/// passed, so has its tick: this is the only way, but for a wait, that a tick is known to be done.
+/// The fences in one queue, each with the last tick that was queued before it. Each fence is behind
+/// its tick, so when a fence has passed, so has the tick. Apart from a wait for the whole queue,
+/// this is the only way that a tick is known to have passed.
 ///
 /// The timeline's lock guards the fences.
 class Fences {
@@ -41,7 +42,7 @@ class Fences {
   [[nodiscard]] Tick poll(Timeline& queue) const;
   /// Whether so many fences have gathered that an enqueue should call `sample`.
   [[nodiscard]] inline bool crowded() const noexcept { return marks_.size() >= sample_at_; }
-  /// Like `poll`, but asks about just one fence, which is old enough to be cheap to ask about.
+  /// Like `poll`, but queries only one old fence, since a query of old work is cheap.
   [[nodiscard]] Tick sample(Timeline& queue);
 
   /// Keeps the fences up to `completed` for reuse.
@@ -64,13 +65,34 @@ class Fences {
   std::size_t sample_at_ = sample_interval;
 };
 
-/// Decides when a timeline's queue may be touched, and turns fences into progress. It is separate
-/// from the `Timeline` because stamps keep the track after the timeline's code has been unloaded.
+/// A timeline's `Progress`, its `Fences` and its lock. It decides when the queue may be touched,
+/// and turns fences into progress. It is separate from the `Timeline` because stamps keep the track
+/// after the timeline's code has been unloaded.
 ///
 /// The invariant: every tick that is on the queue is followed by a fence, or the queue is private,
-/// so that one can still be recorded at any time (invariant 5). No fence covers a pending batch.
+/// so that a fence can still be recorded at any time (invariant 5). No fence covers a pending
+/// batch.
 ///
-/// The caller of a public function does not hold the timeline's lock.
+/// A host callback for each launch would cost more than the launch, and querying recent work a good
+/// part of one. So fences are recorded and queried as seldom as the timeline's state allows:
+///
+/// - Private, from construction: any thread may touch the queue at any time. A launch records
+///   nothing. When something starts to wait for the latest tick, the next enqueue records a fence
+///   before its own work, or the collector does if no enqueue comes.
+/// - Exposed, from construction or by `Timeline::expose`, which fences first: only a user's call on
+///   the timeline may touch the queue. Each enqueue ends by recording a fence, but moves the same
+///   fence along until something waits for it. There is no way back to private.
+/// - Capturing: only the capture may touch the queue, and no fence is recorded. All earlier ticks
+///   have their fences: before one of Tenure's captures, `Work::prepare_for_capture` records them.
+/// - Closed, by the timeline's own release, when every tick has passed: nobody touches the queue,
+///   and the fences have been discarded.
+///
+/// A private or exposed timeline can also have a pending batch. Whatever begins a capture flushes
+/// first, so a timeline with a pending batch is never capturing.
+///
+/// Every change of state or of the counts is made under the timeline's lock. An enqueue on a
+/// timeline that is exposed, or may have been captured, asks the queue whether it is capturing once
+/// it has the lock. The caller of a public function does not hold that lock.
 class Track final : public Progress, public std::enable_shared_from_this<Track> {
  public:
   /// What other threads can ask of the next enqueue, without taking the lock.
@@ -102,8 +124,8 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
     return (requests_ & what) != 0;
   }
   [[nodiscard]] inline bool exposed() const noexcept { return exposed_; }
-  /// Throws as an enqueue would where none is allowed. Then says, without asking the queue, whether
-  /// the queue could be in a capture now.
+  /// Returns whether the queue could be in a capture now, without asking the queue. Throws
+  /// `UsageError` where no enqueue is allowed.
   [[nodiscard]] bool may_be_capturing() const;
   /// Whether the latest ticks are not on the queue yet.
   [[nodiscard]] inline bool has_pending_batch() const noexcept { return pending_batch_ != nullptr; }
@@ -118,10 +140,11 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
   [[nodiscard]] bool poll_for(Tick tick);
   /// Blocks this thread until `tick` has passed.
   void await(Tick tick);
-  /// Makes later work here wait for `point`, or else this thread. Returns false, with nothing done,
-  /// if this queue is being captured. Throws `DeviceError` if the work at `point` has failed.
+  /// Makes later work on this queue wait for `point`. If the queue cannot wait, this thread waits
+  /// instead. Returns false, with nothing done, if this queue is being captured. Throws
+  /// `DeviceError` if the work at `point` has failed.
   [[nodiscard]] bool order_after(const Point& point);
-  /// `Timeline::report_failure`, for any thread.
+  /// Implements `Timeline::report_failure`. It may be called on any thread, without the lock.
   void report_failure(const DeviceError& error) noexcept;
 
   /// Keeps `handle` alive for all that the queue has been given so far, by anyone. Unlike a `Work`,
@@ -166,7 +189,8 @@ class Track final : public Progress, public std::enable_shared_from_this<Track> 
   void fence_latest();
   /// Finds out exactly how far the work has come.
   void poll();
-  /// An enqueue's share of the polling. True if more work is now known to have ended.
+  /// Does the polling that falls to an enqueue. Returns true if more work is now known to have
+  /// ended.
   bool poll_in_passing();
   void advance(Tick tick) noexcept;
   [[nodiscard]] inline Tick last_queued() const noexcept {
