@@ -16,13 +16,14 @@ void release_export(Managed* managed) noexcept {
   auto& exported = *static_cast<backend::Exported*>(managed->manager_ctx);
   const Handle self = std::move(exported.self);
   if (!exported.consumer) return;
-  // Now, because the release may be put off, and the stream destroyed once this has returned.
+  // Fence now, because the release may be postponed, and the consumer may destroy its stream as
+  // soon as the deleter returns.
   const DeferralScope never_waits;
   try {
     exported.around_fence != nullptr ? exported.around_fence(detail::fence_export, exported)
                                      : detail::fence_export(exported);
   } catch (const UsageError&) {
-    exported.fenced = false;  // As in a host call. The release tries again.
+    exported.fenced = false;  // This happens in a host call. The release tries again.
   } catch (...) {
     report_current_exception();
   }
@@ -45,7 +46,8 @@ Tensor import_tensor(Managed* managed, const ImportOptions& options) {
   return tensor;
 }
 
-/// So that a wait for the tensor also covers work on the consumer's views, once those are imported.
+/// Records the exported memory, so that a wait for the tensor also covers work on the consumer's
+/// views once those are imported.
 void lend(const Tensor& tensor) {
   if (!tensor || tensor.size() == 0) return;
   const Layout& layout = tensor.layout();
@@ -64,8 +66,8 @@ Managed* with_deleter(Managed& managed) noexcept {
 void detail::fence_export(backend::Exported& exported) {
   require_outside_callback("delete an exported tensor");
   backend::Stream& consumer = backend::Handles::get(exported.consumer, "delete an exported tensor");
-  // In a capture, `retain` serves only the graph. The consumer may also have queued work before the
-  // capture began, unless it has had the tensor only within it.
+  // In a capture, `retain` keeps the tensor only for the graph. The consumer may also have queued
+  // work before the capture began, unless the export itself was made in this capture.
   if (exported.capture == 0 || exported.capture != consumer.capture_id()) {
     Track::of(consumer).hold_for_earlier_work(exported.tensor);
   }

@@ -14,57 +14,110 @@ export import tenure.plugin;
 
 export namespace tenure {
 
-/// What holds the root of an owner's path. If several do, the first of these is given.
+/// What keeps an owner alive, at the end of the owner's holding path in a `snapshot`. If several
+/// things do, the snapshot gives the first in this list.
 enum class Hold : std::uint8_t {
-  /// A loaded plugin keeps the owner for its own use.
+  /// A loaded plugin keeps the owner for its own use, until the plugin is unloaded. Devices,
+  /// default pools and services are held this way.
   plugin,
-  /// A handle: the program's, a native graph's, or that of an owner which is not tracked.
+  /// A handle holds the owner, until the handle is dropped.
+  ///
+  /// A handle that Tenure cannot see into counts as the program's. That covers handles inside a
+  /// host call's closure, a value given to `own`, a native CUDA graph or an untracked owner, and
+  /// the handle behind an exported DLPack tensor.
   handle,
-  /// Only work that is not known to have finished.
+  /// Only work holds the owner, and Tenure has not yet seen that work finish.
   work,
-  /// Nothing: its release is due, or waits for its device to be idle.
+  /// Nothing holds the owner. Its release is due, or waits for its device to be idle.
   release,
 };
 
-/// One owner in a snapshot.
+/// One owner in a `snapshot`, with the reason why it is alive.
+///
+/// The reason is a holding path: the shortest chain of dependents from this owner to a root, which
+/// is held as `hold` says. Follow `held_by` to walk the path.
 struct LiveOwner {
-  /// Unique in the process, in order of creation.
+  /// A number that is unique in the process, and rises in order of creation.
   std::uint64_t id = 0;
+  /// The name of the owner's `Kind`.
   std::string kind{};
+  /// The name given by `Handle::set_label`, or an empty string.
   std::string label{};
+  /// The size of the owner's `Owner::memory_range`.
   std::size_t bytes = 0;
-  /// Handles other than the edges of tracked dependents: those that the program holds.
+  /// How many handles the program holds to the owner. References from tracked owners are not
+  /// counted.
   std::size_t handles = 0;
-  /// The ids of the owners that this one depends on.
+  /// The ids of the tracked owners that this owner holds.
   std::vector<std::uint64_t> keeps_alive{};
-  /// The ids of the timelines on which work that uses it is not known to have finished.
+  /// The ids of the streams whose work on this owner is not known to have finished. An untracked
+  /// stream has the id zero.
   std::vector<std::uint64_t> in_use_on{};
-  /// The path that holds it goes through this dependent, or zero if it is the root itself.
+  /// The id of the next owner on the holding path, or zero if this owner is the root.
   std::uint64_t held_by = 0;
+  /// The id of the last owner on the holding path, which may be this owner.
   std::uint64_t root = 0;
+  /// What holds the root.
   Hold hold = Hold::handle;
 };
 
-/// Records the owners that are created from now on, or stops doing so. It is off at the start.
+/// Starts or stops recording new owners for `snapshot`. Tracking is off at the start.
+///
+/// Turn it on before anything else. Only owners that are created while it is on are recorded, and
+/// references from the other owners count as the program's handles.
+///
+/// While tracking is off, it costs one load of a flag when an owner is created, and nothing at a
+/// launch. While it is on, creating and releasing an owner each take a lock.
 void track_owners(bool on) noexcept;
 
-/// The tracked owners that have not been released, oldest first.
+/// Lists the tracked owners that have not been released, oldest first, each with the reason why it
+/// is alive.
+///
+/// ```cpp
+/// tenure::track_owners(true);
+/// tenure::Buffer weights = stream.allocate(4096);
+/// weights.set_label("weights");
+/// std::vector<tenure::LiveOwner> owners = tenure::snapshot();
+/// std::erase_if(owners, [](const auto& owner) { return owner.hold == tenure::Hold::plugin; });
+/// std::fputs(tenure::to_text(owners).c_str(), stderr);
+/// ```
+///
+/// A snapshot does not query the GPU, so it may list work that has finished since Tenure last
+/// looked. Call `collect` first to be current.
+///
+/// Throws nothing.
 [[nodiscard]] std::vector<LiveOwner> snapshot();
 
-/// The part of a snapshot that stays until the program drops a handle.
+/// Returns the part of a `snapshot` that stays alive until the program drops a handle: the owners
+/// with `Hold::handle`. Throws nothing.
 [[nodiscard]] std::vector<LiveOwner> leaks();
 
-// Each takes a snapshot, or part of one in its order.
-
-/// Each owner with the path that holds it, for people.
+/// Formats a snapshot for people, giving each owner's id, kind, label, size and holding path.
+///
+/// `owners` may be filtered, but must keep the snapshot's order. A path of more than eight steps is
+/// shortened. In labels, control characters are escaped and bytes that are not UTF-8 become U+FFFD.
+///
+/// Throws nothing.
 [[nodiscard]] std::string to_text(std::span<const LiveOwner> owners);
-/// An array with an object for each owner, whose keys are the fields of `LiveOwner`.
+/// Formats a snapshot as a JSON array, with one object for each owner. The keys are the fields of
+/// `LiveOwner`.
+///
+/// Bytes of a label that are not UTF-8 become U+FFFD. Throws nothing.
 [[nodiscard]] std::string to_json(std::span<const LiveOwner> owners);
-/// For Graphviz. An arrow goes from what holds to what is held.
+/// Formats a snapshot as a Graphviz graph, in which arrows lead from each holder to what it holds.
+///
+/// Bold arrows are holding paths, dashed arrows are unfinished work, and owners that plugins keep
+/// are grey. `owners` may be filtered, but must keep the snapshot's order.
+///
+/// Throws nothing.
 [[nodiscard]] std::string to_dot(std::span<const LiveOwner> owners);
 
-/// Turns tracking on, and prints any `leaks` to standard error once the program's statics have
-/// gone. Call it before anything else of Tenure's. TENURE_LEAK_REPORT=1 does the same.
+/// Turns tracking on, and prints the `leaks` to standard error at exit. Call it first in `main`, or
+/// set `TENURE_LEAK_REPORT=1` instead.
+///
+/// The report comes after the program's static objects have been destroyed. It leaves out what
+/// Tenure and its plugins keep, and what only waits for work. It prints nothing if there is no
+/// leak, and does not change the exit status.
 void report_leaks_at_exit() noexcept;
 
 namespace detail {

@@ -91,7 +91,8 @@ std::string path_of(Owners owners, const LiveOwner& owner) {
   return path + (step != nullptr ? reason(owners, *step) : "...");
 }
 
-/// The library's statics are made before the program's, so this one is destroyed after them.
+/// Prints the leak report in its destructor. The library's statics are constructed before the
+/// program's, so `leak_report` is destroyed after them.
 class LeakReport {
  public:
   LeakReport() {

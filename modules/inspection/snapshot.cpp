@@ -85,7 +85,7 @@ LiveOwner& by_id(std::vector<LiveOwner>& owners, std::uint64_t id) {
   return *std::ranges::lower_bound(owners, id, {}, &LiveOwner::id);
 }
 
-/// Gives each owner its shortest path from the most lasting sort of root that leads to it.
+/// Gives each owner its shortest holding path, from a root of the earliest `Hold` that leads to it.
 void find_paths(std::vector<LiveOwner>& owners, const std::vector<bool>& has_dependents) {
   const auto spread = [&](Hold hold, const auto& is_root) {
     std::vector<const LiveOwner*> queue;

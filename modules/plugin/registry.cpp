@@ -44,7 +44,8 @@ const backend::Manifest& handshake(void* mapping, const std::filesystem::path& p
   return *manifest;
 }
 
-/// Resolved at load: the loader's own record may be relative to a directory that is later left.
+/// The core library's folder. It is resolved at load, since the loader's own record may be relative
+/// to a working directory that changes later.
 const std::filesystem::path core_folder =
     support::folder_of_code(reinterpret_cast<const void*>(&handshake));
 
@@ -57,7 +58,8 @@ std::vector<std::filesystem::path> plugin_folders() {
 
 }  // namespace
 
-/// A mapped plugin file. Everything the plugin makes leads here, so it is unmapped last.
+/// A mapped plugin file. Every owner that the plugin makes depends on this one, so the file is
+/// unmapped last.
 class Library final : public Owner {
  public:
   /// Maps the file and does the handshake. Throws `PluginError`.
@@ -65,7 +67,7 @@ class Library final : public Owner {
     std::error_code ignored;
     if (!std::filesystem::is_regular_file(path, ignored))
       refuse_plugin(path, "there is no such file");
-    // Lazily bound, so that another version's plugin gets as far as the handshake.
+    // Bind lazily, so that a plugin built for another version gets as far as the ABI check.
     mapping_.reset(dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL));
     if (!mapping_) refuse_plugin(path, text("it cannot be loaded: {}", dlerror()));
     manifest_ = &handshake(mapping_.get(), path);
@@ -154,7 +156,8 @@ class Registry {
     discover();
     const auto plugin = std::ranges::find(loaded_, name, &Plugin::name);
     if (plugin == loaded_.end()) {
-      throw UsageError(text("unload plugin {}: no plugin of that name is loaded", name));
+      throw UsageError(text(
+          "unload plugin {}: no plugin of that name is loaded; plugins() lists the names", name));
     }
     for (const Ref<Offer>& offer : plugin->offers) offer->withdrawn.store(true);
     loaded_.erase(plugin);
@@ -200,7 +203,8 @@ class Registry {
     std::vector<Ref<Offer>> offers;
   };
 
-  /// Recursive, because a plugin may look up another's service while it installs.
+  /// Holds the registry's lock, which is recursive because a plugin may look up another plugin's
+  /// service while it installs.
   struct Locked {
     explicit Locked(Registry& registry) : lock(registry.mutex_) {}
     DeferralScope deferral;
@@ -254,7 +258,8 @@ class Registry {
     } catch (...) {
       failure = "it failed while registering, with an unknown exception";
     }
-    // Thrown out here: the plugin's own exception must be gone before its code is.
+    // Throw outside the handlers: the plugin's own exception must be destroyed before its code is
+    // unmapped.
     if (!failure.empty()) refuse_plugin(path, failure);
     for (const auto& [name, service] : registrar.services_) {
       if (offered(name)) refuse_plugin(path, text("another plugin already offers '{}'", name));

@@ -89,7 +89,8 @@ Entry& entry_of(Owner& owner) {
 }
 
 [[gnu::noinline]] void widen_lent_range(Owner& owner, Address begin, Address end) {
-  // All of the owner's memory at once, so that an export of another part has nothing to do.
+  // Lend all of the owner's memory at once, so that a later export of another part has nothing to
+  // do.
   if (const MemoryRange whole = owner.memory_range(); whole.address != nullptr) {
     begin = std::min(begin, bounds_of(whole).first);
     end = std::max(end, bounds_of(whole).second);

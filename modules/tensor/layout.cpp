@@ -29,7 +29,7 @@ namespace {
 
 struct Family {
   std::string_view name;
-  /// The width that the name implies. Zero if a number follows it.
+  /// The width that the name implies, or zero if the width is written after the name.
   std::uint8_t bits;
 };
 
@@ -134,7 +134,7 @@ bool is_valid(DType dtype) noexcept {
   return dtype.code <= last_code && dtype.lanes != 0 && has_right_width(dtype);
 }
 
-/// Out of line, to keep the messages off the path of a layout that is fine.
+/// Throws the reason why a layout is not valid. It is out of line, to keep the fast path small.
 [[noreturn]] void refuse(DType dtype, const Dims& shape, const Dims& strides) {
   if (!is_valid(dtype)) {
     throw UsageError(text("dtype with code {}, {} bits and {} lanes is not a valid type",

@@ -116,7 +116,7 @@ void note_exclusive_managed_access(const void* domain) {
 }
 
 void prepare_host_access(Place place) {
-  // A host call or a release must not wait, and is placed by whoever queued it.
+  // A host call or a release must not wait. Whoever queued it is responsible for its ordering.
   if (place.space != Space::managed || !exclusive().any || is_called_back() || inside_enqueue())
     return;
   std::unique_lock lock(exclusive().mutex);
@@ -174,7 +174,8 @@ Dims resolve(Dims shape, const Layout& from) {
   return shape;
 }
 
-/// Old axes fall into runs that each step evenly through memory. New axes must divide those runs.
+/// Returns the strides that view `from` as `shape`, or nothing if that needs a copy. The old axes
+/// form runs that each step evenly through memory, and the new axes must divide those runs.
 std::optional<Dims> strides_for(const Dims& shape, const Layout& from) {
   Dims strides = Dims::zeros(shape.size());
   size_t old_axis = from.shape().size();
@@ -216,7 +217,7 @@ Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64
                      int64_t step) const {
   (void)checked("slice");
   const size_t at = axis_in("slice", axis, rank());
-  if (step == 0) throw UsageError("slice: the step is zero");
+  if (step == 0) throw UsageError("slice: the step is zero; use a positive or negative step");
   const int64_t extent = shape()[at];
   const int64_t before = step < 0 ? -1 : 0;
   const auto bound = [&](std::optional<int64_t> given, bool at_start) {
@@ -230,7 +231,7 @@ Tensor Tensor::slice(int axis, std::optional<int64_t> begin, std::optional<int64
   const int64_t stride = strides()[at];
 
   Tensor view = *this;
-  // With no element, or one, nothing bounds these products, and nothing needs them.
+  // With fewer than two elements these products could overflow, and they are not needed.
   const bool has_elements = any && size() != 0;
   view.layout_.set_axis(at, count, has_elements && count > 1 ? stride * step : stride);
   if (has_elements) view.data_ = advance("slice", data_, dtype(), first * stride);
@@ -303,8 +304,8 @@ Tensor Tensor::squeeze(std::optional<int> axis) const {
   (void)checked("squeeze");
   if (axis) {
     if (shape()[axis_in("squeeze", *axis, rank())] != 1) {
-      throw UsageError(
-          text("squeeze: axis {} of shape {} is not of one element", *axis, to_string(shape())));
+      throw UsageError(text("squeeze: axis {} of shape {} must have exactly one element", *axis,
+                            to_string(shape())));
     }
     return select(*axis, 0);
   }

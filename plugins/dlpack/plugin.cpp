@@ -106,8 +106,8 @@ class Export final : public Owner {
   }
 
  private:
-  /// The consumer's work could not be fenced. Unless its device is dead, leaking is the safe way
-  /// out.
+  /// Leaks the tensor, since the consumer's work could not be fenced and may still be running. If
+  /// the device has failed, no work can be running, so nothing is leaked.
   void outlast_all_work() noexcept {
     try {
       (void)context_.consumer.device().create_event().done();
@@ -166,7 +166,7 @@ template <class... T>
   }
 }
 
-/// The first element's address, once all the others are known to have one too.
+/// Returns the first element's address, after checking that no element's address overflows.
 [[gnu::always_inline]] inline std::byte* data_of(const DLTensor& tensor, const Layout& layout) {
   if (tensor.data == nullptr) {
     if (layout.size() == 0) return nullptr;
@@ -250,10 +250,10 @@ class Service final : public backend::DLPack {
     const DType dtype = tensor.dtype();
     const bool padded = dtype.storage_bits() != dtype.bits * dtype.lanes;
     if (!versioned<Managed> && (tensor.is_read_only() || padded)) {
-      throw UsageError(text(
-          "export a legacy DLPack tensor: it is {}, which that form cannot say; use DLPack 1.0 or "
-          "later",
-          padded ? "padded" : "read-only"));
+      throw UsageError(
+          text("export a legacy DLPack tensor: the tensor is {}, and the legacy form has no flag "
+               "for that; use DLPack 1.0 or later",
+               padded ? "padded" : "read-only"));
     }
     const std::uint64_t flags = (tensor.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
                                 (options.copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0) |

@@ -9,6 +9,7 @@
 
 namespace tenure::padding {
 
+/// Whether a `T` may contain padding bytes.
 template <class T>
 inline constexpr bool is_possible_in =
     !std::is_scalar_v<std::remove_all_extents_t<T>> && !std::has_unique_object_representations_v<T>;
@@ -19,6 +20,7 @@ inline constexpr bool is_possible_in =
 template <class T>
 class Zeroed {
  public:
+  /// Copies the bytes of `value`, and zeroes the padding in the copy.
   explicit Zeroed(const T& value) noexcept {
 #if __has_builtin(__builtin_dump_struct) && __clang_major__ >= 15 && !defined(__CUDACC__)
     MemberCopier copier{bytes_, reinterpret_cast<std::uintptr_t>(__builtin_addressof(value))};
@@ -32,6 +34,7 @@ class Zeroed {
 #endif
   }
 
+  /// Returns the address of the `sizeof(T)` copied bytes.
   [[nodiscard]] const void* data() const noexcept { return bytes_; }
 
  private:
