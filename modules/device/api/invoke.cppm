@@ -22,21 +22,22 @@ export namespace backend {
 
 /// A function that queues another library's work, in any language.
 struct Callable {
-  /// Equal for equal functions. Neither `call` nor `context` need be.
+  /// The same for every `Callable` of one function, which `call` and `context` need not be.
   std::uintptr_t identity;
-  /// `values` has the address of each argument's bytes.
+  /// Calls the function. `values` has the address of each argument's bytes.
   void (*call)(void* context, void* stream, void* const* values);
   void* context;
   /// What the arguments are checked against. Empty if the types are unknown.
   std::span<const Parameter> parameters{};
   /// Called before the function is called again, to clear what a failed capture has left behind.
   int (*clear_error)() = nullptr;
-  /// The function is Python's. It takes the GIL, so it must not run under the stream's lock. And
-  /// its work may use a framework's workspace, which no argument names.
+  /// Whether the function is Python's. Such a function takes the GIL, so it must not run under the
+  /// stream's lock. Its work may also use a framework's workspace, which no argument names.
   bool is_interpreted = false;
 };
 
-/// Checks the arguments, throwing `UsageError`, fills a command and submits it.
+/// Checks the arguments, builds the call's command and submits it. A wrong argument throws
+/// `UsageError`.
 void invoke(Sink& sink, const Callable& function, std::span<const Argument> arguments);
 
 /// Says that other code may change the libraries' handles that these accesses lead to. Batches then
@@ -91,7 +92,7 @@ struct Passed<Wanted, Owned<T>> {
   const Owned<T>& owned;
 };
 
-/// Gives `submit` the function as a `Callable`, and its bound arguments.
+/// Wraps `function` as a `Callable`, binds the arguments, and passes both to `submit`.
 template <class Submit, class Result, class Queue, class... Parameters, class... Values>
 auto bind_call(const Submit& submit, Result (*function)(Queue, Parameters...),
                const Values&... values) {

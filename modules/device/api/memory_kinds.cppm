@@ -1,4 +1,4 @@
-/// Memory that migrates, and memory that several processes map.
+/// Hints for managed memory, and memory that several processes map.
 module;
 #include <cstddef>
 export module tenure.device:memory_kinds;
@@ -12,40 +12,84 @@ import :vocabulary;
 
 export namespace tenure {
 
-// Hints for managed memory. Each takes a `Buffer` or a `Tensor`, and throws `UsageError` unless
-// that is managed. They change speed, never results.
-
-/// Moves the pages to a device, or to `Device::host()`, in the order of a GPU's stream. It cannot
-/// be captured.
+/// Moves the pages of a managed `Buffer` or `Tensor` to a GPU or to `Device::host()`, in the order
+/// of a GPU's stream.
+///
+/// A prefetch changes speed, never results, and keeps the memory alive like any other work. On a
+/// GPU without concurrent managed access, as under WSL, it does nothing.
+///
+/// @throws UsageError if the memory is not managed, `to` names no device, or the stream is the
+/// host's or is being captured.
+/// @throws DeviceError if the driver refuses the prefetch.
 void prefetch(const Stream& stream, backend::Region memory, Place to);
 
-/// `place` is a device, or the host if left out.
+/// Tells the driver how a managed `Buffer` or `Tensor` will be used. `place` is the device that the
+/// advice is about, and is the host if left out.
+///
+/// ```cpp
+/// tenure::Tensor table = device.managed_memory().empty({n}, tenure::dtype::float32);
+/// tenure::advise(table, tenure::Advice::read_mostly);
+/// tenure::prefetch(stream, table, device);
+/// ```
+///
+/// Advice changes speed, never results. On a GPU without concurrent managed access, as under WSL,
+/// it does nothing.
+///
+/// @throws UsageError if the memory is not managed, or `place` names no device.
+/// @throws DeviceError if the driver refuses the advice.
 void advise(backend::Region memory, Advice advice, Place place = {});
 
-// Memory that several processes map. The driver counts the mappings and descriptors, so it lasts
-// until its last use in any of them has finished, whichever drops it or dies first.
-//
-//     Buffer made = device.shareable_memory().allocate(bytes);
-//     ExportedMemory exported = export_memory(made);  // Send `*exported.descriptor` and the size.
-//     Buffer same = import_memory(device, descriptor, bytes);  // In the other process.
-
+/// What another process needs to map an allocation. `export_memory` returns it.
+///
+/// ```cpp
+/// tenure::Buffer made = device.shareable_memory().allocate(1 << 20);
+/// tenure::ExportedMemory exported = tenure::export_memory(made);
+/// // Pass the descriptor on, through a Unix socket or by inheritance. Then, in the other process:
+/// tenure::Buffer same = tenure::import_memory(device, *exported.descriptor, exported.bytes);
+/// ```
+///
+/// The memory lasts until its last use in any process has finished and its last descriptor is
+/// closed, whichever process drops it, exits or is killed first.
 struct ExportedMemory {
-  /// The driver's own file descriptor for the whole allocation. It is closed with its last handle.
+  /// The driver's file descriptor, which gives access to the whole allocation. It is closed when
+  /// its last handle is dropped.
   Owned<int> descriptor{};
   /// The size of the whole allocation.
   std::size_t bytes = 0;
-  /// Where in the allocation the buffer, or the tensor's first element, is.
+  /// The offset in bytes of the buffer, or of the tensor's first element, within the allocation.
   std::size_t offset = 0;
 };
 
-/// Takes a `Buffer` or a `Tensor` of `Device::shareable_memory` or `import_memory`. It waits for
-/// the work so far that uses the allocation, so an importer sees all of it. Later work is not
-/// ordered.
+/// Opens a file descriptor through which another process can map a `Buffer` or a `Tensor`. The
+/// memory must come from `Device::shareable_memory` or `import_memory`.
+///
+/// The call waits for the work so far that uses the allocation, so the importer sees its results.
+/// Later work in the two processes is neither ordered nor checked for races.
+///
+/// - Once another library has a view of the memory, the call waits for all the work that Tenure has
+///   queued on the device.
+/// - The call waits for another library's own work only if its `Stream::enqueue` named the memory.
+///
+/// @throws UsageError if the memory is not shareable, or has no bytes.
+/// @throws DeviceError if the awaited work has failed, or the driver cannot export the memory.
 [[nodiscard]] ExportedMemory export_memory(backend::Region memory);
 
-/// Maps a whole allocation of this device. `descriptor` stays the caller's, and may be closed at
-/// once. Throws `UsageError` if it is not of such memory, or `bytes` does not end in its last page.
-/// If this process has the allocation mapped already, the buffer is a view of that mapping.
+/// Maps the whole of an allocation that `export_memory` has exported. `bytes` is
+/// `ExportedMemory::bytes`. The caller goes on owning `descriptor`, and may close it at once.
+///
+/// - A process maps an allocation once, and holds one file descriptor for it. A second import is a
+///   view of the same mapping, so ordered streams and the race check treat both as one memory.
+/// - Tenure recognises an allocation by a tag on its descriptors, which it reads from
+///   `/proc/self/fdinfo`. An import gets a mapping of its own in a sandbox that shows no locks
+///   there, and so does each separate export by another library.
+/// - The call waits while 64 pools and imports are held by dropped objects that wait for work,
+///   unless the pending budget is `unlimited`.
+///
+/// @throws UsageError if the descriptor is not one of this GPU's memory, or `bytes` does not end in
+/// the allocation's last page.
+/// @throws Unavailable if the GPU cannot share memory by file descriptor.
+/// @throws Error if the process has no file descriptor left.
+/// @throws DeviceError if the driver cannot map the memory.
 [[nodiscard]] Buffer import_memory(const Device& device, int descriptor, std::size_t bytes);
 
 }  // namespace tenure

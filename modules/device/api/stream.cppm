@@ -27,43 +27,108 @@ import :vocabulary;
 
 export namespace tenure {
 
-/// An in-order queue of work, which threads may share. See `Vocabulary` for what it can be given.
+/// An in-order queue of work on a device. Its commands, such as `launch`, `copy` and `fill`, are
+/// those of `Vocabulary`.
 ///
-/// The native handle is a `CUstream`. Once it is out, each enqueue also records an event, as on a
-/// borrowed stream; `enqueue` gives it for one call without that cost.
+/// ```cpp
+/// tenure::Stream queue = device.create_stream();
+/// tenure::Tensor values = queue.upload(std::vector<float>(n, 1.0F));
+/// tenure::Tensor sums = queue.empty<float>({n});
+/// queue.zero(sums);
+/// queue.launch(kernel, tenure::cover(n, 256), values, sums, n);
+/// std::vector<float> result = queue.download<float>(sums);
+/// ```
+///
+/// Threads may share a stream. Tenure keeps memory alive across streams, and makes its first use on
+/// any stream wait for its allocation. To order two streams' reads and writes of one buffer, call
+/// `wait`, or create both with `StreamOptions::ordered`.
+///
+/// The native handle is a `CUstream`. A stream is *exposed* if other code can enqueue on it: it is
+/// borrowed or adopted, or you have called `native()`. An exposed stream records an event after
+/// each command, and batches only with `BatchOptions::exclusive`. `enqueue` and `invoke` lend the
+/// native handle without exposing the stream.
 class Stream : public Handle, public Vocabulary<Stream> {
  public:
   Stream() noexcept = default;
 
-  /// Uses a `cudaStream_t` that stays its owner's; the default streams too. Tenure touches it only
-  /// during your calls, so its owner may destroy it after the last, even with work in flight.
+  /// Wraps a `cudaStream_t` that the caller goes on owning. It may be a default stream, which is
+  /// always that of the primary context, or a stream of another library's green context.
+  ///
+  /// Tenure touches the native stream only during your calls. So its owner may destroy it after
+  /// your last call, even while work is in flight.
+  ///
+  /// @throws UsageError if the device is the host, or the stream belongs neither to the device's
+  /// primary context nor to a green context there.
+  /// @throws DeviceError if the driver does not accept the stream.
   static Stream borrow(const Device& device, void* native);
-  /// Takes a stream of a GPU over, also if this throws. It is destroyed after its last work. Others
-  /// can still see it, so it costs as much as a borrowed one.
+
+  /// Takes ownership of a `cudaStream_t`, and destroys it after its last work. Given a GPU, it
+  /// takes ownership even if it throws. The stream counts as exposed, like a borrowed one.
+  ///
+  /// @throws UsageError if the device is the host, or the stream is a default stream or belongs to
+  /// another context.
+  /// @throws DeviceError if the driver does not accept the stream.
   static Stream adopt(const Device& device, void* native);
 
+  /// Returns the device that runs the stream's work.
+  ///
+  /// @throws UsageError if the handle is empty.
   [[nodiscard]] Device device() const;
 
-  /// Uninitialised memory, in this stream's order. Another stream's first use waits for it. If
-  /// there is not enough, waits for what has been dropped, tries again, and then throws
-  /// `OutOfMemory`.
+  /// Allocates uninitialised memory from `Device::memory`, in this stream's order. The buffer's
+  /// first use on another stream waits for the allocation.
+  ///
+  /// `MemoryResource` describes what happens when memory runs out.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+
+  /// Allocates uninitialised memory from the resource `from`, in this stream's order if the
+  /// resource is stream-ordered.
+  ///
+  /// @throws UsageError if either handle is empty, or `bytes` exceeds a virtual-memory resource's
+  /// capacity.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   [[nodiscard]] Buffer allocate(std::size_t bytes, const MemoryResource& from) const;
-  /// A row-major tensor, allocated likewise.
+
+  /// Allocates an uninitialised row-major tensor from `Device::memory`, in this stream's order.
+  ///
+  /// @throws UsageError if the shape or the dtype is invalid.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
-  /// A row-major tensor of numbers or of plain structs.
+
+  /// Allocates an uninitialised row-major tensor whose elements are `T`: a number or a plain
+  /// struct.
+  ///
+  /// @throws UsageError if the shape is invalid.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   template <detail::PlainValue T>
   [[nodiscard]] Tensor empty(Dims shape) const {
     return empty(std::move(shape), detail::element_dtype<T>());
   }
-  /// `tensor` itself if it is contiguous. Otherwise a row-major copy in the device's memory.
+
+  /// Returns `tensor` itself if it is contiguous, and otherwise a row-major copy in the memory of
+  /// the stream's device.
+  ///
+  /// @throws UsageError if the tensor is empty, or this stream cannot copy it.
+  /// @throws OutOfMemory if there is no room for the copy.
+  /// @throws DeviceError if the driver refuses the copy.
   [[nodiscard]] Tensor contiguous(const Tensor& tensor) const;
 
-  // Host data is a contiguous range of plain values, such as a vector, or one value. Each call has
-  // finished with it on return. Its elements must be the tensor's, in row-major order, or bytes.
-
-  /// A new tensor of one axis. It goes through pinned memory, and waits for the stream only while
-  /// that holds 32 MiB.
+  /// Copies a contiguous range of plain values, such as a vector, into a new tensor with one axis.
+  /// The range may be changed or freed as soon as the call returns.
+  ///
+  /// The data goes through pinned memory, and the call waits only while this stream has 32 MiB of
+  /// uploads there. A captured upload gives the same values at each replay.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws OutOfMemory if there is no room for the tensor, or for the pinned memory.
+  /// @throws DeviceError if the driver refuses the copy.
   template <detail::HostRange Range>
   [[nodiscard]] Tensor upload(Range&& values) const {
     const auto from = detail::host_bytes<const void>(values);
@@ -71,12 +136,26 @@ class Stream : public Handle, public Vocabulary<Stream> {
     detail::upload(*this, to, from);
     return to;
   }
+
+  /// Uploads host data, as `upload` does, into an existing `Buffer` or `Tensor` of any layout.
+  /// `from` is a contiguous range of plain values in row-major order, or one plain value.
+  ///
+  /// @throws UsageError if the sizes differ, `to` is read-only, or the host's elements are neither
+  /// of the tensor's dtype nor `std::byte`.
+  /// @throws OutOfMemory if there is no room for the memory that the data goes through.
+  /// @throws DeviceError if the driver refuses the copy.
   template <detail::HostData Host>
   void copy(backend::Region to, Host&& from) const {
     detail::upload(*this, to, detail::host_bytes<const void>(from));
   }
 
-  /// Waits for the stream's work so far. `from` may have any layout.
+  /// Waits for the stream's work so far, and returns the elements of a `Buffer` or a `Tensor` of
+  /// any layout, in row-major order.
+  ///
+  /// @throws UsageError if the stream is being captured, `T` is neither the tensor's dtype nor
+  /// `std::byte`, or the size is not a multiple of the size of `T`.
+  /// @throws OutOfMemory if there is no room for the memory that the data goes through.
+  /// @throws DeviceError if the stream's work has failed.
   template <detail::PlainValue T>
   [[nodiscard]] std::vector<T> download(backend::Region from) const {
     static_assert(!std::same_as<T, bool>, "a vector<bool> is packed; download std::byte instead");
@@ -84,6 +163,14 @@ class Stream : public Handle, public Vocabulary<Stream> {
     copy(values, from);
     return values;
   }
+
+  /// Downloads a `Buffer` or a `Tensor` of any layout into existing host data, and waits for it as
+  /// `download` does. `to` is a contiguous range of plain values, or one plain value.
+  ///
+  /// @throws UsageError if the stream is being captured, the sizes differ, or the host's elements
+  /// are neither of the tensor's dtype nor `std::byte`.
+  /// @throws OutOfMemory if there is no room for the memory that the data goes through.
+  /// @throws DeviceError if the stream's work has failed.
   template <detail::HostData Host>
     requires std::is_lvalue_reference_v<Host> || std::ranges::borrowed_range<Host>
   void copy(Host&& to, backend::Region from) const {
@@ -95,40 +182,92 @@ class Stream : public Handle, public Vocabulary<Stream> {
   using Vocabulary::record;
   using Vocabulary::wait;
 
-  /// Replays an `Executable`.
+  /// Replays an `Executable` on this stream.
+  ///
+  /// @throws UsageError if the executable is empty or belongs to another device, or the stream is
+  /// being captured.
+  /// @throws DeviceError if the driver refuses the replay.
   template <class Replayable>
     requires requires(const Replayable& work) { to_launchable(work); }
   void launch(const Replayable& work) const {
     to_launchable(work).launch_on(*this);
   }
 
-  /// A new event, recorded here.
+  /// Creates an event, and records it behind the stream's work so far.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws DeviceError if the driver cannot create or record the event.
   [[nodiscard]] Event record(EventOptions options = {}) const;
-  /// Later work waits for what `other` has been given so far. The host does not.
+
+  /// Makes this stream's later work wait for the work that `other` has been given so far. The
+  /// caller does not wait.
+  ///
+  /// @throws UsageError if one stream is the host's and the other a GPU's, or this stream is being
+  /// captured and `other` is not.
+  /// @throws DeviceError if the driver refuses the wait.
   void wait(const Stream& other) const;
 
-  /// Lets another library put work on the native stream, and retains `uses` for it, in a capture
-  /// too. `work` gets the handle for this call only, with the device's context current. It must not
-  /// enqueue through Tenure.
+  /// Lets another library put work on the native stream, and keeps `uses` alive until that work has
+  /// finished.
+  ///
+  /// ```cpp
+  /// stream.enqueue({buffer}, [&](void* native) {
+  ///   cuMemsetD8Async(buffer.native<CUdeviceptr>(), 0, buffer.size(), CUstream(native));
+  /// });
+  /// ```
+  ///
+  /// `work` is called at once, with the device's context current. It may use the native stream only
+  /// during that call, and must not enqueue through Tenure. An exception from `work` is passed on.
+  ///
+  /// - Each handle in `uses` counts as written, unless it is wrapped in `reads`.
+  /// - If the stream is being captured, by Tenure or by another library, the graph keeps `uses`
+  ///   alive.
+  /// - The call ends a batch's run. For work that a batch should replay, use `invoke`.
+  ///
+  /// @throws UsageError if the stream is the host's, or `work` enqueues through Tenure.
+  /// @throws DeviceError if the driver refuses a call.
   template <std::invocable<void*> Function>
   void enqueue(std::initializer_list<Handle> uses, Function work) const {
     enqueue_foreign(uses, backend::Foreign::of(work));
   }
 
-  /// Says that what this stream has been given so far, by anyone, produces `handle`. Its first use
-  /// on any other stream will wait for that, unless it is through a group or executable that held
-  /// it before. In a capture it does nothing: the graph orders the work.
+  /// Declares that the stream's work so far, including other libraries' work, produces `handle`.
+  /// The handle's first use on any other stream then waits for that work. Call it for foreign
+  /// memory that another library is still writing.
+  ///
+  /// - A use through a group or an executable that held the handle before this call does not wait.
+  /// - In a capture the call does nothing. Order the capture's streams with `wait`.
+  ///
+  /// @throws UsageError if either handle is empty.
+  /// @throws DeviceError if the driver refuses a call.
   void mark_ready(const Handle& handle) const;
 
-  /// Whether its work goes into a graph now, through Tenure's capture or another library's.
+  /// Returns whether the stream's work now goes into a graph, through Tenure's capture or another
+  /// library's.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws DeviceError if the driver refuses the query.
   [[nodiscard]] bool is_capturing() const;
-  /// Whether all the stream's work has finished. Does not wait.
+
+  /// Returns whether all the stream's work has finished. It submits a batch's pending commands, and
+  /// does not wait.
+  ///
+  /// @throws UsageError if the stream is being captured.
+  /// @throws DeviceError if work has failed, or the driver has refused a command of this thread's
+  /// batch.
   [[nodiscard]] bool done() const;
-  /// Waits for its work, then releases whatever has finished. Throws `DeviceError` if work failed.
+
+  /// Waits for the stream's work so far, and then releases whatever has finished.
+  ///
+  /// @throws UsageError if the stream is being captured.
+  /// @throws DeviceError if work has failed, or the driver has refused a command of this thread's
+  /// batch.
   void synchronize() const;
 
-  /// The statistics of all the stream's batches so far. Commands count once they have been
-  /// submitted.
+  /// Returns the statistics of all the stream's batches so far. A command counts once its run has
+  /// been submitted.
+  ///
+  /// @throws UsageError if the handle is empty.
   [[nodiscard]] BatchStatistics batch_statistics() const;
 
  private:
@@ -145,26 +284,82 @@ class Stream : public Handle, public Vocabulary<Stream> {
   void enqueue_foreign(std::span<const Handle> uses, backend::Foreign work) const;
 };
 
-/// While a batch lasts, this thread's launches, copies, fills and `invoke` calls on a stream go to
-/// the driver in runs. A run that has been seen before is replayed as a graph, with only its
-/// differences patched in. That changes when work starts, never its results or order. Batches nest.
+/// A scope in which this thread's commands on a stream are replayed as CUDA graphs, with only what
+/// has changed patched in. It speeds up code that launches many small kernels.
 ///
-///     Batch scope(stream);
-///     for (const Layer& layer : layers) stream.launch(forward, shape, layer.weights, x);
-///     scope.end();
+/// ```cpp
+/// for (int position = 0; position < n; ++position) {
+///   tenure::Batch scope(stream);
+///   tenure::Buffer scores = stream.allocate((position + 1) * sizeof(float));
+///   stream.zero(scores);
+///   stream.launch(kernel, {.grid = position + 1, .block = 256}, scores, x, position);
+///   scope.end();
+/// }
+/// ```
 ///
-/// A wrong argument is thrown by its own call. What the driver refuses is thrown, with the
-/// command's name, by a later call of this thread on the stream, or at the latest by `end`. The
-/// other commands still run. In a capture, and on the host device, a batch does nothing.
+/// A batch changes when work starts, never its results. Arguments, grids, addresses and the
+/// sequence of commands may differ each time. Batches nest. Launches, copies, fills and `invoke`
+/// calls are checked and retained as they are given, and go to the driver in *runs* of up to 64
+/// commands. A run ends where the sequence repeats, such as at a model's next layer. A batch's
+/// first run is short, so that the device starts early.
+///
+/// Each of these submits the run so far, and the batch then goes on:
+///
+/// - A record, a wait for an event, a host call, a replay, `enqueue`, `mark_ready`, the beginning
+///   of a capture, or an allocation from an `Allocator` of your own.
+/// - `done`, `synchronize`, and any other wait on the host through Tenure, including a wait for the
+///   pending budget.
+/// - Another stream's wait for this stream, its first use of memory that was allocated here, or an
+///   export.
+/// - A command that goes to the driver directly: one from another thread, or one that
+///   `DirectCauses::unsuitable` lists.
+///
+/// Dropping a handle submits nothing. Tenure cannot see a wait by other means, such as polling
+/// pinned memory or a raw `cuCtxSynchronize`: end the batch first, or call `Stream::done`. If a
+/// batch gives another result than plain launches, compare with `TENURE_BATCH=0`, and turn on
+/// `check_races`.
+///
+/// A run is replayed from the second time that its *shape* is seen. Two runs have the same shape if
+/// they have these, in the same order and with the same dependencies:
+///
+/// - Launches with the same clusters, `programmatic` options and early starts.
+/// - Fills of the same width, and copies that a patch can turn into each other.
+/// - `invoke` calls that queue the same kernels and take the same library handles.
+///
+/// A wrong argument is thrown by its own call. If the driver refuses a command as its run is
+/// submitted, the other commands still run and the stream stays usable. The first such error names
+/// the command. It is thrown on the batch's thread, by the stream's next `synchronize`, `done` or
+/// download, or else by `end`. A call that queues work never throws another command's error.
+///
+/// Limits:
+///
+/// - A batch does nothing in a capture, while another thread has a batch open on the stream, or in
+///   the cases that `DirectCauses::batching_off` lists. On an exposed stream it needs
+///   `BatchOptions::exclusive`.
+/// - A new argument is cheap to patch. A new grid or another kernel costs about half a launch. A
+///   run that recurs at regular intervals, between others of its shape, gets an executable of its
+///   own, so a model's layers need no patch for their weights.
+/// - Each stream caches up to 128 executables, which keep no buffer alive and no library loaded. A
+///   loop that needs more replays 128 of its runs, and launches the rest. A stream whose
+///   executables are never used again builds only one for each 64 runs.
+/// - Building an executable can wait for the whole device, but only when more executables exist
+///   than ever before, or more with branches. Tenure makes room for 160 without branches when it
+///   opens the device.
 class Batch {
  public:
+  /// Begins a batch of this thread's commands on `stream`.
+  ///
+  /// @throws UsageError if the stream is empty.
   explicit Batch(const Stream& stream, BatchOptions options = {});
   Batch(Batch&&) noexcept = default;
   Batch& operator=(Batch&&) = delete;
-  /// Without `end` the batch is submitted all the same, and an error goes to the error handler.
+  /// Ends the batch if `end` has not been called, and passes any error to the error handler.
   ~Batch();
 
-  /// Submits what is pending, unless an outer batch goes on.
+  /// Ends the batch. Its pending commands are submitted, unless an outer batch goes on.
+  ///
+  /// @throws UsageError if the batch has already ended.
+  /// @throws DeviceError if the driver has refused one of the batch's commands.
   void end();
 
  private:
@@ -175,7 +370,18 @@ class Batch {
   detail::Traced range_{"batch"};
 };
 
-/// Runs `body` in a `Batch`. If it throws, what it has given is still submitted.
+/// Runs `body` inside a `Batch` on `stream`. If `body` throws, the commands that it has given are
+/// still submitted, and its exception is passed on.
+///
+/// ```cpp
+/// tenure::batch(stream, [&] {
+///   stream.zero(y);
+///   stream.launch(kernel, tenure::cover(n, 256), x, y, n);
+/// });
+/// ```
+///
+/// @throws UsageError if the stream is empty.
+/// @throws DeviceError if the driver has refused one of the batch's commands.
 template <std::invocable Body>
 void batch(const Stream& stream, Body&& body, BatchOptions options = {}) {
   Batch scope(stream, options);

@@ -20,7 +20,7 @@ import :signature;
 
 export namespace tenure {
 
-/// The forms of compiled code. All are NVIDIA's own, as nvcc writes them.
+/// The format of compiled code. All are NVIDIA's own, as nvcc writes them.
 enum class Format : std::uint8_t {
   /// Machine code for one architecture.
   cubin,
@@ -28,23 +28,25 @@ enum class Format : std::uint8_t {
   ptx,
   /// Input for link-time optimisation.
   ltoir,
-  /// Several of the above in one file.
+  /// Cubins, PTX or LTO-IR for several architectures, in one file.
   fatbin,
   /// A host object file with device code inside, to be linked.
   object,
-  /// A static library of such files.
+  /// A static library of host object files with device code.
   archive,
 };
 
-/// What the compiler made of a kernel.
+/// The resources that a compiled kernel uses. `Kernel::attributes` returns them.
 struct KernelAttributes {
-  /// Registers for each thread.
+  /// The number of registers that each thread uses.
   int registers = 0;
-  /// For each thread: its stack, and registers that were spilled.
+  /// The local memory of each thread: its stack and its spilled registers.
   std::size_t local_bytes = 0;
-  /// For each block, not counting `LaunchOptions::shared_bytes`.
+  /// The static shared memory of each block, which does not include `LaunchOptions::shared_bytes`.
   std::size_t static_shared_bytes = 0;
+  /// The size of the `__constant__` memory that the kernel needs.
   std::size_t constant_bytes = 0;
+  /// The most threads that a block of this kernel can have on its device.
   int max_block_threads = 0;
   /// The architecture of the machine code: 90 for sm_90.
   int architecture = 0;
@@ -66,14 +68,17 @@ struct KernelSurvey {
   bool starts_early = false;
   /// The symbols of the `__device__` and `__managed__` variables that the code uses, sorted.
   std::vector<std::string> variables{};
-  /// The symbols of the `__constant__` variables that the code may read. For a cubin those are all.
+  /// The symbols of the `__constant__` variables that the code may read. For a cubin, that is all
+  /// of its constants.
   std::vector<std::string> constants{};
   /// The code plainly reads a `__constant__` variable. A read through a pointer leaves no sign.
   bool reads_constants = false;
 };
 
-/// Surveys the kernels of a cubin, of PTX, or of each member of a run of fatbins, and sorts them by
-/// name. With `only`, it surveys just that kernel. Compressed and damaged code is left out.
+/// Surveys the kernels of a cubin, of PTX, or of each member of consecutive fatbins, and sorts them
+/// by name. With `only`, it surveys just that kernel. Compressed and damaged code is left out.
+///
+/// The survey reads the code as it is loaded, and needs no source, so it also serves nvcc's code.
 [[nodiscard]] std::vector<KernelSurvey> survey(std::span<const std::byte> bytes,
                                                std::string_view only = {});
 
@@ -81,11 +86,13 @@ struct KernelSurvey {
 /// one. Kernels for which that would be unsafe, and PTX for a GPU before sm_90, stay as they are.
 [[nodiscard]] std::string with_early_start(std::string_view ptx);
 
-/// What a library's source tells, if Tenure has compiled it. Names are symbols.
+/// Facts from a library's source, if Tenure has compiled it. Kernels and variables are named by
+/// their symbols.
 class SourceInfo {
  public:
   virtual ~SourceInfo() = default;
-  /// Empty if the source does not tell. This may run the compiler.
+  /// Returns the kernel's parameters, or nothing if the source does not show them. This may run the
+  /// compiler.
   [[nodiscard]] virtual std::optional<Signature> signature_of(const std::string& kernel) = 0;
   [[nodiscard]] virtual bool is_const(const std::string& variable) = 0;
 };
@@ -107,7 +114,7 @@ class CodeInfo {
   void set_source(std::shared_ptr<SourceInfo> source) noexcept;
   [[nodiscard]] inline SourceInfo* source() const noexcept { return source_.get(); }
   [[nodiscard]] inline Owner* library() const noexcept { return library_; }
-  /// One for each cubin or PTX that has the kernel.
+  /// Returns one survey for each cubin or PTX that has the kernel.
   [[nodiscard]] std::span<const KernelSurvey> surveys_of(const std::string& kernel) const;
   /// Whether the variable is mutable, and the surveys say which kernels use it.
   [[nodiscard]] bool tracks(const std::string& variable) const;
@@ -126,11 +133,12 @@ class CodeInfo {
   std::atomic<bool> has_globals_{false};
 };
 
-/// What the bytes of compiled code say about themselves.
+/// The format, architecture and kernels that are recorded in compiled code.
 struct Image {
   struct Entry {
     std::string name{};
-    /// Unknown if the image records parameters in a way that Tenure does not know.
+    /// The number of parameters. Empty if the image records them in a way that Tenure does not
+    /// know.
     std::optional<std::size_t> parameters{};
   };
 
@@ -166,7 +174,8 @@ class Kernel : public Owner {
     std::vector<Parameter> parameters{};
     /// The source contradicts the stated signature.
     bool misstated = false;
-    /// Numbers the loaded code that has the kernel. Unlike a handle, the number is never reused.
+    /// Identifies the loaded code that has the kernel. Unlike a native handle, this number is never
+    /// reused.
     std::uint64_t code = 0;
 
     /// The name as the source has it, in quotes.
@@ -198,14 +207,15 @@ class Kernel : public Owner {
   [[nodiscard]] inline const Description& description() const noexcept { return description_; }
   void* native() override;
 
-  // These two may be called only before the first handle is given out.
+  // `learn` and `assume` may be called only before the first handle is given out.
 
   /// Looks up the kernel's parameter types, its variables and whether it waits.
   void learn(std::shared_ptr<CodeInfo> library);
-  /// Takes `inferred` for what the source says, unless the parameters' sizes differ.
+  /// Sets the inferred signature, unless its parameters' sizes differ from the kernel's.
   void assume(Signature inferred);
 
-  /// Called before a launch that asks for dynamic shared memory or a cluster.
+  /// Opts the kernel in to the dynamic shared memory or the cluster that `options` ask for. Called
+  /// before each launch that asks for either.
   virtual void permit(const LaunchOptions& options) = 0;
   [[nodiscard]] virtual KernelAttributes attributes() = 0;
   [[nodiscard]] virtual int blocks_per_multiprocessor(int block_threads,
@@ -280,18 +290,20 @@ void for_each_access(const Parameter* parameter, std::size_t index, const Argume
 
 export namespace tenure::detail {
 
-// Arguments that are given for a parameter of another type.
+// Converting and checking an argument whose type differs from its parameter's.
 
 /// Room for any number, which is in the first bytes.
 using Number = std::array<std::byte, 16>;
 
-/// Converts a number. An integer must be exact, and any other is rounded. Empty if the value does
-/// not fit, if a fraction would become an integer, or if either type is no plain number.
+/// Converts a number from one dtype to another. An integer result must be exact, and a
+/// floating-point result is rounded. Empty if the value does not fit, if a floating-point number
+/// would become an integer, or if either type is not a plain number.
 [[nodiscard]] std::optional<Number> convert(std::span<const std::byte> value, DType from,
                                             DType to) noexcept;
 
-/// `_Float16` has no dtype, so that it can stand for any 16 bits. But to a floating-point type it
-/// is a number.
+/// Returns the dtype as which a value is passed for a parameter of dtype `wanted`. `_Float16` has
+/// no dtype, so that it can stand for any 16 bits, but for a floating-point parameter it is a
+/// `float16`.
 [[nodiscard]] DType dtype_for(DType dtype, Sort sort, DType wanted) noexcept;
 
 /// Converts a number into `room`, and points `argument` there, if `parameter` has another type that
@@ -299,7 +311,8 @@ using Number = std::array<std::byte, 16>;
 void convert_argument(const Parameter& parameter, backend::Argument& argument,
                       Number& room) noexcept;
 
-// Each says what is wrong with an argument's type, once it has been converted. Empty if nothing is.
+// Both overloads describe what is wrong with an argument's type, after any conversion. The result
+// is empty if the argument is right.
 [[nodiscard]] std::string mistake_in(const Parameter& parameter, std::size_t index,
                                      const backend::Argument& argument);
 [[nodiscard]] std::string mistake_in(const backend::Kernel& kernel, std::size_t index,

@@ -56,7 +56,7 @@ struct Extent {
 [[nodiscard]] Extent extent_of(const Buffer& buffer, Mode mode) noexcept;
 [[nodiscard]] Extent extent_of(const Tensor& tensor, Mode mode) noexcept;
 
-/// What a value with no dtype is, as far as its C++ type says.
+/// The category of a C++ type that has no dtype.
 enum class Sort : std::uint8_t { unknown, enumeration, record, half };
 
 }  // namespace detail
@@ -88,13 +88,15 @@ struct Argument {
   Parameter::Form form = Parameter::Form::pointer;
   detail::Mode mode = detail::Mode::unknown;
   detail::Sort sort = detail::Sort::unknown;
-  /// See `tenure::as_is`.
+  /// The argument was wrapped in `tenure::as_is`, and so is neither converted nor checked for its
+  /// type.
   bool as_is = false;
   /// For a value that has been searched for pointers: whether it may have some that `retained`
   /// lacks.
   std::optional<bool> has_unknown_pointers{};
   std::span<const Retained> retained{};
-  /// How far a buffer or tensor reaches and, unless it is contiguous, its layout.
+  /// The bytes from the lowest to the highest of a buffer or tensor and, unless it is contiguous,
+  /// its layout.
   std::size_t span_bytes = 0;
   const Layout* layout = nullptr;
   /// How far a raw pointer is from the start of its allocation, which `span_bytes` then measures.
@@ -110,7 +112,8 @@ struct Argument {
   }
 };
 
-/// Throws `UsageError` if `owned` is empty.
+/// Makes the argument for a library's handle, whose value is at `value`. Throws `UsageError` if
+/// `owned` is empty.
 [[nodiscard]] Argument handle_argument(const Handle& owned, void* value);
 
 }  // namespace backend
@@ -120,13 +123,16 @@ export namespace detail {
                                                 std::optional<Place> place = {});
 }
 
-/// A raw pointer that Tenure is told not to look after. See `unmanaged`.
+/// A raw pointer that is passed to a kernel without keeping its memory alive. `unmanaged` makes
+/// one.
 export template <class T>
 struct Unmanaged {
+  /// The address that the kernel receives.
   T* pointer;
 };
 
-/// Passes a raw pointer to a kernel. Keeping its memory alive is up to you.
+/// Passes a raw pointer as a kernel argument. You must keep its memory alive until the kernel has
+/// finished. Ordered streams and the race check do not see its use.
 export template <class T>
 constexpr Unmanaged<T> unmanaged(T* pointer) noexcept {
   return {pointer};
@@ -153,10 +159,12 @@ struct AsIs {
   T value;
 };
 
-/// A handle that holds `memory`, and tells a command that retains it what is used, and how.
+/// Returns a handle that holds `memory`. A command that retains the handle uses the bytes, and has
+/// the mode, that `extent` gives.
 export [[nodiscard]] Handle mark(Handle memory, Extent extent, const Layout* layout = nullptr);
 
-/// The owner behind such a handle. It is what `reads` and `writes` make of a handle.
+/// The owner behind a handle from `mark`. `reads` and `writes` make one when they convert to a
+/// `Handle`.
 class Mark final : public Owner {
  public:
   Mark(Handle memory, Extent marked, const Layout* gaps);
@@ -171,10 +179,21 @@ class Mark final : public Owner {
 
 }  // namespace detail
 
-/// Passes a tensor as the address of its first element, even if it is not contiguous.
+/// Passes a tensor of any layout to a pointer parameter, as the address of its first element. A
+/// tensor that is passed without it must be contiguous. Throws nothing.
 export inline detail::AddressOf address_of(Tensor tensor) { return {std::move(tensor)}; }
 
-/// Passes a tensor with its shape and strides, to a `tenure::Strided<T, Rank>` parameter.
+/// Passes a tensor of any layout, with its shape and strides, to a parameter of type
+/// `tenure::Strided<T, Rank>` from `<tenure/strided.hpp>`.
+///
+/// ```cpp
+/// stream.launch(kernel, tenure::cover(x.size(), 256), tenure::strided(x.permute({1, 0})));
+/// ```
+///
+/// The launch always checks the rank, through the argument's size. It checks the dtype and
+/// constness too if the kernel's types are known.
+///
+/// Throws nothing.
 export inline detail::StridedOf strided(Tensor tensor) { return {std::move(tensor)}; }
 
 template <class T>
@@ -195,15 +214,40 @@ struct detail::Marked {
   }
 };
 
-/// Says that a command only reads some memory, for ordered streams and the race check. It wraps a
-/// kernel's argument, or a handle for `retain`, `enqueue` or a `Group`.
+/// Declares that a command only reads some memory, for ordered streams, parallel batches and the
+/// race check.
+///
+/// ```cpp
+/// stream.launch(kernel, {.retain = tenure::reads(buffer)}, tenure::reads(x), y, n);
+/// stream.enqueue({tenure::reads(x), tenure::writes(y)}, [](void*) { /* A library call. */ });
+/// ```
+///
+/// It wraps a kernel argument, or a handle for `retain`, `enqueue` or a `Group`. It also narrows a
+/// retained view to the view's own bytes, where a plain handle stands for its whole allocation.
+/// Without `reads` or `writes`, these rules apply:
+///
+/// - A copy, a fill or a collective reads its source and writes its destination.
+/// - An argument is read if its memory is read-only, or its parameter is a pointer to `const` or a
+///   `Strided<const T, Rank>`. Any other argument is written, and so is one whose parameter's type
+///   is unknown.
+/// - A kernel uses all of each argument. Pass views where two streams work on parts of one buffer.
+/// - Memory inside a struct is read if `Binder::address` was asked for a `const` type, and is
+///   otherwise written.
+/// - A tensor map, a handle in the `retain` option and a use of `enqueue` are written.
+/// - A replay uses what its nodes use. All that an embedded graph holds is written, and so is what
+///   a capture only retained.
+/// - `Vocabulary::retain` and an `unmanaged` pointer neither read nor write.
+/// - `Library::global` gives the rules for a kernel's variables.
+///
+/// Throws nothing.
 export template <class T>
   requires(!std::is_trivially_copyable_v<T>)
 [[nodiscard]] detail::Marked<T> reads(T memory) {
   return {std::move(memory), detail::Mode::reads};
 }
 
-/// Says that a command may write some memory, whatever the parameter's type says.
+/// Declares that a command may write some memory, whatever its parameter's type says. It goes
+/// wherever `reads` does, and also narrows a retained view to the view's own bytes. Throws nothing.
 export template <class T>
   requires(!std::is_trivially_copyable_v<T>)
 [[nodiscard]] detail::Marked<T> writes(T memory) {
@@ -214,41 +258,73 @@ export class Arguments;
 export class Binder;
 
 export namespace detail {
-// These give a mode to what was added last.
+// These functions mark the argument or the address that was added last.
 void mark_last(Arguments& list, Mode mode) noexcept;
 void mark_last(Binder& binder, Mode mode) noexcept;
 void mark_last_as_is(Arguments& list) noexcept;
 }  // namespace detail
 
-/// Lets a struct of yours that holds handles be a kernel argument. Define, beside the struct, a
-/// function that returns what the kernel takes, and get every address in it from the binder:
+/// Collects the memory that a struct of yours refers to, so that the struct can be a kernel
+/// argument.
 ///
-///     Params to_kernel_argument(const Job& job, tenure::Binder& bind) {
-///       return {.input = bind.address<const float>(job.input), .n = job.n};
-///     }
+/// Beside the struct, define a function `to_kernel_argument` that returns the value that the kernel
+/// takes. Get every address in that value from the binder, which keeps the memory alive for the
+/// launch.
+///
+/// ```cpp
+/// // At namespace scope.
+/// struct Job {
+///   tenure::Buffer input;
+///   int count;
+/// };
+/// struct DeviceJob {
+///   const float* input;
+///   int count;
+/// };
+///
+/// DeviceJob to_kernel_argument(const Job& job, tenure::Binder& bind) {
+///   return {bind.address<const float>(job.input), job.count};
+/// }
+///
+/// void run(const Job& job) { stream.launch(kernel, tenure::cover(job.count, 256), job); }
+/// ```
 export class Binder {
  public:
-  /// Retains the memory, and checks that the device can reach it. If `T` is not const it must be
-  /// writable, and a tensor's dtype must be that of `T`, if `T` has one.
+  /// Retains a buffer, and returns its address. The memory counts as read if `T` is `const`, and
+  /// otherwise as written. The launch checks that the device can reach it.
+  ///
+  /// @throws UsageError if the buffer is empty, or is read-only and `T` is not `const`.
   template <class T = void>
   T* address(const Buffer& buffer) {
     add(buffer, !std::is_const_v<T>);
     return static_cast<T*>(buffer.data());
   }
 
-  /// A tensor that is not contiguous is passed on purpose, as `address_of(tensor)`.
+  /// Retains a contiguous tensor, and returns the address of its first element. The memory counts
+  /// as read if `T` is `const`, and otherwise as written.
+  ///
+  /// @throws UsageError if the tensor is empty or not contiguous, `T` has a dtype that is not the
+  /// tensor's, or the tensor is read-only and `T` is not `const`.
   template <class T = void>
   T* address(const Tensor& tensor) {
     if (!tensor.is_contiguous()) detail::refuse_strided_argument(tensor);
     return first_element<T>(tensor);
   }
 
+  /// Retains a tensor of any layout, given as `address_of(tensor)`, and returns the address of its
+  /// first element.
+  ///
+  /// @throws UsageError if the tensor is empty, `T` has a dtype that is not the tensor's, or the
+  /// tensor is read-only and `T` is not `const`.
   template <class T = void>
   T* address(const detail::AddressOf& of) {
     return first_element<T>(of.tensor);
   }
 
-  /// Retains anything else that the kernel needs.
+  /// Keeps any other handle alive until the kernel has finished. Its memory counts as written,
+  /// unless it is wrapped in `reads`.
+  ///
+  /// @throws UsageError if the handle is empty.
   void retain(const Handle& handle);
 
  private:
@@ -275,7 +351,7 @@ export class Binder {
 
 namespace detail {
 
-/// Plain bytes, which as far as can be told point at nothing.
+/// A trivially copyable type that is not a pointer, an array or a view of other memory.
 template <class T>
 concept PlainValue = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
                      !std::is_array_v<T> && !std::ranges::borrowed_range<T>;
@@ -293,7 +369,8 @@ constexpr Sort sort_of() noexcept {
   return std::is_enum_v<T> ? Sort::enumeration : std::is_class_v<T> ? Sort::record : Sort::unknown;
 }
 
-/// Refers to a value that can have no padding, as `padding::Zeroed` holds one that can.
+/// Refers to a value that cannot have padding. A value that can is copied into a `padding::Zeroed`
+/// instead.
 template <class T>
 struct InPlace {
   explicit InPlace(const T& given) noexcept : value(given) {}
@@ -428,16 +505,28 @@ struct Bound<AsIs<T>> {
 
 }  // namespace detail
 
-/// A `Buffer`, a contiguous `Tensor`, a plain value, `nullptr`, a struct that has a
-/// `to_kernel_argument`, or the result of `strided`, `address_of`, `unmanaged`, `reads`, `writes`
-/// or `as_is`.
+/// A type that can be passed to a kernel, or to the function of an `invoke`.
 ///
-/// A raw pointer is not one: nothing would keep its memory alive. Write `unmanaged(p)` to mean it.
+/// - A `Buffer` or a contiguous `Tensor`, which the kernel receives as a pointer, or `nullptr`.
+/// - A plain value: a number, an enum or a trivially copyable struct. Tenure zeroes a struct's
+///   padding, so that padding never makes a batch patch a node. A pointer inside the struct keeps
+///   nothing alive.
+/// - A `TensorMap`, or a struct that has a `to_kernel_argument`, as described at `Binder`.
+/// - The result of `strided`, `address_of`, `unmanaged`, `reads`, `writes` or `as_is`.
+///
+/// A raw pointer is not a kernel argument, because nothing would keep its memory alive. To pass one
+/// all the same, wrap it in `unmanaged`.
 export template <class T>
 concept KernelArgument = requires(const T& value) { detail::Bound<T>{value}.argument(); };
 
-/// Passes an argument's bits to a parameter of another type, on purpose. The argument is not
-/// converted or checked against that type, but must have the parameter's size.
+/// Passes an argument's bits unchanged to a parameter of another type. The argument is neither
+/// converted nor checked against that type, but must have the parameter's size.
+///
+/// ```cpp
+/// stream.launch(kernel, {}, tenure::as_is(x), y, n);  // x has another dtype, on purpose.
+/// ```
+///
+/// Throws nothing.
 export template <KernelArgument T>
 [[nodiscard]] detail::AsIs<T> as_is(T argument) {
   return {std::move(argument)};
@@ -446,9 +535,19 @@ export template <KernelArgument T>
 export template <class Target>
 class Vocabulary;
 
-/// An argument list that is known only at run time. It copies values and holds handles.
+/// A list of kernel arguments that is built at run time. It copies the values and holds the handles
+/// that it is given.
+///
+/// ```cpp
+/// tenure::Arguments arguments;
+/// arguments.add(x).add(y).add(n);
+/// stream.launch(kernel, tenure::cover(n, 256), arguments);
+/// ```
 export class Arguments {
  public:
+  /// Appends any `KernelArgument`, and returns this list.
+  ///
+  /// @throws UsageError if the argument is an empty handle, or a tensor that is not contiguous.
   template <KernelArgument T>
   Arguments& add(const T& value) {
     const detail::Bound<T> bound{value};
@@ -456,21 +555,30 @@ export class Arguments {
     return append(argument, argument.owner != nullptr ? Handle::share(*argument.owner) : Handle());
   }
 
+  /// Appends a tensor by moving its handle into the list, and returns this list.
+  ///
+  /// @throws UsageError if the tensor is empty or not contiguous.
   inline Arguments& add(Tensor&& tensor) {
     const backend::Argument argument = detail::Bound<Tensor>{tensor}.argument();
     return append(argument, std::move(tensor));
   }
 
-  /// A value given as its bytes. A signature checks `dtype`, if it is known.
+  /// Appends a value that is given as its bytes, and returns this list. If `dtype` is given, a
+  /// launch checks and converts the value as a number of that type.
+  ///
+  /// @throws UsageError if `bytes` is empty.
   Arguments& add_bytes(std::span<const std::byte> bytes, DType dtype = {});
 
+  /// Returns the number of arguments.
   [[nodiscard]] inline std::size_t size() const noexcept { return bound_.size(); }
-  /// Keeps the capacity, so that a list which is reused does not allocate.
+  /// Removes all the arguments. The list keeps its capacity, so filling it again does not allocate.
   void clear() noexcept;
 
   Arguments() noexcept = default;
+  /// Copies the values, and shares the handles, of `other`. Throws nothing.
   Arguments(const Arguments& other);
   Arguments(Arguments&&) noexcept = default;
+  /// Replaces the arguments with copies of those of `other`. Throws nothing.
   inline Arguments& operator=(const Arguments& other) { return *this = Arguments(other); }
   Arguments& operator=(Arguments&&) noexcept = default;
   ~Arguments() = default;
@@ -481,7 +589,7 @@ export class Arguments {
   friend void detail::mark_last(Arguments& list, detail::Mode mode) noexcept;
   friend void detail::mark_last_as_is(Arguments& list) noexcept;
 
-  /// `owner` is the argument's.
+  /// Appends `argument`. `owner` is a handle to `argument.owner`, or is empty if that is null.
   Arguments& append(const backend::Argument& argument, Handle&& owner);
   void make_room_for(const backend::Argument& argument);
   [[nodiscard]] inline std::span<const backend::Argument> bound() const noexcept { return bound_; }

@@ -9,12 +9,33 @@ import tenure.tensor;
 
 export namespace tenure {
 
-/// A range of bytes, which it keeps alive.
+/// A range of bytes in device or host memory, which the buffer keeps alive.
+///
+/// ```cpp
+/// tenure::Buffer bytes = stream.allocate(4096);
+/// stream.zero(bytes.subbuffer(0, 256));
+/// tenure::Tensor matrix = bytes.view({32, 32}, tenure::dtype::float32);
+/// stream.fill(matrix, 1.0F);
+/// ```
+///
+/// Copies, subbuffers and tensor views share the buffer's owner. The memory is freed once all of
+/// them have been dropped and the work that uses it has finished.
 class Buffer : public Handle {
  public:
   inline Buffer() noexcept = default;
 
-  /// Adopts memory that `owner` keeps alive: `Buffer(owner, p, n, {.place = device})`.
+  /// Wraps memory from elsewhere, which `owner` keeps alive. Any handle can be the owner.
+  ///
+  /// ```cpp
+  /// auto values = tenure::own(std::vector<float>(1024));
+  /// tenure::Buffer on_host(values, values->data(), 4096, {.place = tenure::Device::host()});
+  /// ```
+  ///
+  /// If freeing the memory stalls the GPU, as `cuMemFree` does, give the owner a `Kind` with
+  /// `Release::when_idle`. If another library is still writing the memory on some stream, call
+  /// `Stream::mark_ready` on that stream.
+  ///
+  /// @throws UsageError if `owner` is empty, or `data` is null and `bytes` is not zero.
   inline Buffer(Handle owner, void* data, std::size_t bytes, MemoryOptions options)
       : Handle(std::move(owner)), data_(data), size_(bytes), options_(options) {
     if (!*this || (data == nullptr && bytes != 0)) refuse_memory();
@@ -22,30 +43,49 @@ class Buffer : public Handle {
     if (holder.memory_range().address == nullptr) detail::note_adopted(holder, {data, bytes});
   }
 
-  /// The address, which keeps nothing alive.
+  /// Returns the address of the first byte, or null for an empty handle. The pointer keeps nothing
+  /// alive.
   [[nodiscard]] inline void* data() const noexcept { return *this ? data_ : nullptr; }
-  /// The address, as any pointer or integer type: `buffer.native<CUdeviceptr>()`.
+
+  /// Returns the address as any pointer or integer type, as in `buffer.native<CUdeviceptr>()`.
+  ///
+  /// For memory from a `MemoryResource`, `native<T>("buffer")` gives the start of the whole
+  /// allocation, and `native<T>("allocator")` gives a pool's `CUmemoryPool`.
+  ///
+  /// @throws UsageError if the handle is empty.
   template <class T = void*>
   [[nodiscard]] T native() const {
     (void)checked("get a native handle");
     return from_native<T>(data_);
   }
   using Handle::native;
-  /// In bytes.
+  /// Returns the size in bytes, or zero for an empty handle.
   [[nodiscard]] inline std::size_t size() const noexcept { return *this ? size_ : 0; }
+  /// Returns where the memory is.
   [[nodiscard]] inline Place place() const noexcept { return options_.place; }
+  /// Returns whether Tenure refuses commands and host accesses that would write the memory.
   [[nodiscard]] inline bool is_read_only() const noexcept { return options_.read_only; }
 
-  // Views share the buffer's owner. Making one that does not fit in the buffer throws `UsageError`.
-
+  /// Returns a buffer of `bytes` bytes that begins `offset` bytes into this one.
+  ///
+  /// @throws UsageError if the range does not fit in the buffer.
   [[nodiscard]] Buffer subbuffer(std::size_t offset, std::size_t bytes) const;
-  /// A row-major tensor at the start of the buffer.
+
+  /// Returns a row-major tensor that begins at the start of the buffer.
+  ///
+  /// @throws UsageError if the shape or the dtype is invalid, or the tensor does not fit in the
+  /// buffer.
   [[nodiscard]] Tensor view(Dims shape, DType dtype) const;
-  /// A tensor whose first element is `offset` bytes in.
+  /// Returns a tensor of any layout, whose first element is `offset` bytes into the buffer.
+  ///
+  /// @throws UsageError if the tensor does not fit in the buffer.
   [[nodiscard]] Tensor view(Layout layout, std::size_t offset = 0) const;
 
-  /// The contents, for the host. Throws `UsageError` unless the host can reach them, they are whole
-  /// aligned `T`s and, if `T` is not const, writable. Synchronize first, as for a `Tensor`.
+  /// Returns the contents as a span of `T`, for the host to read or write. It does not wait for the
+  /// work that uses the memory, so synchronize first.
+  ///
+  /// @throws UsageError if the host cannot reach the memory, the bytes are not a whole number of
+  /// aligned `T`, or the buffer is read-only and `T` is not `const`.
   template <class T>
     requires std::is_trivially_copyable_v<T>
   [[nodiscard]] std::span<T> values() const& {
@@ -53,7 +93,11 @@ class Buffer : public Handle {
     detail::note_host_access(*this, data_, size_, !std::is_const_v<T>);
     return {static_cast<T*>(data_), size_ / sizeof(T)};
   }
-  /// For a temporary buffer, returns a span that keeps the memory alive.
+
+  /// Returns the contents of a temporary buffer, as a span of `T` that keeps the memory alive.
+  ///
+  /// @throws UsageError if the host cannot reach the memory, the bytes are not a whole number of
+  /// aligned `T`, or the buffer is read-only and `T` is not `const`.
   template <class T>
     requires std::is_trivially_copyable_v<T>
   [[nodiscard]] detail::HeldValues<T> values() const&& {

@@ -18,34 +18,63 @@ export namespace tenure {
 
 class Stream;
 
-/// The size of a grid, block or cluster: `256` or `{16, 16}`, in any integer types.
+/// The size of a grid, a block or a cluster. Write it as `256` or `{16, 16}`, in any integer types.
 struct Dim3 {
   constexpr Dim3() noexcept = default;
+  /// Makes a size from one, two or three integers. An axis that is left out has size 1.
   template <std::integral X, std::integral Y = int, std::integral Z = int>
   constexpr Dim3(X along_x, Y along_y = 1, Z along_z = 1) noexcept
       : x(static_cast<std::int64_t>(along_x)),
         y(static_cast<std::int64_t>(along_y)),
         z(static_cast<std::int64_t>(along_z)) {}
 
+  /// The size along the x axis.
   std::int64_t x = 1;
+  /// The size along the y axis.
   std::int64_t y = 1;
+  /// The size along the z axis.
   std::int64_t z = 1;
 };
 
+/// The grid, the block and the other settings of a kernel launch. `cover` computes the grid for a
+/// number of threads.
+///
+/// ```cpp
+/// stream.launch(kernel, {.grid = {8, 8}, .block = 256, .shared_bytes = 64 << 10}, x, y, n);
+/// ```
 struct LaunchOptions {
+  /// The size of the grid, in blocks. A grid with a zero size runs nothing. In a graph it still
+  /// makes a kernel node, which a real launch can later replace.
   Dim3 grid{};
+  /// The size of each block, in threads.
   Dim3 block{};
-  /// Dynamic shared memory. Asking for more than 48 KiB needs no opt-in.
+  /// The dynamic shared memory of each block. More than 48 KiB needs no opt-in.
   std::size_t shared_bytes = 0;
-  /// In blocks.
+  /// The size of each cluster, in blocks. It must divide the grid along each axis.
   std::optional<Dim3> cluster{};
+  /// Makes the launch cooperative, so that the whole grid can synchronize.
   bool cooperative = false;
-  /// Programmatic dependent launch: the kernel may start before the previous one has ended. A
-  /// kernel whose code has no `griddepcontrol.wait` is launched as an ordinary one.
+
+  /// Lets the kernel start before the previous kernel has ended, by programmatic dependent launch.
+  ///
+  /// Where that would be unsafe, the launch is an ordinary one:
+  ///
+  /// - If the kernel's code has no `griddepcontrol.wait`. Of a borrowed or compressed kernel,
+  ///   Tenure sees only whether it was built for compute capability 9.0 or later.
+  /// - If memory has been freed or reused on the stream since the previous kernel.
+  /// - After a wait in a capture, behind a kernel that was compiled with `early_start`, and in a
+  ///   parallel batch.
   bool programmatic = false;
-  /// The stream's, if not given. Lower is more urgent.
+  /// A priority for this kernel, in place of the stream's. Lower is more urgent.
   std::optional<int> priority{};
-  /// More to keep alive than the arguments show. Use a `Group` for several.
+
+  /// A handle to keep alive until the kernel has finished, besides the arguments. Use a `Group` for
+  /// several, such as the pages behind a table of pointers. Its memory counts as written, unless it
+  /// is wrapped in `reads`.
+  ///
+  /// Textures and surfaces have no API of their own. Create the object with the driver, `own` it
+  /// with a `Release::when_idle` kind and with its memory in `OwnOptions::keeps_alive`, and retain
+  /// that handle here.
   Handle retain{};
 };
 
@@ -85,11 +114,12 @@ struct GraphAccesses {
   std::vector<Handle> owners;
 };
 
-/// Work that is launched whole, such as a graph.
+/// Work that is launched as a whole, such as a graph's executable.
 class Launchable : public Owner {
  public:
   virtual void launch_on(const tenure::Stream& stream) = 0;
-  /// Takes time in proportion to the nodes, so a plain replay does not call it.
+  /// Returns the accesses of all the nodes. That takes time in proportion to their number, so a
+  /// plain replay does not call it.
   [[nodiscard]] virtual GraphAccesses accesses() const = 0;
 
  protected:
@@ -102,7 +132,8 @@ struct Nothing {
   bool joins_captures = true;
 };
 
-/// The first access is the kernel, then come the arguments' accesses in order, and last `retain`.
+/// A kernel launch. The command's first access is the kernel, then come the arguments' accesses in
+/// order, and last that of `retain`.
 struct Launch {
   Kernel* kernel;
   const LaunchOptions* options;
@@ -114,7 +145,8 @@ struct Launch {
 
 /// How a command's kernels relate to the kernels beside them in a stream or a graph.
 enum class Start : std::uint8_t {
-  /// The command starts no kernel, so nothing overlaps it.
+  /// The command starts no kernel, so nothing overlaps it. A programmatic launch starts early
+  /// across a recorded event and a wait for it, but not across a fill or the end of a replay.
   no_kernel,
   ordinary,
   /// The kernel may start before the previous one has ended, and may even end first. Another
@@ -126,13 +158,17 @@ enum class Start : std::uint8_t {
 };
 
 /// Whether a kernel may start while an earlier one that it depends on is still running.
+///
+/// A user's programmatic kernel may end without having waited for its own predecessor. An early
+/// start behind it would wait for that kernel alone, and so gets a full dependency instead.
 [[nodiscard]] constexpr bool may_overlap(Start earlier, Start later) noexcept {
   if (later != Start::programmatic && later != Start::early) return false;
   return earlier == Start::ordinary || earlier == later;
 }
 
 struct Copy {
-  /// More ordinary host memory than this behind a stream's work makes the driver wait for room.
+  /// The driver stages up to this much ordinary host memory behind a stream's work. For more, it
+  /// waits for room.
   static constexpr std::size_t most_staged_by_driver = std::size_t{1} << 20U;
 
   /// Whether the driver waits for the stream's earlier work inside the call that makes this copy.
@@ -174,11 +210,12 @@ struct Wait {
   Event* event;
 };
 
-/// What `invoke` knows of a call. The call's work depends on nothing else.
+/// A call that was given to `invoke`. The call's work depends only on the function and the
+/// arguments.
 struct Invocation {
-  /// Tells the function from others.
+  /// Identifies the function.
   std::uintptr_t function;
-  /// Checked and converted.
+  /// The arguments, after they have been checked and converted.
   std::span<const Argument> arguments;
   /// The work may also use memory that no argument leads to.
   bool has_hidden_accesses = false;
@@ -188,7 +225,7 @@ struct Invocation {
 
 /// Another library's work, such as a collective, which `enqueue` puts on the native stream.
 struct Foreign {
-  /// `function` takes the native stream, and must outlive the result.
+  /// Wraps `function`, which takes the native stream and must outlive the result.
   template <class Function>
   [[nodiscard]] static Foreign of(Function& function) noexcept {
     return {[](void* context, void* stream) { (*static_cast<Function*>(context))(stream); },
@@ -212,12 +249,14 @@ struct Replay {
   using Mutex = detail::Mutex<detail::Lock::executable>;
 
   const Launchable* graph;
-  /// Held from `launch` until the graph is stamped, because a change passes the graph's stamps on.
+  /// Locked from `launch` until the graph is stamped, because an update of the graph passes its
+  /// stamps to the owners that it replaces.
   Mutex* unchanged;
   Foreign launch;
 };
 
-/// Filled once, where the arguments are checked, and valid for the length of one `submit`.
+/// One operation and the owners that it uses. It is built where the arguments are checked, and is
+/// valid for one call of `submit`.
 struct Command {
   template <class Operation>
   [[nodiscard]] const Operation* as() const noexcept {
@@ -228,7 +267,7 @@ struct Command {
   std::span<const Access> accesses{};
 };
 
-/// What takes commands: a stream, or a place in a graph.
+/// A receiver of commands: a stream, or a position in a graph.
 class Sink {
  public:
   [[nodiscard]] inline Device& device() const noexcept { return device_; }

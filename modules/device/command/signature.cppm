@@ -10,24 +10,32 @@ import tenure.tensor;
 
 namespace tenure {
 
-/// What one parameter of a kernel takes. The driver knows only its size.
+/// The type of one kernel parameter, against which a launch checks its argument. The driver itself
+/// knows only the size.
 export struct Parameter {
+  /// How a parameter takes its argument.
   enum class Form : std::uint8_t {
+    /// A number or a struct, passed by value.
     value,
+    /// A pointer to elements.
     pointer,
-    /// A `tenure::Strided<T, Rank>` of <tenure/strided.hpp>.
+    /// A `tenure::Strided<T, Rank>` of `<tenure/strided.hpp>`.
     strided,
   };
 
+  /// Whether the parameter is a value, a pointer or a strided view.
   Form form = Form::value;
-  /// The type of the value or of the elements. If it is unknown, any type is accepted.
+  /// The type of the value or of the elements. If it is left unknown, any type is accepted.
   DType dtype{};
+  /// The size of the parameter itself, in bytes.
   std::size_t size = 0;
-  /// The elements are not const, so read-only memory is refused.
+  /// Whether the elements are not `const`. If so, read-only memory is refused, and the argument
+  /// counts as written.
   bool writes = false;
   /// The alignment of the elements: a power of two, or zero if it is unknown.
   std::size_t alignment = 0;
-  /// The value is a struct or the like. Only an inferred signature knows that.
+  /// Whether the value is known to be a struct, so that a real number is refused. Tenure sets it
+  /// only in the signatures that it infers.
   bool is_record = false;
 };
 
@@ -61,24 +69,38 @@ std::vector<Parameter> parameters_of(void (* /*kernel*/)(T...)) {
 
 }  // namespace detail
 
-/// The parameters of a kernel, for `Kernel::typed`.
+/// The types of a kernel's parameters. State a signature with `Kernel::typed`, so that launches
+/// check and convert their arguments even though Tenure has not seen the source.
+///
+/// ```cpp
+/// tenure::Kernel from_type = kernel.typed(tenure::Signature::of<void(const float*, int)>());
+/// tenure::Kernel from_text = kernel.typed(tenure::Signature::parse("const float*, int"));
+/// ```
 export class Signature {
  public:
+  /// Makes a signature from its parameters, in order.
   explicit Signature(std::vector<Parameter> parameters) noexcept;
 
-  /// `Signature::of<void(float, const float*, float*, int)>()`.
+  /// Returns the signature of a function type, as in
+  /// `Signature::of<void(float, const float*, int)>()`. Throws nothing.
   template <class Function>
     requires std::is_function_v<Function>
   [[nodiscard]] static Signature of() {
     return Signature(detail::parameters_of(static_cast<Function*>(nullptr)));
   }
 
-  /// Reads a signature from text: "float, const float*, Strided<bfloat16, 2>, int64". A type is a
-  /// dtype or an arithmetic type of CUDA C++; `byte[24]` is any struct of that size, and
-  /// `alignas(16) void*` points at any struct of that alignment. Throws `UsageError`.
+  /// Reads a signature from a list of types without names, such as
+  /// `float, const float*, Strided<bfloat16, 2>, int64`.
+  ///
+  /// A type is the name of a dtype, or an arithmetic type of CUDA C++. `byte[24]` stands for any
+  /// struct of that size, and `alignas(16) void*` for a pointer to any struct of that alignment.
+  ///
+  /// @throws UsageError if an item of the list is not such a type.
   [[nodiscard]] static Signature parse(std::string_view parameters);
 
+  /// Returns the number of parameters.
   [[nodiscard]] inline std::size_t size() const noexcept { return parameters_.size(); }
+  /// Returns the parameter at `index`, which must be below `size()`.
   inline const Parameter& operator[](std::size_t index) const noexcept {
     return parameters_[index];
   }

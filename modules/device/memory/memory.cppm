@@ -14,29 +14,91 @@ import :options;
 
 export namespace tenure {
 
-/// A source of buffers. See also `Stream::allocate`.
+/// A source of buffers, such as a pool, pinned memory or an `Allocator` of your own. `Device`
+/// provides the built-in resources.
+///
+/// ```cpp
+/// tenure::MemoryResource pool = device.create_pool({.max_bytes = 1 << 30});
+/// tenure::Buffer in_order = stream.allocate(4096, pool);  // In the stream's order.
+/// tenure::Buffer at_once = pool.allocate(4096);           // For any stream.
+/// std::printf("%zu bytes in use\n", pool.statistics().used_bytes);
+/// ```
+///
+/// New memory is uninitialised, and aligned to 256 bytes. The native handle of a pool is its
+/// `CUmemoryPool`.
+///
+/// An allocation that finds no room releases what has finished, trims the resource and tries again.
+/// It then tries each time that more work has finished, and returns as soon as there is room:
+///
+/// - If the device or the host is full, it waits at most for all the work enqueued so far. It also
+///   empties the default pool, and frees the memory that waits for an idle device.
+/// - If a pool has reached its `max_bytes`, it waits at most for the work that uses the pool's
+///   dropped buffers, and for the work that any other dropped object waits for, since such an
+///   object may hold a buffer.
+/// - It repeats the wait up to 64 times if other threads keep dropping enough memory. Only then
+///   does it throw `OutOfMemory`, whose message gives the bytes that were asked for, are free and
+///   are held.
+/// - A request for more than the device, the host or `max_bytes` could ever hold is refused at
+///   once.
 class MemoryResource : public Handle {
  public:
   MemoryResource() noexcept = default;
+  /// Makes a resource from an `Allocator` of your own, as in `MemoryResource(make_owner<Mine>())`.
   template <std::derived_from<Allocator> T>
   explicit MemoryResource(Ref<T> allocator) noexcept : Handle(std::move(allocator)) {}
 
-  /// Uninitialised memory that any stream can use at once. If there is not enough, it waits for
-  /// what has been dropped, tries again, and only then throws `OutOfMemory`. For more than the
-  /// resource could ever hold, it throws at once.
+  /// Allocates uninitialised memory that any stream can use at once. `Stream::allocate` allocates
+  /// in a stream's order instead.
+  ///
+  /// @throws UsageError if the handle is empty, or `bytes` exceeds a virtual-memory resource's
+  /// capacity.
+  /// @throws Unavailable if the resource is shareable memory, and the GPU cannot share memory.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+
+  /// Allocates an uninitialised row-major tensor that any stream can use at once.
+  ///
+  /// @throws UsageError if the shape or the dtype is invalid, or the size exceeds a virtual-memory
+  /// resource's capacity.
+  /// @throws Unavailable if the resource is shareable memory, and the GPU cannot share memory.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver refuses the allocation.
   [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
 
-  /// The first `bytes` of the allocation that `buffer` begins, which is extended in place if it is
-  /// shorter. Addresses, contents, views and work in flight are unaffected. Throws `UsageError`
-  /// unless the buffer is from this resource, and that is one of virtual memory or the like.
+  /// Extends an allocation in place to at least `bytes`, and returns a buffer of its first `bytes`.
+  /// `buffer` must begin at the start of the allocation.
+  ///
+  /// The address and the contents stay the same, so older views, graphs and work in flight stay
+  /// valid. The resource must come from `Device::create_virtual_memory`, or be an `Allocator` that
+  /// overrides `grow`.
+  ///
+  /// @throws UsageError if the resource cannot grow buffers, `buffer` is not the start of one of
+  /// its allocations or has no bytes, or `bytes` exceeds the capacity.
+  /// @throws OutOfMemory if there is still no room after dropped buffers have been freed.
+  /// @throws DeviceError if the driver cannot map the memory.
   [[nodiscard]] Buffer grow(const Buffer& buffer, std::size_t bytes) const;
 
+  /// Returns the place of the resource's memory.
+  ///
+  /// @throws UsageError if the handle is empty.
   [[nodiscard]] Place place() const;
-  /// Zeros if the resource keeps none.
+
+  /// Returns how much memory the resource has given out and holds. All counts are zero for an
+  /// `Allocator` that keeps no statistics.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws DeviceError if the driver refuses the query.
   [[nodiscard]] MemoryStatistics statistics() const;
-  /// Returns unused memory to the system, keeping up to `keep` bytes in all. For pinned memory that
-  /// waits for the device, and holds up other threads' launches meanwhile.
+
+  /// Returns unused memory to the system at once, until the resource holds at most `keep` bytes or
+  /// has no unused memory left.
+  ///
+  /// Trimming pinned memory waits for the whole GPU, and holds up other threads' launches
+  /// meanwhile.
+  ///
+  /// @throws UsageError if the handle is empty.
+  /// @throws DeviceError if the driver cannot free the memory.
   void trim(std::size_t keep = 0) const;
 
  private:
@@ -49,15 +111,15 @@ class MemoryResource : public Handle {
 
 export namespace tenure::detail {
 
-/// Allocates in the order of `stream`, if that is not null and the allocator can.
+/// Allocates from `source`, in the order of `stream` if that is not null and `source` is
+/// stream-ordered.
 [[nodiscard]] Buffer allocate(Allocator& source, backend::Stream* stream, std::size_t bytes);
 
 /// Null, or a function that is told of the memory that `allocate` is about to return.
 extern std::atomic<void (*)(MemoryRange memory)> allocation_listener;
 
-// A stream caches what it drops for its next allocations. The stream's own order makes that safe,
-// as it does a free in stream order, and the driver need not hear of it. A pool whose traits say
-// `reuses` calls these four, which concern all streams.
+// A stream caches its dropped blocks for its next allocations: see `StreamCache`. A pool whose
+// traits say `reuses` calls the four functions below, each of which visits every stream's cache.
 
 /// Frees the cached blocks, in each stream's order.
 void free_cached(Allocator& pool);
@@ -66,7 +128,8 @@ void forget_cached(Allocator& pool) noexcept;
 /// Frees the blocks that no work uses and that have been cached since the last call. Returns their
 /// size.
 std::size_t free_expired(Allocator& pool);
-/// The bytes that the pool has given out, and that no buffer has.
+/// Returns the bytes that the driver's pool counts as used, but that no buffer has: cached blocks
+/// and padding.
 [[nodiscard]] std::size_t idle_bytes(const Allocator& pool);
 
 /// Gives back reserved memory that the program has stopped using. Time is cut into intervals of 5
@@ -85,7 +148,7 @@ class Expiring {
   explicit Expiring(Owner& self) noexcept;
   virtual ~Expiring();
 
-  /// Call it when the reserve may have grown.
+  /// Schedules a call of `expire`. Call it whenever the reserve may have grown.
   void schedule_expiry() noexcept;
 
  private:
