@@ -16,18 +16,19 @@ using backend::Handles;
 
 namespace {
 
-/// For a call that goes to the driver.
+/// Returns the GPU, for an operation that calls the driver and so is refused inside a host call.
 backend::Gpu& usable(const Device& device, const char* operation) {
   require_outside_callback(operation);
   return Handles::gpu(device, operation);
 }
 
-/// Null for the whole process.
+/// Returns the GPU whose core-dump settings are meant, or null for those of the process.
 backend::Device* core_dump_scope(const Device& device, const char* operation) {
   require_outside_callback(operation);
   if (!device) return nullptr;
   if (device.place().space != Space::cuda) {
-    throw UsageError(text("{}: the host has none; name a GPU, or no device", operation));
+    throw UsageError(
+        text("{}: the host has no such settings; name a GPU, or no device", operation));
   }
   return &Handles::get(device, operation);
 }
@@ -168,7 +169,7 @@ void Device::enable_peer_access(const Device& peer) const {
 }
 
 Library Device::load(std::span<const std::byte> image) const {
-  if (image.empty()) throw UsageError("load code: the image is empty");
+  if (image.empty()) throw UsageError("load code: the image is empty; give a cubin, fatbin or PTX");
   return Handles::wrap(Handles::gpu(*this, "load code").load(image));
 }
 
@@ -191,13 +192,13 @@ void set_core_dump_settings(const CoreDumpSettings& settings, const Device& devi
 namespace {
 
 Event wrap(const Device& device, void* native, backend::Ownership ownership) {
-  if (native == nullptr) throw UsageError("use a native event: it is null");
+  if (native == nullptr) throw UsageError("use a native event: it is null; pass a valid CUevent");
   return Handles::wrap(Handles::gpu(device, "use a native event").wrap_event(native, ownership));
 }
 
 [[noreturn]] void refuse_device(const char* operation, backend::Event& event, Place other) {
-  throw UsageError(text("{}: it is an event of {}, and this is {}", operation,
-                        to_string(event.device().place()), to_string(other)));
+  throw UsageError(text("{}: the event belongs to {}, but is used on {}; create the event there",
+                        operation, to_string(event.device().place()), to_string(other)));
 }
 
 }  // namespace

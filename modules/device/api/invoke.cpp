@@ -16,7 +16,7 @@ namespace {
 
 using boost::container::small_vector;
 
-/// Until a batch has captured a call, there is no version to forget.
+/// Set once any batch has captured a call. Until then `forget_versions` has nothing to do.
 constinit std::atomic<bool> any_capture{false};
 
 void check_reach(Device& device, std::size_t index, Place place) {
@@ -57,7 +57,8 @@ class CallBindings {
   small_vector<Access, 16> accesses;
 
  private:
-  /// A call writes the handle's own state, which the owner's address stands for, and its memory.
+  /// Adds two accesses for a library's handle, since a call writes both the handle's memory and its
+  /// internal state. The owner's address stands for that state.
   void add_handle(Owner& owner) {
     accesses.push_back({&owner, detail::extent_at(&owner, 1, detail::Mode::writes)});
     accesses.push_back({&owner});
@@ -78,7 +79,7 @@ class CallBindings {
   small_vector<detail::Number, 16> numbers_;
 };
 
-/// Submits a call, but makes it only after the stream's lock has been let go.
+/// Submits a call, but runs its function only after the stream's lock has been released.
 void submit_unlocked(Stream& stream, const Command& command) {
   const Foreign& call = *command.as<Foreign>();
   std::optional<void*> queue;

@@ -18,7 +18,7 @@ using backend::Handles;
 
 namespace {
 
-/// A kernel with a signature. It depends on the kernel that has none.
+/// A kernel with a stated signature. Its origin is the kernel that `typed` was called on.
 class TypedKernel final : public backend::Kernel {
  public:
   TypedKernel(backend::Kernel& plain, Description description)
@@ -55,7 +55,7 @@ class Global final : public Owner {
 
 std::string symbol(std::string_view name, const char* operation) {
   if (name.find('\0') != std::string_view::npos) {
-    throw UsageError(text("{}: its name contains a NUL character", operation));
+    throw UsageError(text("{}: the name contains a NUL character; remove it", operation));
   }
   require_outside_callback(operation);
   return std::string(name);
@@ -67,7 +67,8 @@ backend::Kernel& query(const Kernel& kernel, const char* operation) {
 }
 
 Library wrap(const Device& device, void* native, backend::Ownership ownership) {
-  if (native == nullptr) throw UsageError("use a native library: it is null");
+  if (native == nullptr)
+    throw UsageError("use a native library: it is null; pass a valid CUlibrary");
   return Handles::wrap(
       Handles::gpu(device, "use a native library").wrap_library(native, ownership));
 }
@@ -86,7 +87,8 @@ Kernel Handles::wrap(Ref<Kernel> kernel) noexcept { return tenure::Kernel(std::m
 Library Handles::wrap(Ref<Library> library) noexcept { return tenure::Library(std::move(library)); }
 
 Kernel Kernel::borrow(const Device& device, void* function, Handle owner) {
-  if (function == nullptr) throw UsageError("use a native kernel: it is null");
+  if (function == nullptr)
+    throw UsageError("use a native kernel: it is null; pass a valid CUfunction");
   return Handles::wrap(
       Handles::gpu(device, "use a native kernel").wrap_kernel(function, std::move(owner), {}));
 }
@@ -159,7 +161,9 @@ LaunchOptions cover(Dim3 threads, Dim3 block) {
   const auto blocks = [](std::int64_t count, std::int64_t each) {
     if (count < 0 || each < 1)
       throw UsageError(
-          text("cover {} threads with blocks of {}: that cannot be done", count, each));
+          text("cover {} threads with blocks of {}: that cannot be done; give a count of at least "
+               "0 and a block of at least 1",
+               count, each));
     return count / each + (count % each != 0 ? 1 : 0);
   };
   return {
@@ -292,7 +296,7 @@ TensorMap::TensorMap(const Device& device, const Tensor& tensor, const TensorMap
 
 TensorMap::Descriptor to_kernel_argument(const TensorMap& map, Binder& bind) {
   bind.address<const void>(address_of(map.tensor_));
-  // Nothing shows whether a kernel stores through it.
+  // Nothing shows whether a kernel stores through the map, so assume that it does.
   if (!map.tensor_.is_read_only()) detail::mark_last(bind, detail::Mode::writes);
   return {map.bytes_};
 }

@@ -24,7 +24,8 @@ constexpr std::size_t usual_arguments = 72;
 /// The kernel and `LaunchOptions::retain`.
 constexpr std::size_t other_accesses = 2;
 
-/// `explain` gives the cause, so that a check that passes builds no message.
+/// Throws `UsageError` for a launch. `explain` returns the cause, so that a check that passes
+/// builds no message.
 template <class Explain>
 [[noreturn]] void refuse(const Kernel& kernel, const Explain& explain) {
   throw UsageError(
@@ -62,8 +63,8 @@ void check_call(const Sink& sink, Kernel& kernel, const LaunchOptions& options,
   const Device& home = kernel.device();
   if (&home != &sink.device() && home.place() != sink.device().place()) {
     refuse(kernel, [&] {
-      return text("it is loaded on {}, and cannot run on {}", to_string(home.place()),
-                  to_string(sink.device().place()));
+      return text("it is loaded on {}, and cannot run on {}; load it there too",
+                  to_string(home.place()), to_string(sink.device().place()));
     });
   }
   if (const std::size_t count = kernel.description().parameter_sizes.size(); arguments != count) {
@@ -102,7 +103,8 @@ void check_reach(const Kernel& kernel, std::size_t index, Place place) {
   });
 }
 
-/// An `int` that is not negative has the bits of an `unsigned`, and the reverse.
+/// Whether `value` is a non-negative integer of the wanted width, and so has the same bits whether
+/// it is signed or unsigned.
 bool differs_only_in_sign(const Argument& value, DType wanted) noexcept {
   const auto is_integer = [](DType dtype) { return dtype.code <= DType::Code::unsigned_integer; };
   return is_integer(value.dtype) && is_integer(wanted) && value.dtype.bits == wanted.bits &&
@@ -139,7 +141,7 @@ class Bindings {
   Bindings(Kernel& kernel, std::span<const Argument> arguments)
       : values(arguments.size(), default_init) {
     accesses.push_back(untouched(kernel));
-    // Copies, which can stay in registers.
+    // Local copies, which the compiler can keep in registers across the loop.
     const Place place = kernel.device().place();
     const Parameter* parameters = kernel.description().parameter(0);
     const std::size_t* sizes = kernel.description().parameter_sizes.data();
@@ -178,8 +180,8 @@ class Bindings {
 
 constinit ServiceLookup cuda_copier("copier.cuda");
 
-/// The driver refuses a grid with no blocks. In a graph its place is taken by a kernel that copies
-/// nothing, since only a kernel's node can later be given a real launch.
+/// Submits a launch whose grid has no blocks, which the driver would refuse. A graph gets a kernel
+/// that copies nothing, since only a kernel node can later be given a real launch.
 void launch_nothing(Sink& sink, std::span<Access> accesses) {
   if (!sink.makes_lasting_node()) {
     for (Access& access : accesses) access = untouched(*access.owner);

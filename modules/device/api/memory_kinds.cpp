@@ -59,9 +59,10 @@ ExportedMemory export_memory(backend::Region memory) {
         "or copy it there");
   }
   const MemoryRange whole = allocation->memory_range();
-  if (whole.address == nullptr) throw UsageError("export memory: it has no bytes");
+  if (whole.address == nullptr)
+    throw UsageError("export memory: the allocation has no bytes; allocate at least one");
 
-  (void)allocation->sole_owner();  // The memory may come back to this process.
+  (void)allocation->sole_owner();  // Lists the owner, in case this process imports the memory.
   wait_until_unused(detail::witness_of(*owner));
   Allocator& source = allocation->allocator();
   // Work on another library's view of the memory stamps only the import of that view.

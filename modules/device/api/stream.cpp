@@ -19,7 +19,8 @@ using Wait = detail::Observer::Wait;
 
 namespace {
 
-/// The queue itself knows nothing of a failure in host work that the stream has waited for.
+/// Throws if host work that the stream has waited for has failed, which the native stream cannot
+/// know.
 void require_success(backend::Stream& stream) {
   const detail::Progress& progress = *detail::progress_of(stream);
   progress.require_success(progress.submitted());
@@ -35,7 +36,7 @@ backend::Stream& Handles::get(const tenure::Stream& stream, const char* operatio
 Stream Handles::wrap(Ref<Stream> stream) noexcept { return tenure::Stream(std::move(stream)); }
 
 void backend::call(Sink& sink, std::function<void()> function, const Handle& retain) {
-  if (!function) throw UsageError("host call: the function is empty");
+  if (!function) throw UsageError("host call: the function is empty; pass one that can be called");
   const Ref<HostCall> call = HostCall::create(sink, std::move(function));
   const std::array accesses{untouched(*call), Access{retain.owner()}};
   forget_versions(std::span(accesses).subspan(1, retain ? 1 : 0));
@@ -159,7 +160,7 @@ Batch::~Batch() {
 }
 
 void Batch::end() {
-  if (!stream_) throw UsageError("end a batch: it has already ended");
+  if (!stream_) throw UsageError("end a batch: the batch has already ended; call end only once");
   const Ref<backend::Stream> stream = std::exchange(stream_, {});
   const detail::Traced range = std::move(range_);
   if (joined_) stream->batcher().close(options_);
@@ -176,7 +177,7 @@ namespace {
 
 /// The host fills one chunk while the copy engine empties another.
 constexpr std::size_t chunk_bytes = std::size_t{2} << 20U;
-/// The limit for each stream.
+/// The most pinned memory that one stream's unfinished uploads may hold.
 constexpr std::size_t most_staged_bytes = std::size_t{32} << 20U;
 /// Up to this size, a download through pinned memory is as fast as the driver's own.
 constexpr std::size_t largest_staged_download = std::size_t{64} << 10U;
@@ -223,11 +224,12 @@ void upload_chunks(const Stream& stream, const Buffer& to, const std::byte* from
   }
 }
 
-/// The driver's own download would need a wait before it, which makes a small one a third slower.
+/// Downloads a small amount through pinned memory. A copy straight to ordinary host memory must
+/// first wait for the stream, and that extra wait is a large part of a small download.
 void download_staged(const Stream& stream, HostBytes<void> to, backend::Region from) {
   backend::Stream& queue = backend::Handles::get(stream, "download");
   const Buffer stage = allocate(queue.device().pinned_memory(), nullptr, to.bytes());
-  Track::of(queue).lock_and_flush();  // So that the copy is no part of a batch's replay.
+  Track::of(queue).lock_and_flush();  // Keeps the copy out of a batch's replay.
   stream.copy(stage, from);
   {
     const DeferralScope only_waits;
@@ -266,7 +268,8 @@ void download(const Stream& stream, HostBytes<void> to, backend::Region from) {
       source == stream.device().place()) {
     return download_staged(stream, to, from);
   }
-  // The driver stages this itself. No memory is stated, since none waits to be released.
+  // The driver stages this copy itself. The owner is a placeholder, since the caller owns the
+  // memory.
   const Buffer target(own(0), to.data, to.bytes(), {});
   stream.copy(target, from);
   wait_until_unused(target);

@@ -29,7 +29,7 @@ struct Bytes {
   std::byte* data;
   /// The size of the elements alone, rounded up.
   std::size_t size;
-  /// Row-major, with no gap and no part of a byte.
+  /// The elements are row-major with no gaps, and fill a whole number of bytes.
   bool plain;
   MemoryOptions memory;
 };
@@ -58,7 +58,8 @@ Bytes bytes_of(Region region, const char* operation) {
 }
 
 void require_writable(const Bytes& to, const char* operation) {
-  if (to.memory.read_only) throw UsageError(text("{}: the destination is read-only", operation));
+  if (to.memory.read_only)
+    throw UsageError(text("{}: the destination is read-only; use writable memory", operation));
 }
 
 void require_reach(const Sink& sink, const Bytes& bytes, const char* operation) {
@@ -81,13 +82,13 @@ bool alike(const Tensor& a, const Tensor& b) noexcept {
   return a.dtype() == b.dtype() && a.shape() == b.shape();
 }
 
-/// Any access whose owner is null is left out.
+/// Submits `operation` with those accesses whose owner is not null.
 void submit(Sink& sink, decltype(Command::operation) operation, std::array<Access, 3> accesses) {
   const auto rest = std::ranges::remove(accesses, nullptr, &Access::owner);
   sink.submit({operation, {accesses.begin(), rest.begin()}});
 }
 
-/// Any of the handles may be empty.
+/// Submits a command that only keeps the handles alive. Any of them may be empty.
 void submit_nothing(Sink& sink, const Handle& to, const Handle& from, const Handle& retain) {
   constexpr detail::Extent none{.mode = Mode::none};
   submit(sink, Nothing{}, {{{to.owner(), none}, {from.owner(), none}, {retain.owner(), none}}});
@@ -119,12 +120,12 @@ void await_earlier_work(Stream& stream, std::span<Owner* const> uses) {
       if (producer.timeline != timeline) detail::await({producer});
     }
   }
-  // The driver sees nothing wrong with what these have spoilt.
+  // The driver does not report failed host work or an interrupted collective, so check for both.
   timeline->require_success(timeline->submitted());
   if (detail::any_interruption) detail::throw_interruption(&stream);
 }
 
-/// One run of bytes, by a copy engine.
+/// Copies one contiguous range of bytes with a copy engine.
 void copy_run(Sink& sink, Copy run, const Handle& to, const Handle& from, Place target,
               Place source, const Handle& retain) {
   if (!sink.device().is_host()) {
@@ -177,7 +178,7 @@ void walk_on_device(Sink& sink, const Walk& walk, std::span<const std::byte> val
                                            .retained = retained});
 }
 
-/// `from` is null for a fill.
+/// Describes the elements that a copy or fill visits. `from` is null for a fill.
 Walk walk_of(const Tensor& to, const Tensor* from) {
   std::vector<Walk::Axis> axes;
   axes.reserve(to.rank() + 1);
@@ -194,8 +195,9 @@ bool has_gaps(const Tensor& tensor) {
          8 * tensor.layout().span_bytes();
 }
 
-/// For a side that kernels cannot reach. A copy engine moves its whole span if that is sound and
-/// cheap. Otherwise the host packs or unpacks it in pinned memory.
+/// Makes a strided copy with one side that the device's kernels cannot reach. If that side has gaps
+/// and the host can reach it, the host packs or unpacks it in pinned memory. Otherwise a copy
+/// engine moves its whole span to or from a temporary on the device.
 void copy_in_stages(Sink& sink, const Tensor& to, const Tensor& from, const Handle& retain) {
   const bool reads = !sink.device().can_reach(from.place());
   const Tensor& far = reads ? from : to;
@@ -246,8 +248,8 @@ void copy_strided(Sink& sink, const Tensor& to, const Tensor& from, const Handle
         retain);
   } else if (to.place().host_can_reach() && from.place().host_can_reach()) {
     walk_on_host(sink, std::move(walk), {}, {writes(to), reads(from), retain});
-    // The driver's own copies are done with pageable memory when they return, and later ones rely
-    // on that. So must this one be.
+    // The driver's own copies have finished with pageable memory when they return, and later
+    // copies rely on that. So this copy must finish before it returns, too.
     if (!sink.device().is_host() &&
         (to.place().space == Space::host || from.place().space == Space::host)) {
       wait_until_unused(to);
@@ -257,7 +259,8 @@ void copy_strided(Sink& sink, const Tensor& to, const Tensor& from, const Handle
   }
 }
 
-/// The shortest power of two after which `value` repeats, or else all of it.
+/// Returns the shortest prefix of `value` that repeats throughout and whose size is a power of two,
+/// or else all of `value`.
 std::span<const std::byte> period_of(std::span<const std::byte> value) {
   for (std::size_t width = 1; width < value.size() && value.size() % width == 0; width *= 2) {
     if (std::ranges::equal(value.subspan(width), value.first(value.size() - width))) {
@@ -317,7 +320,7 @@ void fill(Sink& sink, Region to, std::span<const std::byte> value, DType dtype,
   const Bytes target = bytes_of(to, "fill");
   require_writable(target, "fill");
   require_reach(sink, target, "fill");
-  if (value.empty()) throw UsageError("fill: the value has no bytes");
+  if (value.empty()) throw UsageError("fill: the value has no bytes; give at least one");
   std::optional<detail::Number> converted;
   if (to.tensor != nullptr) {
     const DType wanted = to.tensor->dtype();

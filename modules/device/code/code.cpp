@@ -67,7 +67,7 @@ backend::Kernel::Kernel(Kind kind, Handle&& origin, Device& device, Description 
 void* backend::Kernel::native() { return description_.function; }
 
 void backend::Kernel::learn(std::shared_ptr<CodeInfo> library) {
-  // In a fatbin the code that runs may be compressed. Its variables are then taken from the others.
+  // In a fatbin the member that runs may be compressed, so take the variables of all the members.
   std::set<std::string> variables;
   for (const KernelSurvey& code : library->surveys_of(description_.name)) {
     const int running =
@@ -110,7 +110,7 @@ namespace {
 
 using Code = DType::Code;
 
-/// The bits of float16, bfloat16, float32 or float64.
+/// Encodes and decodes the bits of a float16, bfloat16, float32 or float64.
 class BinaryFloat {
  public:
   BinaryFloat(int width, bool is_bfloat) noexcept
@@ -163,7 +163,7 @@ class BinaryFloat {
 __extension__ using Whole = __int128;
 static_assert(std::endian::native == std::endian::little);
 
-/// The width in bits, of one part if the dtype is complex.
+/// Returns the width of a dtype in bits, or the width of one part if it is complex.
 int width_of(DType dtype) noexcept {
   return dtype.code == Code::complex ? dtype.bits / 2 : dtype.bits;
 }
@@ -229,7 +229,8 @@ void convert_argument(const Parameter& parameter, backend::Argument& argument,
   if (argument.form != Parameter::Form::value || argument.as_is) return;
   const DType given = dtype_for(argument.dtype, argument.sort, parameter.dtype);
   if (parameter.form != Parameter::Form::value || given == parameter.dtype) return;
-  // Host code with no half type keeps one's bits in such an integer, so the meaning is unclear.
+  // Host code with no half type keeps a half's bits in a 16-bit integer, so such an argument could
+  // mean either a number or those bits.
   if (is_whole_number(given) && given.bits == 16 && is_floating(parameter.dtype) &&
       parameter.size == 2) {
     return;
@@ -257,7 +258,8 @@ bool is_integer(DType dtype) noexcept {
   return is_known(dtype) && dtype.code <= Code::unsigned_integer;
 }
 
-/// Integers of one width are the same bits, and are mixed on purpose.
+/// Whether two known dtypes differ. Integers of one width count as the same, since programs mix
+/// them on purpose.
 bool differ(DType a, DType b) noexcept {
   return is_known(a) && is_known(b) && a != b &&
          !(is_integer(a) && is_integer(b) && a.bits == b.bits);
@@ -279,7 +281,8 @@ std::string show(const Parameter& parameter) {
               parameter.writes ? "" : "const ", is_known(parameter.dtype) ? type : "elements");
 }
 
-// Each of the next three says what the argument is, if that is wrong for the parameter.
+// Each `fault_of` function describes an argument that does not suit its parameter, for the error
+// message. An empty result means that the argument suits.
 
 std::string fault_of_form(const backend::Argument& argument) {
   if (argument.form != Form::value)
@@ -287,7 +290,7 @@ std::string fault_of_form(const backend::Argument& argument) {
   return argument.sort == Sort::record ? "a value (a struct, such as an iterator)" : "a value";
 }
 
-/// A number that fits has been converted already.
+/// A number that fits has been converted already, so any number of another dtype is a fault.
 std::string fault_of_value(const backend::Argument& argument, const Parameter& parameter) {
   const DType given = dtype_for(argument.dtype, argument.sort, parameter.dtype);
   if (is_known(given)) {

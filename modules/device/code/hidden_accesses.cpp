@@ -10,7 +10,7 @@ module tenure.device;
 namespace tenure::backend {
 namespace {
 
-/// `parameter` may be null.
+/// Whether the argument may hold a pointer to memory that no access names. `parameter` may be null.
 bool may_hide_pointer(const Argument& argument, const Parameter* parameter) noexcept {
   if (argument.has_unknown_pointers) return *argument.has_unknown_pointers;
   std::uint64_t bits = 0;

@@ -112,8 +112,9 @@ bool is_kernel(const Elf64_Sym& symbol) {
          symbol.st_shndx != SHN_UNDEF;
 }
 
-/// A kernel's `.nv.info` section is records of a form, an attribute and 16 bits, which are the size
-/// of what follows if the form is `sized`.
+/// Counts a kernel's parameters in its `.nv.info` section. Each record there has a form byte, an
+/// attribute byte and a 16-bit value. If the form is `sized`, that value is the size of the data
+/// that follows.
 std::optional<std::size_t> count_parameters(const Reader& info) {
   constexpr std::uint8_t sized = 4;
   constexpr std::uint8_t parameter_bank = 0x0a;
@@ -173,7 +174,7 @@ Image inspect_fatbin(const Reader& file) {
   return {.format = Format::fatbin};
 }
 
-/// `rest` follows the `.version` directive.
+/// Inspects PTX. `rest` is the text after the `.version` directive.
 Image inspect_ptx(std::string_view rest, const Reader& file) {
   const std::string_view version = next_token(rest);
   Image image{.format = Format::ptx,
@@ -270,6 +271,7 @@ void add_kernels(const Symbols& symbols, const KernelSurvey& image, string_view 
     KernelSurvey& kernel = surveys.emplace_back(image);
     kernel.name = name;
     walk(symbols, name, true, [&](string_view, const Symbol& each) { kernel.waits |= each.waits; });
+    // The marker counts only if the code also has the wait that makes an early start safe.
     kernel.starts_early =
         kernel.waits && symbols.contains(text("{}{}", ptx::early_start_marker, name));
     walk(symbols, name, false, [&](string_view variable, const Symbol& each) {
@@ -322,8 +324,10 @@ void survey_ptx(string_view rest, string_view only, std::vector<KernelSurvey>& s
 constexpr string_view constant_bank = ".nv.constant3";
 constexpr string_view address_bank = ".nv.constant4";
 
-/// The first half of an instruction, which NVIDIA does not document. These fields are as nvdisasm
-/// shows them, for the architectures that `is_known`.
+/// The first half of a machine instruction. NVIDIA documents neither the opcodes nor the operands.
+/// These fields are as nvdisasm shows them for the architectures that `is_known` accepts, and a
+/// test compares the results with the source for sm_75 to sm_120. On a later architecture every
+/// kernel counts as using every variable, and as having no wait.
 struct Instruction {
   static constexpr std::size_t bytes = 16;
   static bool is_known(int architecture) { return architecture >= 70 && architecture < 130; }
@@ -332,14 +336,14 @@ struct Instruction {
     return static_cast<unsigned>(bits >> first) & ((1U << count) - 1);
   }
   [[nodiscard]] unsigned opcode() const { return field(0, 12); }
-  /// ACQBULK, which `griddepcontrol.wait` becomes.
+  /// Whether this is ACQBULK, which `griddepcontrol.wait` compiles to.
   [[nodiscard]] bool waits() const { return opcode() == 0x82e; }
   [[nodiscard]] bool reads_bank(unsigned bank) const {
     return (field(9, 3) == 3 || field(9, 3) == 5) && field(54, 5) == bank;
   }
   /// An LDC whose offset is in a register, which is how the address of `vprintf` is found.
   [[nodiscard]] bool is_indexed() const { return opcode() == 0xb82 && field(24, 8) != 0xff; }
-  /// Into the bank. LDCU has one more bit for it.
+  /// The operand's offset into its constant bank. LDCU has one more bit for it.
   [[nodiscard]] unsigned offset() const {
     return opcode() == 0x7ac ? field(37, 17) : field(38, 16);
   }
@@ -430,11 +434,11 @@ class Cubin {
 
   const Elf& elf_;
   Symbols symbols_;
-  /// By the symbol's index.
+  /// The symbols' names, by index.
   std::vector<string_view> names_;
   /// Variables and constants, by section and offset.
   std::map<std::size_t, std::map<std::uint64_t, string_view>> data_;
-  /// What each address in bank 4 is of.
+  /// The symbol whose address each slot of constant bank 4 holds.
   std::map<std::uint64_t, string_view> slots_;
 };
 
@@ -447,7 +451,7 @@ void survey_image(const Reader& image, string_view only, std::vector<KernelSurve
   add_kernels(Cubin(elf).symbols(), {.architecture = elf.architecture()}, only, surveys);
 }
 
-/// Returns the fatbin's size.
+/// Surveys the members of one fatbin that are not compressed, and returns the fatbin's size.
 std::size_t survey_fatbin(const Reader& file, string_view only,
                           std::vector<KernelSurvey>& surveys) {
   constexpr std::uint16_t ptx = 1;

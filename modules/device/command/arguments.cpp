@@ -116,7 +116,8 @@ Arguments::Arguments(const Arguments& other)
 }
 
 Arguments& Arguments::add_bytes(std::span<const std::byte> bytes, DType dtype) {
-  if (bytes.empty()) throw UsageError("add a kernel argument: it has no bytes");
+  if (bytes.empty())
+    throw UsageError("add a kernel argument: the value has no bytes; give at least one");
   return append(
       {.value = bytes.data(), .size = bytes.size(), .dtype = dtype, .form = Parameter::Form::value},
       {});

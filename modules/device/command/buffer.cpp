@@ -43,7 +43,8 @@ void Buffer::check_access(std::size_t size, std::size_t alignment, bool writes) 
         text("host access: the buffer is on {}; copy it to host memory first", to_string(place())));
   }
   detail::prepare_host_access(place());
-  if (writes && is_read_only()) throw UsageError("host access: the buffer is read-only; use const");
+  if (writes && is_read_only())
+    throw UsageError("host access: the buffer is read-only; use const elements");
   if (size_ % size != 0 || reinterpret_cast<std::uintptr_t>(data_) % alignment != 0) {
     throw UsageError(
         text("host access: {} bytes at this address are not whole, aligned values of {} bytes",

@@ -1,4 +1,4 @@
-/// Signatures from text.
+/// Parses a signature from text.
 module;
 #include <algorithm>
 #include <array>
@@ -68,7 +68,7 @@ std::size_t number(string_view digits, std::size_t largest) {
   return value;
 }
 
-/// Zero for a dtype that does not tell.
+/// Returns the alignment of an element of `dtype`, or zero if the dtype does not imply one.
 std::size_t alignment_of(DType dtype) noexcept {
   const std::size_t bytes = dtype.bits / (dtype.code == DType::Code::complex ? 16U : 8U);
   return std::has_single_bit(bytes) ? bytes : 0;

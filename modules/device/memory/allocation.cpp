@@ -43,7 +43,7 @@ Allocation::Allocation(Allocator& from, std::size_t bytes)
     : Owner(from.buffer_kind(), Handle::share(from)), bytes_(bytes) {
   if (!from.traits().shareable) return;
   allow_edge_changes();  // An export waits for all the work that reaches it: see `witness_of`.
-  allow_weak_access();   // An import finds it.
+  allow_weak_access();   // An import looks this owner up in `shared_owners`.
 }
 
 Allocation::Allocation(Allocator& from, const StreamCache& cache, BlockCache::Block block)
@@ -94,7 +94,7 @@ void Allocation::throw_out_of_memory(std::size_t bytes) const {
       held.reserved_bytes, held.used_bytes));
 }
 
-/// If the last owner of the memory has been dropped, this one takes over its unfinished work.
+/// If the previous owner of the memory has been dropped, this owner takes over its unfinished work.
 Ref<Allocation> Allocation::sole_owner() {
   assert(allocator().traits().shareable);
   const std::scoped_lock lock(shared_owners().mutex);
@@ -106,8 +106,9 @@ Ref<Allocation> Allocation::sole_owner() {
 }
 
 bool Allocation::take(backend::Stream& stream, std::size_t size) {
-  // Tenure's pools queue no work, so they may run ahead of a batch. But not of the frees that wait
-  // behind the batch, if those could serve much memory, or if there has not been enough.
+  // An allocation from one of Tenure's pools queues no work, so it may run ahead of a pending
+  // batch. But frees may be waiting for that batch. A large request, or one that has already
+  // failed, needs their memory, and so flushes the batch first.
   const bool needs_frees = std::exchange(tried_, true) || size > BlockCache::small;
   const bool runs_ahead =
       allocator().traits().is_pool &&
@@ -128,7 +129,7 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
       &stream.memory_cache([](Timeline& timeline) -> std::shared_ptr<backend::MemoryCache> {
         return std::make_shared<StreamCache>(timeline);
       }));
-  // A pool with a limit must hold as many buffers as that promises.
+  // A pool with a limit must fit as many buffers as the limit promises, so sizes are not rounded.
   const bool exact = allocator().traits().max_bytes != unlimited;
   const std::size_t size = exact ? bytes_.load() : BlockCache::size_for(bytes_);
   const std::optional<BlockCache::Block> block =
@@ -146,10 +147,12 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
   cache_ = cache;
   if (!cache_->timeline->passed(block->last_use)) stream.require_barrier(false);
   try {
-    // The block takes its place in the stream as any allocation does, but needs no tick of its own.
+    // The block needs no tick of its own. It counts as produced by the stream's latest tick, so
+    // another stream waits for it as for any allocation.
     produce_at(cache_->timeline, cache_->timeline->submitted(), *this);
   } catch (...) {
-    // Without its stamp it could be freed under that work.
+    // Without a stamp the block could be freed while earlier work uses it, so return it to the
+    // cache.
     (void)end_loan(block->last_use, true);
     freed_ = true;
     throw;
@@ -234,7 +237,7 @@ bool is_gpu(Place place) {
   return place.space == Space::cuda && place.ordinal < backend::gpu_count();
 }
 
-/// No waiting could make room for more than this.
+/// Returns the most that `source` could ever hold. No waiting can make room for more.
 std::size_t capacity_of(Allocator& source) {
   const Place place = source.place();
   std::size_t capacity = source.traits().max_bytes;
@@ -254,9 +257,11 @@ bool only_limit_binds(Allocator& source, std::size_t bytes) {
          backend::device_at(source.place())->free_bytes() >= bytes + step;
 }
 
-/// Whenever more of the work enqueued so far has finished, collects and asks `enough`. Returns
-/// false if that is still false when all the work has finished. Given a `source`, the only work
-/// that counts is what that owner, or any dropped one, waits for.
+/// Each time that more of the work enqueued so far has finished, collects and calls `enough`.
+/// Returns false if `enough` is still false when all the work has finished. Given a `source`, it
+/// waits only for the work that this owner, or any dropped owner, waits for.
+///
+/// It polls all the streams and blocks on none, since it cannot tell which will finish first.
 bool reclaim_until(const std::function<bool()>& enough, Owner* source) {
   require_outside_callback("allocate");
   if (source == nullptr) detail::hurry_memory();
@@ -291,8 +296,9 @@ bool retry(Allocator& source, std::size_t bytes, const std::function<bool()>& at
     if (is_gpu(source.place())) backend::device_at(source.place())->memory().trim(0);
     return attempt();
   };
-  // Other threads can fill the room again with memory that they drop in turn. So it goes on while
-  // enough is seen to be pending. They may also hold it just then, which is why it looks thrice.
+  // Other threads can take the freed memory, and then drop it again. So the loop goes on while
+  // enough dropped memory is pending. Those threads may hold the memory at the moment of the count,
+  // so the loop gives up only after three low counts in a row.
   constexpr int most_rounds = 64;
   for (int round = 0, hopeless = 0; round < most_rounds && hopeless < 3; ++round) {
     const bool limited = only_limit_binds(source, bytes);
@@ -310,8 +316,8 @@ bool retry(Allocator& source, std::size_t bytes, const std::function<bool()>& at
   return false;
 }
 
-/// Memory that is not freed in its drop can pile up with no enqueue, where the budget would stop
-/// it.
+/// Applies the pending budget to an allocation. The budget normally makes an enqueue wait, but
+/// memory that is not freed at its drop can pile up in a loop that enqueues nothing.
 void keep_to_budget(Allocator& source, backend::Stream* stream) {
   const KindOptions& buffers = source.buffer_kind().options();
   if (buffers.may_wait) collect();
@@ -375,7 +381,8 @@ Buffer MemoryResource::grow(const Buffer& buffer, std::size_t bytes) const {
   auto* allocation = dynamic_cast<Allocation*>(buffer.owner());
   if (allocation == nullptr || &allocation->allocator() != &source ||
       allocation->native() != buffer.data()) {
-    throw UsageError("grow a buffer: it must be the start of an allocation from this resource");
+    throw UsageError(
+        "grow a buffer: the buffer must be the start of an allocation from this resource");
   }
   if (buffer.data() == nullptr) {
     throw UsageError("grow a buffer: it has no address to keep; allocate at least one byte");

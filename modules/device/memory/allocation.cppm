@@ -17,10 +17,16 @@ import :memory;
 
 namespace tenure::detail {
 
-/// The blocks that one stream has dropped, from every pool. The cache outlives the stream for as
-/// long as any block is lent. A pool takes its blocks away as it ends. A cached block that is
-/// evicted while work may still use it becomes an `Allocation` again, with that work's stamp, and
-/// so is freed as any dropped buffer is.
+/// The blocks that one stream has dropped, from every pool.
+///
+/// A free in stream order says only that later work on the stream may have the memory, and Tenure
+/// knows that without the driver. So dropping a buffer that only its own stream still uses puts the
+/// block here, with the tick of its last use. That touches no queue, and so also works on an
+/// exposed stream and in a batch.
+///
+/// A block that is evicted while work may still use it becomes an `Allocation` again, with that
+/// work's stamp, and is dropped. So there is only one way to free. The cache outlives the stream
+/// for as long as any block is lent to a buffer. A pool's destructor removes the pool's blocks.
 class StreamCache final : public backend::MemoryCache,
                           public std::enable_shared_from_this<StreamCache> {
  public:
@@ -32,8 +38,9 @@ class StreamCache final : public backend::MemoryCache,
   /// Frees every block, and from now on caches nothing.
   void close() noexcept override;
 
-  /// Takes a cached block, which now counts as lent. Without one, makes room for a new block
-  /// instead. A small block must not have been used after `through`.
+  /// Takes a cached block of `size`, which then counts as lent. If there is none, evicts blocks to
+  /// make room for a new one, and returns nothing. A small block is taken only if its last use is
+  /// no later than `through`.
   [[nodiscard]] std::optional<Block> take(Allocator& pool, std::size_t size, std::size_t bytes,
                                           Tick through);
   /// Counts a new block as lent.
@@ -41,11 +48,12 @@ class StreamCache final : public backend::MemoryCache,
   /// Ends a loan. False if the block is not kept, and so is still the caller's to free.
   [[nodiscard]] bool take_back(Allocator& pool, Block block, std::size_t bytes, bool keep) noexcept;
 
-  /// Frees the blocks that no work uses any more, of every pool and stream. Gives their size.
+  /// Frees the blocks that no work uses any more, of every pool and stream. Returns their total
+  /// size.
   static std::size_t free_all_finished();
 
   const std::shared_ptr<Progress> timeline;
-  /// Stands for the kind of the stream.
+  /// Identifies the kind of the stream.
   const KindOptions* const stream_kind;
 
  private:
@@ -56,9 +64,10 @@ class StreamCache final : public backend::MemoryCache,
 
   class LateReport;
 
-  /// Without the mutex. The caller keeps the pool alive.
+  /// Frees `blocks` behind their last uses. Call it without the mutex, and keep the pool alive.
   void free_in_order(Allocator& pool, const BlockCache::Blocks& blocks) noexcept;
-  /// With the mutex, which keeps the pool from ending. Gives their size.
+  /// Frees at once the blocks whose last use is no later than `through`, and returns their total
+  /// size. Call it with the mutex, which keeps the pool's destructor from finishing.
   static std::size_t free_now(Allocator& pool, BlockCache& cache, Tick through,
                               LateReport& report) noexcept;
   void limit_others(Allocator& pool);
@@ -66,7 +75,7 @@ class StreamCache final : public backend::MemoryCache,
   Mutex<Lock::block_cache> mutex_;
   std::map<Allocator*, BlockCache, std::less<>> pools_;
   std::size_t loans_ = 0;
-  /// Set from `close` until the last loan ends.
+  /// Keeps the cache alive from `close` until the last loan ends.
   std::shared_ptr<StreamCache> self_;
   bool listed_ = false;
   bool closed_ = false;
@@ -76,11 +85,11 @@ class StreamCache final : public backend::MemoryCache,
 class Allocation final : public Owner {
  public:
   Allocation(Allocator& from, std::size_t bytes);
-  /// For a block that `cache` has evicted.
+  /// Makes an owner for a block that `cache` has evicted, so that dropping it frees the block.
   Allocation(Allocator& from, const StreamCache& cache, BlockCache::Block block);
   ~Allocation() override;
 
-  // The next three return false if there is not enough memory.
+  // `obtain`, `obtain_for_reuse` and `grow` return false if there is not enough memory.
 
   /// Allocates in the order of `stream`, unless that is null.
   [[nodiscard]] bool obtain(backend::Stream* stream);
@@ -93,8 +102,8 @@ class Allocation final : public Owner {
 
   /// Throws the allocator's own `OutOfMemory`, if it has thrown one, or else one with statistics.
   [[noreturn]] void throw_out_of_memory(std::size_t bytes) const;
-  /// The one owner for this memory, which other processes can map. A wait through any view of the
-  /// memory then covers them all.
+  /// Returns the process's one owner of this shareable memory, so that a wait through any view of
+  /// the memory covers all the views.
   [[nodiscard]] Ref<Allocation> sole_owner();
 
   [[nodiscard]] inline Allocator& allocator() const { return *static_cast<Allocator*>(origin()); }
@@ -118,7 +127,7 @@ class Allocation final : public Owner {
 
   /// What the allocator was asked for beyond `bytes_`.
   std::size_t padding_ = 0;
-  /// Stands for the kind of the stream that allocated it, if one did.
+  /// Identifies the kind of the stream that allocated the memory. Null if no stream did.
   const KindOptions* stream_kind_ = nullptr;
   /// The cache that the block goes back to, if any.
   StreamCache* cache_ = nullptr;

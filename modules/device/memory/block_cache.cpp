@@ -9,7 +9,8 @@
 namespace tenure::detail {
 namespace {
 
-/// The driver's pools grow in steps of this size themselves.
+/// The least excess over the peak that `evict_for` allows. The driver's pools grow in steps of this
+/// size anyway.
 constexpr std::size_t least_slack = std::size_t{32} << 20U;
 constexpr std::size_t most_empty_bins = 256;
 
@@ -72,7 +73,7 @@ void BlockCache::take_back(std::size_t size, std::size_t bytes) noexcept {
   padding_ -= size - bytes;
 }
 
-// Well below the bound on their number, so that the next drops need not evict again.
+// Evicts to well below the limit on the number of blocks, so that the next drops need not evict.
 BlockCache::Blocks BlockCache::evict_excess() {
   return evict_down_to(most_bytes, count_ > most_blocks ? most_blocks / 8 * 7 : most_blocks);
 }

@@ -20,7 +20,7 @@ class BlockCache {
   struct Block {
     void* data = nullptr;
     std::size_t size = 0;
-    /// The tick of the stream's last work on it.
+    /// The tick of the stream's last work on the block.
     std::uint64_t last_use = 0;
     /// The cache's count of puts when it got the block.
     std::uint64_t put_at = 0;
@@ -32,26 +32,29 @@ class BlockCache {
   /// Blocks up to this size are rounded up.
   static constexpr std::size_t small = std::size_t{1} << 20U;
 
-  /// Small sizes are rounded up by an eighth at most, so that a slowly growing one still recurs.
+  /// Returns the block size for a request. Small sizes are rounded up by an eighth at most, so that
+  /// a size that grows slowly still finds cached blocks.
   [[nodiscard]] static std::size_t size_for(std::size_t bytes) noexcept;
 
-  /// Passes over the blocks whose last use is later than `through`.
+  /// Removes and returns the lowest cached block of `size` whose last use is no later than
+  /// `through`.
   [[nodiscard]] std::optional<Block> take(
       std::size_t size, std::uint64_t through = std::numeric_limits<std::uint64_t>::max()) noexcept;
-  /// False if the block is too large, or there is no memory to list it with.
+  /// Caches a block. False if the block is too large, or there is no memory to list it with.
   [[nodiscard]] bool put(Block block) noexcept;
 
-  // A buffer of `bytes` in a block of `size` begins, or ends.
+  // These two count the start and the end of a loan: a buffer of `bytes` in a block of `size`.
   void lend(std::size_t size, std::size_t bytes) noexcept;
   void take_back(std::size_t size, std::size_t bytes) noexcept;
 
   [[nodiscard]] bool overfull() const noexcept {
     return cached_ > most_bytes || count_ > most_blocks;
   }
-  /// Evicts the sizes that were dropped longest ago, until it is no longer `overfull`.
+  /// Evicts the sizes that were dropped longest ago, until the cache is no longer `overfull`.
   [[nodiscard]] Blocks evict_excess();
-  /// Evicts likewise before the pool is asked for `size` more, until what is lent and kept together
-  /// is little above the most that has been lent. So keeping blocks hardly raises the pool's peak.
+  /// Makes room before the pool is asked for a new block of `size`. It evicts the oldest sizes
+  /// until the lent and cached bytes together are little above the most that has been lent. So
+  /// cached blocks of the wrong sizes hardly raise the pool's peak.
   [[nodiscard]] Blocks evict_for(std::size_t size);
   /// Evicts the blocks whose last use is no later than `tick`.
   [[nodiscard]] Blocks evict_through(std::uint64_t tick);
@@ -60,7 +63,7 @@ class BlockCache {
   [[nodiscard]] Blocks evict_expired(std::uint64_t tick);
 
   [[nodiscard]] std::size_t cached_bytes() const noexcept { return cached_; }
-  /// What the pool counts as used, and no buffer has.
+  /// The bytes that the pool counts as used, but that no buffer has.
   [[nodiscard]] std::size_t idle_bytes() const noexcept { return cached_ + padding_; }
 
  private:
@@ -77,7 +80,8 @@ class BlockCache {
   [[nodiscard]] Blocks evict_down_to(std::size_t bytes, std::size_t blocks);
   [[nodiscard]] Blocks evict_unless(const std::function<bool(const Block&)>& stays);
 
-  /// By size. An empty bin stays for a while, so that a loop allocates none.
+  /// The bins, by block size. An empty bin stays for a while, so that a loop does not create it
+  /// again each time.
   std::map<std::size_t, Bin> bins_;
   std::uint64_t puts_ = 0;
   std::uint64_t puts_at_expiry_ = 0;

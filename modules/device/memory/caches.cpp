@@ -40,7 +40,8 @@ std::vector<std::shared_ptr<StreamCache>> all_caches() {
 
 }  // namespace
 
-/// Keeps an error until the locks that were taken after it have gone. The handler may drop buffers.
+/// Reports an error from its destructor, after the locks that were taken later have been released.
+/// The error handler may drop buffers, which takes those locks.
 class StreamCache::LateReport {
  public:
   LateReport() noexcept = default;
@@ -88,7 +89,8 @@ std::optional<StreamCache::Block> StreamCache::take(Allocator& pool, std::size_t
   return std::nullopt;
 }
 
-/// Streams that have gone quiet must not each sit on their share while the pool grows.
+/// Empties other streams' caches once they hold over `most_bytes` together. Otherwise each idle
+/// stream would keep a full cache while the pool grows.
 void StreamCache::limit_others(Allocator& pool) {
   std::size_t kept = 0;
   for (const std::shared_ptr<StreamCache>& other : all_caches()) {
@@ -227,7 +229,8 @@ std::size_t idle_bytes(const Allocator& pool) {
 
 namespace {
 
-/// Long beside the time that it takes to get memory from the driver again.
+/// The interval of expiry. It is long compared with the time that getting memory from the driver
+/// again takes.
 constexpr int interval_seconds = 5;
 
 /// No handle is dropped under the mutex, which keeps a listed resource's destructor from finishing.
