@@ -247,7 +247,7 @@ Parameter parameter_for(const backend::Argument& argument, const tenure_paramete
   return {.form = argument.form,
           .dtype = c::from_c(stated.dtype),
           .size = stated.bytes,
-          .writes = stated.is_const == 0,
+          .writes = stated.read_only == 0,
           .alignment = stated.alignment};
 }
 
@@ -283,7 +283,7 @@ tenure_status tenure_launch(tenure_handle stream, tenure_handle kernel,
   });
 }
 
-tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
+tenure_status tenure_invoke(tenure_handle stream, tenure_invoke_function function,
                             const tenure_invoke_options* options, const tenure_argument* arguments,
                             size_t count) {
   return guarded([&] {
@@ -294,7 +294,7 @@ tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
       parameters.push_back(parameter_for(bound.all()[index], chosen.parameters[index]));
     }
     struct Call {
-      tenure_function function;
+      tenure_invoke_function function;
       void* context;
     } call{given(function, "function"), chosen.context};
     const auto run = [](void* context, void* native, void* const* values) {

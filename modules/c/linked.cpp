@@ -232,8 +232,8 @@ tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle*
       [&] { *given(kernel, "the result") = Linked::instance().find({symbol, ordinal}); });
 }
 
-tenure_status tenure_linked_add(const void* symbol, int ordinal, void* function,
-                                const char* signature, tenure_handle* kernel) {
+tenure_status tenure_linked_add_kernel(const void* symbol, int ordinal, void* function,
+                                       const char* signature, tenure_handle* kernel) {
   return guarded([&] {
     *given(kernel, "the result") = nullptr;
     require_outside_callback("borrow a kernel");

@@ -153,8 +153,8 @@ tenure_status tenure_free(const void* pointer) {
   });
 }
 
-tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
-                              void (*release)(void*), void* context) {
+tenure_status tenure_register_memory(tenure_handle device, void* pointer, size_t bytes,
+                                     void (*release)(void*), void* context) {
   return guarded([&] {
     constexpr const char* operation = "register memory";
     require_outside_callback(operation);

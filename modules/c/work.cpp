@@ -124,8 +124,8 @@ tenure_status tenure_batch_end(tenure_handle batch) {
   return guarded([&] { scope_of<Batch>(batch, "batch").end(); });
 }
 
-tenure_status tenure_get_batch_statistics(tenure_handle stream,
-                                          tenure_batch_statistics* statistics) {
+tenure_status tenure_stream_batch_statistics(tenure_handle stream,
+                                             tenure_batch_statistics* statistics) {
   return guarded([&] {
     const std::size_t size = given(statistics, "statistics")->struct_size;
     if (size < sizeof *statistics) require_size(statistics, size, sizeof *statistics);

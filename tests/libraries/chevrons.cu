@@ -92,24 +92,24 @@ __global__ void copy_constant(int* to) { *to = constants[0]; }
 Ints use_symbols(const cu::Stream& stream) {
   const int values[] = {1, 2, 30};
   int* const sum = stream.malloc<int>(1);
-  stream.copy(stream.symbol(constants), values, 2);
-  stream.copy(stream.symbol(variable), &values[2], 1);
-  stream.fill(stream.symbol(managed), 400);
+  stream.copy(stream.global(constants), values, 2);
+  stream.copy(stream.global(variable), &values[2], 1);
+  stream.fill(stream.global(managed), 400);
   stream.launch(add_variables, {1, 1}, sum);
   Ints results(2);
   stream.copy(&results[0], sum, 1);
-  stream.copy(&results[1], stream.symbol(variable), 1);
+  stream.copy(&results[1], stream.global(variable), 1);
   cu::free(sum);
   return results;
 }
 
 void name_a_host_variable(const cu::Stream& stream) {
   static int on_host;
-  (void)stream.symbol(on_host);
+  (void)stream.global(on_host);
 }
 
 void write_constant(const cu::Stream& stream, int value) {
-  stream.fill(stream.symbol(constants), value);
+  stream.fill(stream.global(constants), value);
 }
 void read_constant(const cu::Stream& stream, int* to) { stream.launch(copy_constant, {1, 1}, to); }
 void ignore_constant(const cu::Stream& stream, int* to) {

@@ -36,7 +36,7 @@ int main() {
   blas = cu::own(handle, cublasDestroy, device);
 
   const float shape[2] = {0.9F, 1.7F};
-  compute.copy(compute.symbol(curve), shape);
+  compute.copy(compute.global(curve), shape);
   float* weights = upload(noise(layers * width * width));
   float* biases = upload(noise(layers * width));
   float* state = upload(noise(width));

@@ -191,8 +191,8 @@ TEST_F(FromC, AFunctionIsInvokedWithTheAddressOfEachArgument) {
   value = -1;
   EXPECT_TRUE(fails(invoke(), TENURE_ERROR, {"invoke", "status 13"}));
   tenure_batch_statistics statistics{};
-  EXPECT_TRUE(
-      fails(tenure_get_batch_statistics(queue.get(), &statistics), TENURE_USAGE_ERROR, {"sizeof"}));
+  EXPECT_TRUE(fails(tenure_stream_batch_statistics(queue.get(), &statistics), TENURE_USAGE_ERROR,
+                    {"sizeof"}));
 }
 
 TEST_F(FromC, OptionsOfTheFirstReleaseAreTakenAtTheirOldSize) {

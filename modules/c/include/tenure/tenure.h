@@ -554,8 +554,8 @@ tenure_status tenure_free(const void* pointer);
 /// @retval TENURE_USAGE_ERROR if the size is zero or larger than the allocation, the range overlaps
 ///   memory that is registered or from `tenure_malloc`, or `device` is a GPU and CUDA does not know
 ///   the address.
-tenure_status tenure_register(tenure_handle device, void* pointer, size_t bytes,
-                              void (*release)(void* context), void* context);
+tenure_status tenure_register_memory(tenure_handle device, void* pointer, size_t bytes,
+                                     void (*release)(void* context), void* context);
 
 /// Lets commands take raw pointers into a buffer or a tensor, and keeps it alive until
 /// `tenure_free`. `tenure_native` gives the address.
@@ -691,8 +691,8 @@ tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle*
 /// @retval TENURE_USAGE_ERROR if the signature is not valid.
 /// @retval TENURE_UNAVAILABLE if there is no GPU with that ordinal.
 /// @retval TENURE_DEVICE_ERROR if the driver refuses the call.
-tenure_status tenure_linked_add(const void* symbol, int ordinal, void* function,
-                                const char* signature, tenure_handle* kernel);
+tenure_status tenure_linked_add_kernel(const void* symbol, int ordinal, void* function,
+                                       const char* signature, tenure_handle* kernel);
 
 /// Adds a linked variable for `tenure_linked_find`. It is only for `<tenure/cu.hpp>`, and trusts
 /// that `address` and `bytes` are those of `symbol`.
@@ -974,7 +974,7 @@ typedef struct tenure_parameter {
   /// The alignment that a pointer must have, or zero for any.
   size_t alignment;
   /// Nonzero if the function only reads the elements that a pointer points to.
-  int64_t is_const;
+  int64_t read_only;
 } tenure_parameter;
 
 /// Options for `tenure_invoke`.
@@ -995,7 +995,7 @@ typedef struct tenure_invoke_options {
 ///
 /// As for `cuLaunchKernel`, `arguments[i]` is the address of argument `i`, so for memory it is the
 /// address of a pointer. The function returns zero for success, or else the library's status.
-typedef int (*tenure_function)(void* context, void* native, void* const* arguments);
+typedef int (*tenure_invoke_function)(void* context, void* native, void* const* arguments);
 
 /// Queues another library's call as if it were a kernel, so that a batch can replay it.
 ///
@@ -1029,7 +1029,7 @@ typedef int (*tenure_function)(void* context, void* native, void* const* argumen
 /// @retval TENURE_USAGE_ERROR if an argument does not suit its parameter, a raw pointer is unknown
 ///   or freed, the device cannot reach the memory, or `stream` is a host stream.
 /// @retval TENURE_DEVICE_ERROR if the driver refuses the call.
-tenure_status tenure_invoke(tenure_handle stream, tenure_function function,
+tenure_status tenure_invoke(tenure_handle stream, tenure_invoke_function function,
                             const tenure_invoke_options* options, const tenure_argument* arguments,
                             size_t count);
 
@@ -1161,8 +1161,8 @@ tenure_status tenure_batch_end(tenure_handle batch);
 /// Gets the counts for all the stream's batches so far. Set `statistics->struct_size` first.
 ///
 /// @retval TENURE_USAGE_ERROR if `struct_size` is too small.
-tenure_status tenure_get_batch_statistics(tenure_handle stream,
-                                          tenure_batch_statistics* statistics);
+tenure_status tenure_stream_batch_statistics(tenure_handle stream,
+                                             tenure_batch_statistics* statistics);
 
 /// Begins to record the stream's commands into a graph, instead of running them.
 ///

@@ -66,7 +66,7 @@ template <class... Parameters>
   cudaFunction_t function = nullptr;
   ask_runtime(stream, "a __global__ function",
               [&] { return cudaGetFuncBySymbol(&function, address); });
-  return make<Handle>(tenure_linked_add, address, place.ordinal, function,
+  return make<Handle>(tenure_linked_add_kernel, address, place.ordinal, function,
                       signature_of(symbol).c_str());
 }
 

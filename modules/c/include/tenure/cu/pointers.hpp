@@ -77,8 +77,8 @@ inline void free(const volatile void* pointer) {
 ///   CUDA does not know the address.
 template <class T>
 void register_memory(const Handle& device, T* pointer, std::size_t count) {
-  Handle::check(tenure_register(device.get(), detail::plain(pointer), detail::bytes_of<T>(count),
-                                nullptr, nullptr));
+  Handle::check(tenure_register_memory(device.get(), detail::plain(pointer),
+                                       detail::bytes_of<T>(count), nullptr, nullptr));
 }
 
 /// Takes over memory from `cudaMalloc` or elsewhere, and lets commands take raw pointers into it
@@ -110,8 +110,8 @@ void register_memory(const Handle& device, T* pointer, std::size_t count, Releas
     const std::unique_ptr<Call> last(static_cast<Call*>(context));
     (void)last->release(last->pointer);
   };
-  Handle::check(tenure_register(device.get(), detail::plain(pointer), detail::bytes_of<T>(count),
-                                run, call.get()));
+  Handle::check(tenure_register_memory(device.get(), detail::plain(pointer),
+                                       detail::bytes_of<T>(count), run, call.get()));
   (void)call.release();  // NOLINT(bugprone-unused-return-value): `run` deletes it.
 }
 

@@ -372,7 +372,7 @@ class Stream : public Handle {
   ///   memory when it returns, so a copy to it waits for the stream.
   /// - A copy with registered host memory is only queued. Wait for the stream before the host
   ///   touches that memory.
-  /// - One side may be a buffer, such as a `symbol`, whose first `count` elements are used, or a
+  /// - One side may be a buffer, such as a `global`, whose first `count` elements are used, or a
   ///   tensor of exactly `count` elements.
   ///
   /// @throws Error with `TENURE_USAGE_ERROR` if a pointer is freed or is unknown device memory,
@@ -511,24 +511,24 @@ class Stream : public Handle {
   /// // At namespace scope.
   /// __constant__ float curve[2];
   ///
-  /// void set_curve(const float* values) { stream.copy(stream.symbol(curve), values, 2); }
+  /// void set_curve(const float* values) { stream.copy(stream.global(curve), values, 2); }
   /// ```
   ///
   /// Ordered streams and the race check follow kernels' uses of variables too:
   ///
   /// - Each kernel of a .cu file counts as reading the `__constant__` variables of that file that
-  ///   `symbol` has returned.
+  ///   `global` has returned.
   /// - A kernel that refers to a `__device__` or `__managed__` variable is ordered as a writer of
-  ///   it. If the kernel only reads, retain `reads(stream.symbol(variable))`. The race check takes
+  ///   it. If the kernel only reads, retain `reads(stream.global(variable))`. The race check takes
   ///   the use for a read, unless `writes` names the variable.
   /// - If a kernel's device code is all compressed, the kernel counts as writing every variable
-  ///   that `symbol` has returned. By default nvcc compresses only PTX.
+  ///   that `global` has returned. By default nvcc compresses only PTX.
   ///
   /// @throws Error with `TENURE_USAGE_ERROR` if this is a host stream.
   /// @throws Error with `TENURE_DEVICE_ERROR` if `variable` is not a device variable that was
   ///   compiled for this GPU.
   template <class T>
-  [[nodiscard, gnu::visibility("hidden")]] Buffer symbol(const T& variable) const {
+  [[nodiscard, gnu::visibility("hidden")]] Buffer global(const T& variable) const {
     return detail::linked_variable(detail::plain(std::addressof(variable)), get(), place_);
   }
 #endif
@@ -716,7 +716,7 @@ class Stream : public Handle {
   [[nodiscard]] BatchStatistics batch_statistics() const {
     BatchStatistics statistics{};
     statistics.struct_size = sizeof statistics;
-    check(tenure_get_batch_statistics(get(), &statistics));
+    check(tenure_stream_batch_statistics(get(), &statistics));
     return statistics;
   }
 
