@@ -12,6 +12,7 @@ module;
 #include <memory>
 #include <new>
 #include <span>
+#include <tenure/cu/library_support.hpp>
 #include <utility>
 #include <variant>
 #include <vector>

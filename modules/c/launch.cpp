@@ -305,8 +305,8 @@ tenure_status tenure_invoke(tenure_handle stream, tenure_invoke_function functio
     const auto identity = chosen.identity != nullptr
                               ? reinterpret_cast<std::uintptr_t>(chosen.identity)
                               : reinterpret_cast<std::uintptr_t>(function);
-    get<Stream>(stream, "stream")
-        .invoke_bound({identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
+    backend::invoke(backend::Handles::get(get<Stream>(stream, "stream"), "enqueue"),
+                    {identity, run, &call, {parameters.data(), parameters.size()}}, bound.all());
   });
 }
 }

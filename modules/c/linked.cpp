@@ -16,6 +16,7 @@ module;
 #include <set>
 #include <span>
 #include <string>
+#include <tenure/cu/library_support.hpp>
 #include <utility>
 #include <vector>
 
@@ -132,7 +133,7 @@ class Linked {
   tenure_handle add(Key key, tenure_handle handle, std::vector<const void*> constants) {
     const DeferralScope deferral;
     Symbol added{{handle, tenure_drop}, std::move(constants), {}};
-    static const Kind kind("linked symbol");
+    static const Kind kind = detail::Kinds::kept_by_tenure("linked symbol");
     added.reason = own(0, OwnOptions{.kind = kind, .keeps_alive = any(handle, "handle")});
     const bool in_program = object_with(key.first).is_program();
     const std::scoped_lock lock(mutex_);
@@ -227,9 +228,8 @@ Signature with_sizes_of(const backend::Kernel& kernel, const Signature& stated) 
 
 extern "C" {
 
-tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle* kernel) {
-  return guarded(
-      [&] { *given(kernel, "the result") = Linked::instance().find({symbol, ordinal}); });
+tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle* found) {
+  return guarded([&] { *given(found, "the result") = Linked::instance().find({symbol, ordinal}); });
 }
 
 tenure_status tenure_linked_add_kernel(const void* symbol, int ordinal, void* function,

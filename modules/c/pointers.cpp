@@ -140,7 +140,7 @@ tenure_status tenure_malloc(tenure_handle stream, size_t bytes, void** pointer) 
     const Buffer memory = allocate_padded(queue, bytes);
     // A capture with `reuse_memory` allocates from its own memory, not from the pool.
     const bool is_from_pool =
-        backend::Handles::get(queue, "allocate").device().memory().traits().is_pool &&
+        traits_of(backend::Handles::get(queue, "allocate").device().memory()).is_pool &&
         !queue.is_capturing();
     PointerTable::add(memory, is_from_pool ? Origin::pool : Origin::padded, "allocate");
     *pointer = memory.data();

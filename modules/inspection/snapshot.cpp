@@ -26,6 +26,7 @@ constinit std::atomic<bool> tracking{false};
 class Census final : public detail::Observer {
  public:
   /// Returns the owners in no order and with no paths. Edges count among `handles`, and may repeat.
+  /// `hold` says only who would hold the handles: Tenure itself, or the program.
   [[nodiscard]] std::vector<LiveOwner> read() {
     std::vector<LiveOwner> owners;
     const std::scoped_lock lock(mutex);
@@ -35,6 +36,7 @@ class Census final : public detail::Observer {
                       .label = detail::label_of(*owner),
                       .bytes = owner->memory_range().bytes,
                       .handles = detail::count_of(*owner)};
+      entry.hold = detail::Kinds::is_kept_by_tenure(owner->kind()) ? Hold::plugin : Hold::handle;
       detail::for_each_edge(*owner, [&](Owner& edge) {
         if (const std::uint64_t held = id_of(&edge)) entry.keeps_alive.push_back(held);
       });
@@ -111,8 +113,7 @@ void find_paths(std::vector<LiveOwner>& owners, const std::vector<bool>& has_dep
   // The registry holds each loaded plugin, and an offer of each of its services. The C interface
   // holds the kernels and variables that nvcc has linked.
   spread(Hold::plugin, [](const LiveOwner& owner, bool /*depended_on*/) {
-    return owner.handles > 0 &&
-           (owner.kind == "offer" || owner.kind == "plugin" || owner.kind == "linked symbol");
+    return owner.handles > 0 && owner.hold == Hold::plugin;
   });
   spread(Hold::handle,
          [](const LiveOwner& owner, bool /*depended_on*/) { return owner.handles > 0; });

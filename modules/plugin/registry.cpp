@@ -63,7 +63,8 @@ std::vector<std::filesystem::path> plugin_folders() {
 class Library final : public Owner {
  public:
   /// Maps the file and does the handshake. Throws `PluginError`.
-  explicit Library(const std::filesystem::path& path) : Owner(Kind("plugin")) {
+  explicit Library(const std::filesystem::path& path)
+      : Owner(detail::Kinds::kept_by_tenure("plugin")) {
     std::error_code ignored;
     if (!std::filesystem::is_regular_file(path, ignored))
       refuse_plugin(path, "there is no such file");
@@ -74,7 +75,7 @@ class Library final : public Owner {
   }
 
   ~Library() override {
-    for (const Kind kind : kinds_) kind.unregister();
+    for (const Kind kind : kinds_) detail::Kinds::unregister(kind);
   }
 
   [[nodiscard]] const backend::Manifest& manifest() const noexcept { return *manifest_; }
@@ -114,7 +115,7 @@ namespace fs = std::filesystem;
 class Offer final : public Owner {
  public:
   Offer(std::string offered_name, const Ref<backend::Service>& offered)
-      : Owner(Kind("offer"), Handle(offered)),
+      : Owner(detail::Kinds::kept_by_tenure("offer"), Handle(offered)),
         name(std::move(offered_name)),
         service(offered.get()) {
     allow_weak_access();

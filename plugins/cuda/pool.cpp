@@ -229,7 +229,7 @@ Ref<Allocator> Device::create_pool(const PoolOptions& options) {
   } catch (const OutOfMemory&) {
     if (detail::inside_enqueue()) throw;
   }
-  reclaim();  // Dropped pools may hold the addresses.
+  detail::reclaim();  // Dropped pools may hold the addresses.
   return create();
 }
 

@@ -38,8 +38,7 @@ void refuse(const char* operation, const char* cause) {
 }
 
 void check_node_memory(const GraphDevice& gpu, std::uint64_t identity, Owner& owner) {
-  if (owner.kind().name() != gpu.kinds.memory.name() ||
-      static_cast<NodeMemory&>(owner).graph != identity) {
+  if (owner.kind() != gpu.kinds.memory || static_cast<NodeMemory&>(owner).graph != identity) {
     throw UsageError(
         "add to a graph: the memory belongs to another graph's allocation node; use it only in "
         "that graph");

@@ -19,7 +19,7 @@ void detail::await(const Points& points) {
 
 void collect() { collector::collect(nullptr); }
 
-void reclaim() {
+void detail::reclaim() {
   detail::require_free_thread("synchronize");
   // A release can enqueue work, as an exported tensor's does. The second pass waits for that work.
   for (int pass = 0; pass < 2; ++pass) {
@@ -30,7 +30,7 @@ void reclaim() {
 
 void synchronize() {
   detail::wait_for_user(Wait::everything, nullptr, [] {
-    reclaim();
+    detail::reclaim();
     return true;
   });
   if (const std::optional<DeviceError> failure = collector::take_failure()) {

@@ -20,10 +20,6 @@ export namespace tenure {
 /// @throws UsageError if called in a host call or inside an enqueue.
 void synchronize();
 
-/// Like `synchronize`, but leaves failed work for the next `synchronize` to report. An allocator
-/// that has run out of memory calls this, since it must not throw for another device's failure.
-void reclaim();
-
 /// Waits for the work enqueued so far that uses the owner of `handle`. Returns at once if the
 /// handle is empty.
 ///
@@ -110,6 +106,10 @@ std::size_t set_pending_budget(std::size_t bytes) noexcept;
 void stop_background_collection() noexcept;
 
 namespace detail {
+
+/// Like `synchronize`, but leaves failed work for the next `synchronize` to report. An allocator
+/// that has run out of memory calls this, since it must not throw for another device's failure.
+void reclaim();
 
 /// Returns the latest tick of each busy timeline in a `TimelineOptions::domain`. Null stands for
 /// every domain.

@@ -25,13 +25,13 @@ import :release;
 namespace tenure {
 namespace {
 
-struct Kinds {
+struct KindTable {
   detail::Mutex<detail::Lock::leaf> mutex;
   std::list<detail::KindRecord> records;
 };
 
-Kinds& kinds() {
-  static auto* const instance = new Kinds;
+KindTable& kinds() {
+  static auto* const instance = new KindTable;
   return *instance;
 }
 
@@ -39,19 +39,23 @@ Kinds& kinds() {
 [[maybe_unused]] const int fork_handler = pthread_atfork(
     [] { kinds().mutex.lock(); }, [] { kinds().mutex.unlock(); }, [] { kinds().mutex.unlock(); });
 
-detail::KindRecord* intern(std::string_view name, KindOptions options) {
+detail::KindRecord* intern(std::string_view name, KindOptions options, bool is_kept_by_tenure) {
   if (name.empty()) throw UsageError("register a kind: its name is empty; give it one");
   const std::scoped_lock lock(kinds().mutex);
   for (auto& record : kinds().records) {
     if (record.name == name && record.options.release == options.release &&
         record.options.needs_origin == options.needs_origin &&
         record.options.recorded_only == options.recorded_only &&
-        record.options.may_wait == options.may_wait) {
+        record.options.may_wait == options.may_wait &&
+        record.is_kept_by_tenure == is_kept_by_tenure) {
       ++record.registrations;
       return &record;
     }
   }
-  kinds().records.push_back({.name = std::string(name), .options = options, .registrations = 1});
+  kinds().records.push_back({.name = std::string(name),
+                             .options = options,
+                             .is_kept_by_tenure = is_kept_by_tenure,
+                             .registrations = 1});
   return &kinds().records.back();
 }
 
@@ -64,20 +68,22 @@ detail::KindRecord* intern(std::string_view name, KindOptions options) {
 
 }  // namespace
 
-Kind::Kind(std::string_view name, KindOptions options) : record_(intern(name, options)) {}
+Kind::Kind(std::string_view name, KindOptions options) : record_(intern(name, options, false)) {}
 
-Kind Kind::find(std::string_view name) {
+Kind detail::Kinds::kept_by_tenure(std::string_view name) { return Kind(intern(name, {}, true)); }
+
+void detail::Kinds::require(std::string_view name) {
   const std::scoped_lock lock(kinds().mutex);
   for (auto& record : kinds().records) {
-    if (record.registrations > 0 && record.name == name) return Kind(&record);
+    if (record.registrations > 0 && record.name == name) return;
   }
   throw UsageError(text(
       "unknown kind '{}': check the name, and that the plugin which registers it is loaded", name));
 }
 
-void Kind::unregister() const noexcept {
+void detail::Kinds::unregister(Kind kind) noexcept {
   const std::scoped_lock lock(kinds().mutex);
-  if (record_->registrations > 0) --record_->registrations;
+  if (kind.record_->registrations > 0) --kind.record_->registrations;
 }
 
 Kind detail::user_kind() {
@@ -177,7 +183,7 @@ std::string Handle::label() const { return detail::label_of(checked("get a label
 
 Handle Handle::nearest(std::string_view kind) const {
   Owner& start = checked("get a native handle");
-  Kind::find(kind);
+  detail::Kinds::require(kind);
   const auto is_other = [kind](Owner& owner) { return owner.kind().name() != kind; };
   for (const Handle& held : detail::walk_edges(std::span(&owner_, 1), is_other)) {
     if (!is_other(*held.owner())) return held;

@@ -60,8 +60,10 @@ namespace detail {
 struct KindRecord {
   std::string name;
   KindOptions options;
+  bool is_kept_by_tenure = false;
   int registrations = 0;
 };
+export struct Kinds;
 }  // namespace detail
 
 /// A category of owner, with a name for reports and a rule for its release.
@@ -81,24 +83,31 @@ export class Kind {
   /// @throws UsageError if the name is empty.
   explicit Kind(std::string_view name, KindOptions options = {});
 
-  /// Returns the registered kind with this name. If there are several, returns the oldest.
-  ///
-  /// @throws UsageError if no such kind is registered.
-  static Kind find(std::string_view name);
-
-  /// Undoes one registration. When none is left, `find` no longer finds the kind. Existing owners
-  /// of the kind are unaffected.
-  void unregister() const noexcept;
-
   /// Returns the kind's name, which snapshots and error messages show.
   [[nodiscard]] inline const std::string& name() const noexcept { return record_->name; }
   /// Returns the options that the kind was registered with.
   [[nodiscard]] inline const KindOptions& options() const noexcept { return record_->options; }
 
+  friend bool operator==(Kind, Kind) = default;
+
  private:
+  friend struct detail::Kinds;
   explicit Kind(detail::KindRecord* record) noexcept : record_(record) {}
 
   detail::KindRecord* record_;
+};
+
+/// What only Tenure does with kinds.
+struct detail::Kinds {
+  /// Registers a kind whose handles Tenure itself holds, so that its owners are no leaks.
+  static Kind kept_by_tenure(std::string_view name);
+  static inline bool is_kept_by_tenure(Kind kind) noexcept {
+    return kind.record_->is_kept_by_tenure;
+  }
+  /// Throws `UsageError` unless a kind with this name is registered.
+  static void require(std::string_view name);
+  /// Undoes one registration. Existing owners of the kind are unaffected.
+  static void unregister(Kind kind) noexcept;
 };
 
 export class Handle;

@@ -16,6 +16,7 @@ namespace detail {
 
 export class Fences;
 export class Track;
+export struct WorkSteps;
 
 /// A batch's commands that have their ticks and stamps, but are not on the queue yet. No fence
 /// covers them, so all that they use stays alive. Whatever needs the queue's real position flushes
@@ -215,17 +216,10 @@ export class Work {
   /// inside another `Work` or in a forked child.
   /// @throws DeviceError if earlier work that produces `product` is found to have failed.
   Work(Timeline& timeline, Owner& product);
-  /// Begins work that uses `uses`, and may leave a pending batch unsubmitted. This is only for
-  /// Tenure's own streams.
-  ///
-  /// @throws UsageError in the same cases as the overload without `flush`.
-  /// @throws DeviceError in the same cases as the overload without `flush`.
+  /// Begins work that uses `uses`, and may leave a pending batch unsubmitted. For Tenure only.
   Work(Timeline& timeline, detail::OwnerList uses, detail::Flush flush);
-  /// Begins work that produces `product`, and may leave a pending batch unsubmitted. This is only
-  /// for Tenure's own streams.
-  ///
-  /// @throws UsageError in the same cases as the overload without `flush`.
-  /// @throws DeviceError in the same cases as the overload without `flush`.
+  /// Begins work that produces `product`, and may leave a pending batch unsubmitted. For Tenure
+  /// only.
   Work(Timeline& timeline, Owner& product, detail::Flush flush);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
@@ -245,16 +239,6 @@ export class Work {
   /// Throws what `Timeline::record` throws.
   void prepare_for_capture();
 
-  /// Declares that `batch` holds the work, which is not on the queue yet. This is only for Tenure's
-  /// own streams. Call it before `commit`, and keep `batch` alive until it has been flushed.
-  void add_to(detail::PendingBatch& batch) noexcept;
-  /// Puts the timeline's pending batch, if there is one, on the queue. Only Tenure's own streams
-  /// have batches. Throws what `Timeline::record` throws.
-  void flush();
-
-  /// Records that the work uses its owners, which is the part of `commit` that cannot fail. Use it
-  /// when that must happen under a lock of your own, and call `commit` afterwards.
-  void stamp() noexcept;
   /// Records that the work uses its owners, so that they stay alive until it has finished. On an
   /// exposed timeline this also records a fence.
   ///
@@ -263,6 +247,12 @@ export class Work {
   void commit();
 
  private:
+  friend struct detail::WorkSteps;
+
+  void add_to(detail::PendingBatch& batch) noexcept;
+  void flush();
+  void stamp() noexcept;
+
   Work(Timeline& timeline, Owner* product, detail::OwnerList uses, detail::Flush flush);
   void begin();
   void lock();
@@ -282,6 +272,18 @@ export class Work {
   bool locked_ = false;
   bool capturing_ = false;
   bool stamped_ = false;
+};
+
+/// The steps of a `Work` that only Tenure's own streams take.
+struct detail::WorkSteps {
+  /// Declares that `batch` holds the work, which is not on the queue yet. Call it before `commit`,
+  /// and keep `batch` alive until it has been flushed.
+  static inline void add_to(Work& work, PendingBatch& batch) noexcept { work.add_to(batch); }
+  /// Puts the timeline's pending batch, if there is one, on the queue.
+  static inline void flush(Work& work) { work.flush(); }
+  /// Records that the work uses its owners, which is the part of `commit` that cannot fail. Use it
+  /// when that must happen under another lock, and call `commit` afterwards.
+  static inline void stamp(Work& work) noexcept { work.stamp(); }
 };
 
 }  // namespace tenure

@@ -53,7 +53,7 @@ ExportedMemory export_memory(backend::Region memory) {
   require_outside_callback(operation);
   Owner* owner = memory.span(operation).owner();
   auto* allocation = dynamic_cast<Allocation*>(owner);
-  if (allocation == nullptr || !allocation->allocator().traits().shareable) {
+  if (allocation == nullptr || !traits_of(allocation->allocator()).shareable) {
     throw UsageError(
         "export memory: other processes cannot map it; allocate it from device.shareable_memory, "
         "or copy it there");
@@ -63,13 +63,15 @@ ExportedMemory export_memory(backend::Region memory) {
     throw UsageError("export memory: the allocation has no bytes; allocate at least one");
 
   (void)allocation->sole_owner();  // Lists the owner, in case this process imports the memory.
+  // The export itself waits. An IPC event would die with its exporter, and a flag in the memory
+  // would block an importer for ever if the exporter died.
   wait_until_unused(detail::witness_of(*owner));
   Allocator& source = allocation->allocator();
   // Work on another library's view of the memory stamps only the import of that view.
   if (detail::lent_range(*owner).second != 0) {
     await(detail::unfinished_work(backend::device_at(source.place()).get()));
   }
-  const int descriptor = source.open_descriptor(const_cast<void*>(whole.address));
+  const int descriptor = open_descriptor_of(source, const_cast<void*>(whole.address));
   const void* first = memory.buffer != nullptr ? memory.buffer->data() : memory.tensor->data();
   return {.descriptor = own(descriptor, [](int opened) { close(opened); }),
           .bytes = whole.bytes,

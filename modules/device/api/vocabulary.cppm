@@ -181,20 +181,9 @@ class Vocabulary {
         "tenure: invoke takes a function, or a lambda that captures nothing and has no "
         "auto parameter; pass what the lambda needs as arguments");
     const auto submit_bound = [this](const backend::Callable& callable, const auto& arguments) {
-      return invoke_bound(callable, arguments);
+      return invoke_bound(*this, callable, arguments);
     };
     return detail::bind_call(submit_bound, +function, values...);
-  }
-
-  /// Does what `invoke` does, for a function and arguments whose types are known only at run time.
-  /// Tenure's bindings to other languages use it; applications call `invoke`.
-  ///
-  /// @throws UsageError if an argument does not suit its parameter, or the device cannot reach its
-  /// memory.
-  /// @throws DeviceError if the driver refuses a call.
-  auto invoke_bound(const backend::Callable& function,
-                    std::span<const backend::Argument> arguments) const {
-    return submit([&](backend::Sink& sink) { backend::invoke(sink, function, arguments); });
   }
 
   /// Copies `from` to `to`. Each is a `Buffer` or a `Tensor`, in any memory.
@@ -320,6 +309,13 @@ class Vocabulary {
   auto launch_bound(const Kernel& kernel, const LaunchOptions& options,
                     std::span<const backend::Argument> arguments) const {
     return submit([&](backend::Sink& sink) { backend::launch(sink, kernel, options, arguments); });
+  }
+
+  /// `invoke` for a function and arguments whose types are known only at run time, as they are in C
+  /// and Python.
+  friend auto invoke_bound(const Vocabulary& target, const backend::Callable& function,
+                           std::span<const backend::Argument> arguments) {
+    return target.submit([&](backend::Sink& sink) { backend::invoke(sink, function, arguments); });
   }
 
   template <class Action>

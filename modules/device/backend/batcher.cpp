@@ -189,12 +189,12 @@ bool Batcher::add(Work& work, const Command& command, std::uintptr_t name) {
   // `keeps_commands` is asked under the timeline's lock, since another thread may close the batch
   // or expose the stream.
   if (name != 0 && keeps_commands() && record(command, name)) {
-    work.add_to(*this);
+    detail::WorkSteps::add_to(work, *this);
     if (detail::checking && !watching_) start_watching();
     return true;
   }
   count_direct(command);
-  work.flush();
+  detail::WorkSteps::flush(work);
   queue_legacy_wait();
   return false;
 }

@@ -96,18 +96,6 @@ class Allocator : public Owner {
   /// `AllocatorOptions::keeps_alive` names or allocates from. Null means all devices.
   [[nodiscard]] const void* domain() const noexcept override;
 
-  /// For Tenure's own allocators: how this one differs from a user's.
-  [[nodiscard]] inline const detail::AllocatorTraits& traits() const noexcept { return traits_; }
-  /// For Tenure's own allocators: the kind of the owners of this allocator's buffers.
-  [[nodiscard]] inline Kind buffer_kind() const noexcept { return buffer_kind_; }
-  /// For Tenure's own allocators: what an allocation occupies, with its padding and whole pages,
-  /// and any pool or descriptor that it keeps. The pending budget is charged this much. The default
-  /// returns `given`.
-  [[nodiscard]] virtual detail::Holdings occupied_by(MemoryRange given) const noexcept;
-  /// For Tenure's own allocators: opens a new file descriptor for a shareable allocation. The
-  /// default returns -1. Throws nothing.
-  [[nodiscard]] virtual int open_descriptor(void* data);
-
  protected:
   /// Constructs an allocator that `options` describes. Leave `traits` out: it is for Tenure's own
   /// allocators.
@@ -122,6 +110,24 @@ class Allocator : public Owner {
 
  private:
   friend class detail::Allocation;
+
+  /// How the allocator differs from a user's.
+  friend inline const detail::AllocatorTraits& traits_of(const Allocator& allocator) noexcept {
+    return allocator.traits_;
+  }
+  /// The kind of the owners of the allocator's buffers.
+  friend inline Kind buffer_kind_of(const Allocator& allocator) noexcept {
+    return allocator.buffer_kind_;
+  }
+  friend inline int open_descriptor_of(Allocator& allocator, void* data) {
+    return allocator.open_descriptor(data);
+  }
+
+  /// What an allocation occupies, with its padding and whole pages, and any pool or descriptor that
+  /// it keeps. The pending budget is charged this much. The default returns `given`.
+  [[nodiscard]] virtual detail::Holdings occupied_by(MemoryRange given) const noexcept;
+  /// Opens a new file descriptor for a shareable allocation. The default returns -1.
+  [[nodiscard]] virtual int open_descriptor(void* data);
 
   Place place_;
   detail::AllocatorTraits traits_;

@@ -92,7 +92,8 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   // stamped, and the graph holds the owners instead.
   if (work.capturing()) return add_to_capture(command, order);
   if (name != 0 && command.as<Nothing>() == nullptr && batcher_.ends_run(name)) {
-    work.flush();  // The next try can then record the fences and frees that waited for the run.
+    detail::WorkSteps::flush(
+        work);  // The next try can then record the fences and frees that waited for the run.
     return false;
   }
   if (may_join_capture(command) || (order != nullptr && !order->admit())) return false;
@@ -100,7 +101,7 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
     if (const auto* replay = command.as<Replay>()) {
       const std::scoped_lock unchanged(*replay->unchanged);
       issue(command, {});
-      work.stamp();
+      detail::WorkSteps::stamp(work);
     } else if (!in_batch || !batcher_.add(work, command, name)) {
       issue_in(0, command);
     }

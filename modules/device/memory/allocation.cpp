@@ -40,14 +40,14 @@ SharedOwners& shared_owners() { return support::per_process<SharedOwners>(); }
 }  // namespace
 
 Allocation::Allocation(Allocator& from, std::size_t bytes)
-    : Owner(from.buffer_kind(), Handle::share(from)), bytes_(bytes) {
-  if (!from.traits().shareable) return;
+    : Owner(buffer_kind_of(from), Handle::share(from)), bytes_(bytes) {
+  if (!traits_of(from).shareable) return;
   allow_edge_changes();  // An export waits for all the work that reaches it: see `witness_of`.
   allow_weak_access();   // An import looks this owner up in `shared_owners`.
 }
 
 Allocation::Allocation(Allocator& from, const StreamCache& cache, BlockCache::Block block)
-    : Owner(from.buffer_kind(), Handle::share(from)),
+    : Owner(buffer_kind_of(from), Handle::share(from)),
       data_(block.data),
       bytes_(block.size),
       stream_kind_(cache.stream_kind) {
@@ -56,7 +56,7 @@ Allocation::Allocation(Allocator& from, const StreamCache& cache, BlockCache::Bl
 
 Allocation::~Allocation() {
   if (data_ == nullptr || freed_ || end_loan(0, true)) return;
-  if (allocator().traits().shareable) {
+  if (traits_of(allocator()).shareable) {
     const std::scoped_lock lock(shared_owners().mutex);
     auto& all = shared_owners().by_address;
     const auto listed = all.find(data_);
@@ -96,7 +96,7 @@ void Allocation::throw_out_of_memory(std::size_t bytes) const {
 
 /// If the previous owner of the memory has been dropped, this owner takes over its unfinished work.
 Ref<Allocation> Allocation::sole_owner() {
-  assert(allocator().traits().shareable);
+  assert(traits_of(allocator()).shareable);
   const std::scoped_lock lock(shared_owners().mutex);
   Allocation*& listed = shared_owners().by_address.try_emplace(data_, this).first->second;
   if (Ref<Allocation> alive = Ref<Allocation>::try_share(*listed)) return alive;
@@ -111,7 +111,7 @@ bool Allocation::take(backend::Stream& stream, std::size_t size) {
   // failed, needs their memory, and so flushes the batch first.
   const bool needs_frees = std::exchange(tried_, true) || size > BlockCache::small;
   const bool runs_ahead =
-      allocator().traits().is_pool &&
+      traits_of(allocator()).is_pool &&
       !(needs_frees && detail::Track::of(stream).requested(detail::Track::release_in_order));
   Work work(stream, *this, runs_ahead ? Flush::later : Flush::first);
   // A graph retains ordinary memory, and needs no memory node.
@@ -130,7 +130,7 @@ bool Allocation::obtain_for_reuse(backend::Stream& stream) {
         return std::make_shared<StreamCache>(timeline);
       }));
   // A pool with a limit must fit as many buffers as the limit promises, so sizes are not rounded.
-  const bool exact = allocator().traits().max_bytes != unlimited;
+  const bool exact = traits_of(allocator()).max_bytes != unlimited;
   const std::size_t size = exact ? bytes_.load() : BlockCache::size_for(bytes_);
   const std::optional<BlockCache::Block> block =
       cache->take(allocator(), size, bytes_, stream.batcher().reusable_through());
@@ -207,7 +207,7 @@ void Allocation::release_on(Timeline& timeline) {
   allocator().deallocate(data_, bytes_ + padding_, stream.queue());
   stream.require_barrier(false);
   // An allocation from a full pool may wait for this free, and must not wait for later work too.
-  if (allocator().traits().max_bytes != unlimited)
+  if (traits_of(allocator()).max_bytes != unlimited)
     detail::Track::of(stream).request(detail::Track::fence_first);
   freed_ = true;
   (void)end_loan(0, false);
@@ -240,7 +240,7 @@ bool is_gpu(Place place) {
 /// Returns the most that `source` could ever hold. No waiting can make room for more.
 std::size_t capacity_of(Allocator& source) {
   const Place place = source.place();
-  std::size_t capacity = source.traits().max_bytes;
+  std::size_t capacity = traits_of(source).max_bytes;
   if (is_gpu(place))
     capacity = std::min(capacity, backend::device_at(place)->properties().memory_bytes);
   if (place.space == Space::host || place.space == Space::pinned) {
@@ -253,7 +253,7 @@ std::size_t capacity_of(Allocator& source) {
 bool only_limit_binds(Allocator& source, std::size_t bytes) {
   // The driver's pools grow in steps of this size.
   constexpr std::size_t step = std::size_t{32} << 20U;
-  return source.traits().max_bytes != unlimited &&
+  return traits_of(source).max_bytes != unlimited &&
          backend::device_at(source.place())->free_bytes() >= bytes + step;
 }
 
@@ -319,7 +319,7 @@ bool retry(Allocator& source, std::size_t bytes, const std::function<bool()>& at
 /// Applies the pending budget to an allocation. The budget normally makes an enqueue wait, but
 /// memory that is not freed at its drop can pile up in a loop that enqueues nothing.
 void keep_to_budget(Allocator& source, backend::Stream* stream) {
-  const KindOptions& buffers = source.buffer_kind().options();
+  const KindOptions& buffers = buffer_kind_of(source).options();
   if (buffers.may_wait) collect();
   if (buffers.release != Release::when_idle || detail::inside_enqueue()) return;
   if (stream != nullptr && stream->is_capturing()) return;
@@ -336,17 +336,17 @@ constinit std::atomic<void (*)(MemoryRange)> detail::allocation_listener{nullptr
 
 Buffer detail::allocate(Allocator& source, backend::Stream* stream, std::size_t bytes) {
   check_request(source, bytes);
-  const bool in_order = source.buffer_kind().options().release == Release::in_order;
+  const bool in_order = buffer_kind_of(source).options().release == Release::in_order;
   backend::Stream* ordered =
       in_order && stream != nullptr && !stream->device().is_host() ? stream : nullptr;
 
   bool reuses = false;
-  if (ordered != nullptr && source.traits().is_pool && bytes != 0) {
+  if (ordered != nullptr && traits_of(source).is_pool && bytes != 0) {
     const bool captured = !ordered->runs_its_work();
     if (const auto capture = captured ? ordered->capture() : Ref<backend::Capture>()) {
       if (Buffer reused = capture->allocate(*ordered, source, bytes)) return reused;
     }
-    reuses = source.traits().reuses && !captured;
+    reuses = traits_of(source).reuses && !captured;
   }
 
   if (ordered == nullptr && detail::over_budget()) keep_to_budget(source, stream);

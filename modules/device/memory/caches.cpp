@@ -122,7 +122,7 @@ bool StreamCache::take_back(Allocator& pool, Block block, std::size_t bytes, boo
   cache.take_back(block.size, bytes);
   // A kept block is freed late, behind work that does not use it. So a pool with a limit keeps
   // little, or an allocation that needs the room would wait for that work.
-  const bool has_room = cache.cached_bytes() + block.size <= pool.traits().max_bytes / 8;
+  const bool has_room = cache.cached_bytes() + block.size <= traits_of(pool).max_bytes / 8;
   if (!keep || !has_room || closed_ || !cache.put(block)) return false;
   if (!cache.overfull()) return true;
   try {

@@ -3,6 +3,7 @@
 #include <tenure/tenure.h>
 
 #include <filesystem>
+#include <tenure/cu/library_support.hpp>
 
 #include "modules/support/scratch.hpp"
 // Last, because it imports.

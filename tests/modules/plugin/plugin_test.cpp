@@ -144,7 +144,7 @@ TEST_F(Plugins, OneThatFailsHalfWayLeavesNothingRegistered) {
   EXPECT_TRUE(refuses<Unavailable>(
       [] { return backend::ServiceLookup("fixture.first").get<fixture::Maker>(); },
       {"fixture.first"}));
-  EXPECT_TRUE(refuses([] { return Kind::find("fixture.half"); }, {"unknown kind"}));
+  EXPECT_TRUE(refuses([] { return own(0).native<void*>("fixture.half"); }, {"unknown kind"}));
   EXPECT_EQ(listed("fixture").path, "");
   EXPECT_FALSE(is_mapped(path));
 }

@@ -126,10 +126,6 @@ tenure_handle tenure_share(tenure_handle handle);
 /// Gives up one reference, without waiting for a device. Null is ignored.
 void tenure_drop(tenure_handle handle);
 
-/// Returns how often the calling thread has called `tenure_share`. It is only for
-/// `<tenure/cu.hpp>`, which uses it to detect a handle inside a struct argument.
-size_t tenure_count_shares(void);
-
 /// Makes a handle for a resource of yours, such as a cuBLAS handle, so that commands can keep the
 /// resource alive.
 ///
@@ -271,11 +267,7 @@ tenure_status tenure_stream_borrow(tenure_handle device, void* native, tenure_ha
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
 /// The native handle of the calling code's default stream: here, the per-thread stream.
 #define TENURE_DEFAULT_STREAM ((void*)2) /* cudaStreamPerThread */
-/// Implements `tenure_stream_borrow` for code whose default stream is per-thread. Call
-/// `tenure_stream_borrow` instead.
-///
-/// @retval TENURE_USAGE_ERROR if `device` is the host, or the stream belongs to another context.
-/// @retval TENURE_DEVICE_ERROR if the driver refuses the call.
+/// Implements `tenure_stream_borrow` for code whose default stream is per-thread. For Tenure only.
 static inline tenure_status tenure_stream_borrow_per_thread(tenure_handle device, void* native,
                                                             tenure_handle* stream) {
   return tenure_stream_borrow(device, native ? native : TENURE_DEFAULT_STREAM, stream);
@@ -675,32 +667,6 @@ tenure_status tenure_kernel(tenure_handle code, const char* name, const char* si
 /// @retval TENURE_DEVICE_ERROR if the driver refuses the call.
 tenure_status tenure_kernel_borrow(tenure_handle device, void* function, const char* signature,
                                    tenure_handle* kernel);
-
-/// Looks up a kernel or variable that nvcc has linked into the program, by host symbol and GPU. It
-/// is only for `<tenure/cu.hpp>`.
-///
-/// The result is null if the symbol has not been added. The symbols of shared objects are forgotten
-/// whenever any shared object is unloaded.
-///
-/// @retval TENURE_USAGE_ERROR if `kernel` is null.
-tenure_status tenure_linked_find(const void* symbol, int ordinal, tenure_handle* kernel);
-
-/// Adds a linked kernel for `tenure_linked_find`. It is only for `<tenure/cu.hpp>`, and trusts that
-/// `function` and `signature` are those of `symbol`.
-///
-/// @retval TENURE_USAGE_ERROR if the signature is not valid.
-/// @retval TENURE_UNAVAILABLE if there is no GPU with that ordinal.
-/// @retval TENURE_DEVICE_ERROR if the driver refuses the call.
-tenure_status tenure_linked_add_kernel(const void* symbol, int ordinal, void* function,
-                                       const char* signature, tenure_handle* kernel);
-
-/// Adds a linked variable for `tenure_linked_find`. It is only for `<tenure/cu.hpp>`, and trusts
-/// that `address` and `bytes` are those of `symbol`.
-///
-/// @retval TENURE_USAGE_ERROR if `address` is null and `bytes` is not zero.
-/// @retval TENURE_UNAVAILABLE if there is no GPU with that ordinal.
-tenure_status tenure_linked_add_variable(const void* symbol, int ordinal, void* address,
-                                         size_t bytes, tenure_handle* buffer);
 
 /* Commands. Each keeps what it is given alive until it has finished. */
 

@@ -68,6 +68,11 @@ TEST_F(Inspection, WhatPluginsKeepIsNoLeak) {
   EXPECT_EQ(to_text(leaks()), "0 owners, 0 bytes\n");
 }
 
+TEST_F(Inspection, AUsersKindIsALeakWhateverItsName) {
+  const Handle mine = own(0, OwnOptions{.kind = Kind("plugin")});
+  EXPECT_EQ(leaks().size(), 1U);
+}
+
 TEST_F(Inspection, RecordsNothingWhileOff) {
   track_owners(false);
   const Handle unseen = named("unseen", own(0));

@@ -194,7 +194,7 @@ TEST_F(Owners, ANativeHandleIsFoundThroughEdges) {
 
 TEST(Kinds, CanBeRegisteredInAChildThatWasForkedBesideABusyThread) {
   const std::jthread busy([](const std::stop_token& stop) {
-    while (!stop.stop_requested()) Kind("busy").unregister();
+    while (!stop.stop_requested()) detail::Kinds::unregister(Kind("busy"));
   });
   for (int turn = 0; turn < 50; ++turn) {
     const pid_t child = fork();

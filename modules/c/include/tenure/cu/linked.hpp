@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <string>
 #include <tenure/cu/kernel.hpp>
+#include <tenure/cu/library_support.hpp>
 
 // Each shared object may have a CUDA runtime of its own, which knows only that object's kernels. So
 // every function that calls the runtime has hidden visibility, and each object uses its own copy.

@@ -17,6 +17,7 @@
 #include <cstring>
 #include <new>
 #include <tenure/cu/handle.hpp>
+#include <tenure/cu/library_support.hpp>
 #include <type_traits>
 #include <utility>
 

@@ -24,10 +24,10 @@ namespace tenure::cu {
 /// resource.deallocate(queue, scratch, 4096);  // The memory outlives the fill.
 /// ```
 class CcclResource {
- public:
-  /// The largest alignment that may be asked for, in bytes. Every allocation has it.
+  /// The alignment of all that the resource allocates.
   static constexpr std::size_t most_alignment = 256;
 
+ public:
   /// Makes a resource for the default pool of `device`.
   ///
   /// Leave `default_stream` out. It makes a null stream mean the default stream of the calling
