@@ -119,7 +119,7 @@ class Offer final : public Owner {
         name(std::move(offered_name)),
         service(offered.get()) {
     allow_weak_access();
-    expect_many_dependents();
+    detail::expect_many_dependents(*this);
   }
 
   const std::string name;

@@ -71,7 +71,7 @@ class Export final : public Owner {
         context_{.self = {}, .tensor = tensor, .consumer = std::move(consumer)},
         shape_(tensor.shape()),
         strides_(tensor.strides()) {
-    stay_out_of_routes();
+    detail::stay_out_of_routes(*this);
     const DType dtype = tensor.dtype();
     if (context_.consumer) {
       context_.capture = backend::Handles::get(context_.consumer, "export a tensor").capture_id();

@@ -150,7 +150,7 @@ class Edges {
   std::atomic<const Junction*> last_dependent{nullptr};
   /// Whether the owner has ever cut an edge.
   std::atomic<bool> has_cut{false};
-  // See `Owner::expect_many_dependents` and `Owner::stay_out_of_routes`.
+  // See `expect_many_dependents` and `stay_out_of_routes`.
   bool lists_dependents = true;
   bool is_listed = true;
 
@@ -240,6 +240,21 @@ class Disposal;
 // Each of these parts of an owner guards its own state, so the core may use it directly.
 export inline Stamps& stamps_of(Owner& owner) noexcept;
 inline Edges& edges_of(Owner& owner) noexcept;
+
+/// Stops Tenure from listing the owner's dependents, which costs a lock for each. Call it from the
+/// constructor of an owner, such as a pool, whose dependents come and go quickly.
+///
+/// In exchange, a wait for the owner's work waits for all queued work, and so does a handle that
+/// the owner, or anything that it holds, drops after `pass_stamps_to`.
+export inline void expect_many_dependents(Owner& owner) noexcept {
+  edges_of(owner).lists_dependents = false;
+}
+/// Stops Tenure from listing the owner as a dependent of what it holds, which saves a lock. Call it
+/// from the constructor.
+///
+/// This is safe in two cases: no work or other owner ever names the owner; or nobody waits for what
+/// the owner holds, and its members hold nothing themselves.
+export inline void stay_out_of_routes(Owner& owner) noexcept { edges_of(owner).is_listed = false; }
 /// Counts the owner's handles and edges. Unless the caller has them all, the count may change.
 export inline std::size_t count_of(const Owner& owner) noexcept;
 /// Asks for the observers to be told when the owner is recycled or released.
@@ -416,19 +431,6 @@ export class Owner {
   /// call `pass_stamps_to`. A change must not overlap with another change, or with an enqueue that
   /// reaches this owner.
   inline void allow_edge_changes() noexcept { allow_weak_access(); }
-
-  /// Stops Tenure from listing this owner's dependents, which costs a lock for each. Call it from
-  /// the constructor of an owner, such as a pool, whose dependents come and go quickly.
-  ///
-  /// In exchange, a wait for this owner's work waits for all queued work, and so does a handle that
-  /// this owner, or anything that it holds, drops after `pass_stamps_to`.
-  inline void expect_many_dependents() noexcept { edges_.lists_dependents = false; }
-  /// Stops Tenure from listing this owner as a dependent of what it holds, which saves a lock. Call
-  /// it from the constructor.
-  ///
-  /// This is safe in two cases: no work or other owner ever names this owner; or nobody waits for
-  /// what this owner holds, and its members hold nothing themselves.
-  inline void stay_out_of_routes() noexcept { edges_.is_listed = false; }
 
   /// Checks that this owner may hold `held`. Call it before storing the handle, and under no lock
   /// that any `for_each_owner` takes.

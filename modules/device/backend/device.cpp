@@ -31,7 +31,7 @@ Allocator::Allocator(AllocatorOptions options, detail::AllocatorTraits traits)
       place_(options.place),
       traits_(traits),
       buffer_kind_(kind_for(options.release, traits.frees_slowly)) {
-  expect_many_dependents();
+  detail::expect_many_dependents(*this);
 }
 Allocator::~Allocator() = default;
 void Allocator::trim(std::size_t /*keep*/) {}
@@ -69,7 +69,7 @@ MemoryStatistics backend::Tally::statistics() const noexcept {
 
 backend::Device::Device(Kind kind, Handle&& origin, Place place)
     : Owner(kind, std::move(origin)), place_(place) {
-  expect_many_dependents();
+  detail::expect_many_dependents(*this);
 }
 
 backend::Gpu& backend::Device::gpu(const char* operation) {
