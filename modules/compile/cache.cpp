@@ -342,8 +342,7 @@ class Cache {
 
   void configure(CacheOptions options) {
     if (options.folder.empty()) options.folder = default_folder();
-    const std::string setting = support::environment("TENURE_CACHE");
-    if (setting == "0" || setting == "off") options.enabled = false;
+    if (!support::is_on("TENURE_CACHE", true)) options.enabled = false;
     const std::scoped_lock lock(mutex_);
     options_ = std::move(options);
     shrink_to(0);

@@ -30,8 +30,7 @@ bool is_error(std::string_view line) {
 }  // namespace
 
 std::string first_cause(std::string_view message) {
-  const std::string full = support::environment("TENURE_FULL_LOG");
-  if (!full.empty() && full != "0") return std::string(message);
+  if (support::is_on("TENURE_FULL_LOG", false)) return std::string(message);
   std::vector<std::string_view> lines;
   std::vector<std::string_view> notes;
   for (std::string_view rest = message; !rest.empty();) {

@@ -96,8 +96,7 @@ std::string path_of(Owners owners, const LiveOwner& owner) {
 class LeakReport {
  public:
   LeakReport() {
-    const std::string setting = support::environment("TENURE_LEAK_REPORT");
-    if (!setting.empty() && setting != "0") request();
+    if (support::is_on("TENURE_LEAK_REPORT", false)) request();
   }
   LeakReport(const LeakReport&) = delete;
   LeakReport& operator=(const LeakReport&) = delete;

@@ -1,7 +1,10 @@
 #include "modules/support/paths.hpp"
 
 #include <dlfcn.h>
+#include <strings.h>
 
+#include <algorithm>
+#include <array>
 #include <sstream>
 
 namespace tenure::support {
@@ -9,6 +12,13 @@ namespace tenure::support {
 std::string environment(const char* variable) {
   const char* value = secure_getenv(variable);
   return value != nullptr ? value : "";
+}
+
+bool is_on(const char* variable, bool by_default) {
+  const std::string value = environment(variable);
+  if (value.empty()) return by_default;
+  return std::ranges::none_of(std::array{"0", "off", "false", "no"},
+                              [&](const char* off) { return strcasecmp(value.c_str(), off) == 0; });
 }
 
 std::vector<std::filesystem::path> path_list(const char* variable) {

@@ -10,6 +10,11 @@ namespace tenure::support {
 /// privileged.
 std::string environment(const char* variable);
 
+/// Whether a variable turns something on. `0`, `off`, `false` and `no`, in any case, turn it off,
+/// and any other value turns it on. If the variable is empty or not set, the result is
+/// `by_default`.
+bool is_on(const char* variable, bool by_default);
+
 /// The non-empty entries of a colon-separated variable.
 std::vector<std::filesystem::path> path_list(const char* variable);
 

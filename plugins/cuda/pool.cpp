@@ -67,7 +67,7 @@ class Pool final : public Resource, detail::Expiring {
       : Resource(device, Space::cuda, Release::in_order, is_default,
                  {.is_pool = true,
                   .reuses = options.reuse && options.release_threshold_bytes == unlimited &&
-                            support::environment("TENURE_REUSE") != "0",
+                            support::is_on("TENURE_REUSE", true),
                   .max_bytes = options.max_bytes}),
         Expiring(static_cast<Owner&>(*this)),
         is_default_(is_default),

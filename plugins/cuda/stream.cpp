@@ -83,10 +83,9 @@ backend::StreamTraits with_batches_if_possible(const Device& device, backend::St
   //   names another queue.
   // - CUDA_LAUNCH_BLOCKING is set to find the kernel at fault, which a replay would hide.
   // - TENURE_BATCH turns batches off.
-  traits.can_batch = traits.context == device.context.get() &&
-                     traits.queue != CU_STREAM_PER_THREAD &&
-                     support::environment("CUDA_LAUNCH_BLOCKING") != "1" &&
-                     support::environment("TENURE_BATCH") != "0";
+  traits.can_batch =
+      traits.context == device.context.get() && traits.queue != CU_STREAM_PER_THREAD &&
+      support::environment("CUDA_LAUNCH_BLOCKING") != "1" && support::is_on("TENURE_BATCH", true);
   return traits;
 }
 

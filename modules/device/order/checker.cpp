@@ -289,10 +289,8 @@ void check_host_access(Owner& owner, MemoryRange memory, bool writes) {
   deliver(reports);
 }
 
-[[maybe_unused]] const bool read_environment = [] {
-  const std::string asked = support::environment("TENURE_CHECK");
-  return !asked.empty() && asked != "0" && check_races(true);
-}();
+[[maybe_unused]] const bool read_environment =
+    support::is_on("TENURE_CHECK", false) && check_races(true);
 
 }  // namespace
 
