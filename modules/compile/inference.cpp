@@ -25,6 +25,7 @@ module;
 
 #include "modules/support/names.hpp"
 #include "modules/support/text.hpp"
+#include "modules/support/tokens.hpp"
 module tenure.compile;
 
 import :internal;
@@ -261,22 +262,12 @@ struct Declarations {
 using std::string_view;
 using Tokens = std::vector<string_view>;
 
-bool in_word(unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }
-
-/// The length of a literal or directive, through the first `end` that is not escaped by a
-/// backslash, or else to the end of the line.
-std::size_t length_up_to(string_view rest, char end) {
-  std::size_t at = 1;
-  while (at < rest.size() && rest[at] != end && rest[at] != '\n') at += rest[at] == '\\' ? 2 : 1;
-  return at + 1;
-}
-
 /// Whether a kernel or variable could have this name.
 bool is_name(string_view word) {
   constexpr auto keywords =
       std::to_array<string_view>({"alignas", "asm", "auto", "const", "decltype", "noexcept",
                                   "operator", "requires", "sizeof", "throw", "void"});
-  return in_word(word[0]) && (word[0] < '0' || word[0] > '9') && !word.starts_with("__") &&
+  return support::in_word(word[0]) && (word[0] < '0' || word[0] > '9') && !word.starts_with("__") &&
          std::ranges::count(keywords, word) == 0;
 }
 
@@ -312,22 +303,14 @@ std::string scope_of(const Tokens& statement) {
   return scope.empty() ? std::string(unnamed) : scope + "::";
 }
 
-std::vector<string_view> tokens_of(string_view source) {
+Tokens tokens_of(string_view source) {
   Tokens tokens;
-  for (string_view rest = source; !rest.empty();) {
-    std::size_t length = 1;
-    if (rest.starts_with("/*")) {
-      length = std::min(rest.find("*/", 2), rest.size()) + 2;
-    } else if (rest.starts_with("//") || rest[0] == '#') {
-      length = length_up_to(rest, '\n');
-    } else if (rest[0] == '"' || rest[0] == '\'') {
-      length = length_up_to(rest, rest[0]);
-      if (!tokens.empty() && tokens.back() == "extern") tokens.push_back(rest.substr(0, length));
-    } else if (static_cast<unsigned char>(rest[0]) > ' ') {
-      length = std::max<std::size_t>(std::ranges::find_if_not(rest, in_word) - rest.begin(), 1);
-      tokens.push_back(rest.substr(0, length));
-    }
-    rest.remove_prefix(std::min(length, rest.size()));
+  while (!source.empty()) {
+    const string_view token = support::take_token(source);
+    // The only literal that matters is the language of a linkage.
+    const bool is_literal = token.ends_with('"') || token.ends_with('\'');
+    const bool follows_extern = !tokens.empty() && tokens.back() == "extern";
+    if (support::is_code(token) && (!is_literal || follows_extern)) tokens.push_back(token);
   }
   return tokens;
 }

@@ -1,5 +1,6 @@
 # Private helpers, linked into each binary that needs them.
-add_library(tenure_support STATIC background.cpp compatibility.cpp coverage.cpp paths.cpp text.cpp walk.cpp)
+add_library(tenure_support STATIC background.cpp compatibility.cpp coverage.cpp paths.cpp text.cpp
+            tokens.cpp walk.cpp)
 set_target_properties(tenure_support PROPERTIES CXX_VISIBILITY_PRESET hidden CXX_SCAN_FOR_MODULES OFF)
 target_include_directories(tenure_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(tenure_support SYSTEM PUBLIC

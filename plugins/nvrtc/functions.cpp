@@ -1,64 +1,16 @@
 #include "plugins/nvrtc/functions.hpp"
 
 #include <algorithm>
-#include <cctype>
-#include <initializer_list>
+
+#include "modules/support/tokens.hpp"
 
 namespace tenure::nvrtc {
 namespace {
 
 using std::string_view;
+using support::first_word;
+using support::is_any;
 using Tokens = std::vector<string_view>;
-
-bool is_any(string_view word, std::initializer_list<string_view> words) {
-  return std::ranges::count(words, word) != 0;
-}
-
-std::size_t length_through(string_view text, string_view end, std::size_t from) {
-  return std::min(text.find(end, from), text.size()) + end.size();
-}
-
-/// The length through the first `end` that is not escaped by a backslash, or else to the end of the
-/// line.
-std::size_t length_in_line(string_view text, char end) {
-  std::size_t at = 1;
-  while (at < text.size() && text[at] != end && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
-  return at < text.size() && text[at] != '\n' ? at + 1 : at;
-}
-
-/// Removes and returns the next token: a word, a literal, a comment, a whole directive, or else one
-/// or two characters.
-string_view take(string_view& text, bool in_directive = false) {
-  std::size_t length = first_word(text).size();
-  if (length != 0) {
-    if (is_any(text.substr(0, length), {"R", "LR", "uR", "UR", "u8R"}) &&
-        text.substr(length).starts_with('"')) {
-      const string_view delimiter = text.substr(length + 1, text.find('(') - length - 1);
-      length = length_through(text, ')' + std::string(delimiter) + '"', length);
-    } else if (std::isdigit(static_cast<unsigned char>(text[0])) != 0) {
-      while (text.substr(length).starts_with('\'')) {
-        length += 1 + first_word(text.substr(length + 1)).size();
-      }
-    }
-  } else if (text.starts_with("/*")) {
-    length = length_through(text, "*/", 2);
-  } else if (text.starts_with("//")) {
-    length = length_in_line(text, '\n');
-  } else if (text[0] == '"' || text[0] == '\'') {
-    length = length_in_line(text, text[0]);
-  } else if (text[0] == '#' && !in_directive) {
-    string_view rest = text;
-    while (!rest.empty() && rest[0] != '\n') take(rest, true);
-    length = text.size() - rest.size();
-  } else if (text.starts_with("\\\r\n")) {
-    length = 3;
-  } else {
-    length = is_any(text.substr(0, 2), {"::", "->", "\\\n"}) ? 2 : 1;
-  }
-  const string_view token = text.substr(0, length);
-  text.remove_prefix(token.size());
-  return token;
-}
 
 /// "ifdef" for "# ifdef A". Empty for any other token.
 string_view directive_of(string_view token) {
@@ -74,7 +26,7 @@ Tokens tokens_of(string_view text) {
   int braces = 0;
   std::size_t skipped_level = 0;
   while (!text.empty()) {
-    const string_view token = take(text);
+    const string_view token = support::take_token(text);
     const string_view directive = directive_of(token);
     if (directive.starts_with("if")) {
       braces_at_conditionals.push_back(braces);
@@ -84,8 +36,7 @@ Tokens tokens_of(string_view text) {
     } else if (directive == "endif" && !braces_at_conditionals.empty()) {
       if (skipped_level == braces_at_conditionals.size()) skipped_level = 0;
       braces_at_conditionals.pop_back();
-    } else if (skipped_level == 0 && token[0] > ' ' && token[0] != '#' && token[0] != '\\' &&
-               !token.starts_with("//") && !token.starts_with("/*")) {
+    } else if (skipped_level == 0 && support::is_code(token)) {
       braces += static_cast<int>(token == "{") - static_cast<int>(token == "}");
       tokens.push_back(token);
     }
@@ -137,11 +88,6 @@ string_view name_in(const Tokens& head) {
 
 }  // namespace
 
-std::string_view first_word(std::string_view text) {
-  const auto in_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
-  return {text.begin(), std::ranges::find_if_not(text, in_word)};
-}
-
 std::vector<Function> functions_in(std::string_view text) {
   const Tokens tokens = tokens_of(text);
   std::vector<Function> functions;
@@ -171,7 +117,7 @@ std::vector<Function> functions_in(std::string_view text) {
 std::string without_code(std::string_view text) {
   std::string kept;
   while (!text.empty()) {
-    const string_view token = take(text);
+    const string_view token = support::take_token(text);
     const string_view directive = directive_of(token);
     if (directive.starts_with("if") || directive.starts_with("el") ||
         is_any(directive, {"endif", "define", "undef", "line"})) {

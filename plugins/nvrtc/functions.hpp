@@ -25,7 +25,4 @@ std::vector<Function> functions_in(std::string_view text);
 /// Removes everything from the text but its line breaks, and the directives that affect later text.
 std::string without_code(std::string_view text);
 
-/// The letters, digits and underscores that the text starts with.
-std::string_view first_word(std::string_view text);
-
 }  // namespace tenure::nvrtc

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "modules/support/text.hpp"
+#include "modules/support/tokens.hpp"
 #include "plugins/nvrtc/diagnostics.hpp"
 #include "plugins/nvrtc/functions.hpp"
 
@@ -162,7 +163,7 @@ void HostCode::read_survey(const std::string& log, const std::vector<std::string
     if (!each.is_of_host_code()) continue;
     const std::size_t at = each.before.rfind(source_mark);
     if (each.says("host variable")) {
-      variables_.push_back({std::string(first_word(each.after)), std::string(each.place)});
+      variables_.push_back({std::string(support::first_word(each.after)), std::string(each.place)});
     } else if (at != none && each.before.find(';', at) == none) {
       const std::size_t number = number_in(each.before.substr(at + source_mark.size()));
       if (number < names.size())
@@ -195,7 +196,8 @@ std::optional<std::string> HostCode::first_use(const std::string& ptx) const {
   constexpr string_view declaration = ".global .align ";
   for (std::size_t at = ptx.find(declaration); at != none; at = ptx.find(declaration, at + 1)) {
     const std::size_t type = ptx.find(" .", at + declaration.size());
-    const string_view symbol = first_word(string_view(ptx).substr(ptx.find(' ', type + 1) + 1));
+    const string_view symbol =
+        support::first_word(string_view(ptx).substr(ptx.find(' ', type + 1) + 1));
     const auto variable = std::ranges::find_if(
         variables_, [&](const Entity& each) { return is_symbol_of(symbol, each.name); });
     if (variable == variables_.end()) continue;

@@ -8,6 +8,7 @@
 #include <system_error>
 #include <unordered_set>
 #include <utility>
+#include "modules/support/tokens.hpp"
 
 namespace tenure::nvrtc {
 namespace {
@@ -26,7 +27,7 @@ bool has_any(std::string_view in, std::initializer_list<std::string_view> words)
   return std::ranges::any_of(words, [&](std::string_view word) { return find(in, word) != none; });
 }
 
-bool in_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+using support::in_word;
 
 std::string_view trim_end(std::string_view text) {
   return text.substr(0, text.find_last_not_of(blanks) + 1);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "modules/support/text.hpp"
+#include "modules/support/tokens.hpp"
 #include "plugins/nvrtc/functions.hpp"
 #include "plugins/nvrtc/standard_headers.hpp"
 
@@ -162,12 +163,12 @@ std::optional<Supplement> supplement_for(const Diagnostic& error, const IncludeS
     return Supplement{text("__tenure_{}.h", name), text("{}\n", contents), flag};
   };
   const string_view name = name_in(error);
-  if (name.empty() || first_word(name) != name) return {};
+  if (name.empty() || support::first_word(name) != name) return {};
   if (lists("move forward", name) && error.says("more than one instance"))
     return header("move", casts, "--builtin-move-forward=false");
   if (const auto contents = mathematics_for(name)) return header(name, *contents);
   for (const Group& group : groups) {
-    if (lists(group.names, name)) return header(first_word(group.names), group.text);
+    if (lists(group.names, name)) return header(support::first_word(group.names), group.text);
   }
   // NVRTC's built-in copy of <library_types.h> hides the toolkit's, which can have more enums. Only
   // the libraries' host functions take them.
