@@ -50,9 +50,7 @@ Tensor import_tensor(Managed* managed, const ImportOptions& options) {
 /// views once those are imported.
 void lend(const Tensor& tensor) {
   if (!tensor || tensor.size() == 0) return;
-  const Layout& layout = tensor.layout();
-  const std::byte* lowest = static_cast<const std::byte*>(tensor.data()) + layout.lowest_byte();
-  detail::note_lent_memory(*tensor.owner(), {lowest, layout.span_bytes()});
+  detail::note_lent_memory(*tensor.owner(), detail::range_of(tensor.data(), tensor.layout()));
 }
 
 template <class Managed>

@@ -26,8 +26,7 @@ void Tensor::check_memory() const {
 
 void Tensor::note_adopted() const {
   if (size() == 0) return;
-  const std::byte* lowest = static_cast<const std::byte*>(data_) + layout_.lowest_byte();
-  detail::note_adopted(*owner(), {lowest, layout_.span_bytes()});
+  detail::note_adopted(*owner(), detail::range_of(data_, layout_));
 }
 
 const Tensor& Tensor::expect(const Expectation& expected) const& {

@@ -25,6 +25,11 @@ void note_exclusive_managed_access(const void* domain);
 /// If `place` is managed memory, waits for the domains given to `note_exclusive_managed_access`.
 void prepare_host_access(Place place);
 
+/// The bytes from the lowest to the highest of a tensor whose first element is at `first`.
+[[nodiscard]] inline MemoryRange range_of(const void* first, const Layout& layout) noexcept {
+  return {static_cast<const std::byte*>(first) + layout.lowest_byte(), layout.span_bytes()};
+}
+
 /// Set while the race check is on, which must know when the host is given the address of memory.
 extern std::atomic<void (*)(Owner& owner, MemoryRange memory, bool writes)> host_access_check;
 

@@ -239,7 +239,7 @@ class Service final : public backend::DLPack {
     Layout layout = layout_of(managed.dl_tensor, flags);
     std::byte* data = data_of(managed.dl_tensor, layout);
     if (owner != nullptr) return {*owner, data, std::move(layout), memory};
-    const MemoryRange range{.address = data + layout.lowest_byte(), .bytes = layout.span_bytes()};
+    const MemoryRange range = detail::range_of(data, layout);
     return {make_owner<Import<Managed>>(import_kind_, origin, managed, range), data,
             std::move(layout), memory};
   }

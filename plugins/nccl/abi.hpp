@@ -18,7 +18,6 @@ enum ncclResult_t : int {
   ncclSuccess = 0,
   ncclSystemError = 2,
   ncclInvalidArgument = 4,
-  ncclInvalidUsage = 5,
   ncclRemoteError = 6,
   ncclInProgress = 7,
 };

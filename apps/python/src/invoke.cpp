@@ -72,8 +72,8 @@ class Call {
   template <class Target>
   std::conditional_t<std::same_as<Target, Stream>, void, Node> submit(const Target& target) try {
     return without_gil([&] {
-      return target.invoke_bound(
-          {.identity = identity_, .call = run, .context = this, .is_interpreted = true},
+      return invoke_bound(
+          target, {.identity = identity_, .call = run, .context = this, .is_interpreted = true},
           arguments_);
     });
   } catch (const Raised&) {

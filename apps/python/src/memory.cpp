@@ -35,7 +35,7 @@ nb::object from_address(std::uintptr_t address, nb::handle shape, nb::handle dty
                         nb::handle place, nb::handle owner, nb::handle strides, bool read_only) {
   const Layout layout = to_layout(shape, dtype, strides);
   const MemoryOptions options{.place = place_of(place), .read_only = read_only};
-  const MemoryRange range{to_pointer(address + layout.lowest_byte()), layout.span_bytes()};
+  const MemoryRange range = tenure::detail::range_of(to_pointer(address), layout);
   // An owner of its own tells the pending budget of the memory.
   const Handle memory = own(0, {.keeps_alive = to_handle(owner), .memory = range});
   return TensorObject::make(Tensor(memory, to_pointer(address), layout, options));

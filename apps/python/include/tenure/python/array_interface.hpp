@@ -36,7 +36,7 @@ class ArrayInterface {
       return backend::Handles::gpu(near, "import a tensor").place_of(data);
     });
     if (place.space == Space::host) refuse("CUDA does not know the address of its data");
-    const MemoryRange memory{data + layout.lowest_byte(), layout.span_bytes()};
+    const MemoryRange memory = tenure::detail::range_of(data, layout);
     return {own(Reference(Object(Py_NewRef(object_))), {.memory = memory}), data, std::move(layout),
             MemoryOptions{.place = place, .read_only = read_only != 0}};
   }

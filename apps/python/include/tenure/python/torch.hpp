@@ -185,7 +185,7 @@ class Storage final : public AnchoredOwner {
       : AnchoredOwner(storage_kind(), std::move(import), storage.get()),
         tensor_(Object(Py_NewRef(object))),
         hold_(Object(Py_NewRef(storage.get()))) {
-    stay_out_of_routes();
+    tenure::detail::stay_out_of_routes(*this);
   }
 
   /// The tensor of PyTorch's that `owner` is the import of, or null.
