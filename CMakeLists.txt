@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.30)
-project(tenure VERSION 0.1.0 LANGUAGES CXX
+
+file(STRINGS modules/c/include/tenure/tenure.h version REGEX "^#define TENURE_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS modules/c/include/tenure/tenure.h)
+project(tenure VERSION ${version} LANGUAGES CXX
         DESCRIPTION "GPU resources that live until their last use has finished")
 
 option(TENURE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

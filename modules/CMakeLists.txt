@@ -28,6 +28,7 @@ target_compile_features(tenure PUBLIC cxx_std_20)
 target_link_libraries(tenure PUBLIC Threads::Threads PRIVATE $<BUILD_LOCAL_INTERFACE:tenure_support>)
 # Calls within the library go straight to it. It stays mapped, for its thread and exit handlers.
 target_link_options(tenure PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+# The library has no SOVERSION, so that C and tenure::cu programs of every release go on loading it.
 set_target_properties(tenure PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 set(interfaces "")

@@ -84,8 +84,8 @@ using tenure::Source, tenure::Language, tenure::Target, tenure::Header, tenure::
 using tenure::Communicator, tenure::CommunicatorOptions, tenure::Reduction, tenure::ExportedMemory,
     tenure::export_memory, tenure::import_memory;
 
-// The C interface
-using tenure::to_c, tenure::from_c;
+// The version and the C interface
+using tenure::version, tenure::to_c, tenure::from_c;
 
 }  // namespace tenure
 // NOLINTEND(misc-unused-using-decls)

@@ -41,7 +41,6 @@ set_target_properties(tenure_python PROPERTIES COMPILE_OPTIONS "${options}"
 set_target_properties(nanobind-static-abi3 PROPERTIES INTERFACE_COMPILE_OPTIONS ""
                       INTERFACE_COMPILE_FEATURES "")
 target_include_directories(tenure_python PRIVATE include)
-target_compile_definitions(tenure_python PRIVATE TENURE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tenure_python PRIVATE tenure tenure_support tenure_dlpack_headers)
 set_target_properties(tenure_python PROPERTIES OUTPUT_NAME _tenure)
 add_dependencies(tenure_python tenure_plugins)

@@ -9,10 +9,6 @@ import tenure;
 
 int cli::cache(Words words) {
   const std::string_view action = words.size() == 1 ? words[0] : "";
-  if (action == "--help" || action == "-h") {
-    std::puts("usage: tenure cache info|clear");
-    return 0;
-  }
   if (action != "info" && action != "clear") throw BadUsage("cache takes info or clear");
   const tenure::CacheOptions options = tenure::cache_options();
   const tenure::CacheStatistics found = tenure::cache_statistics();

@@ -212,9 +212,8 @@ class Parser {
       throw BadUsage(
           text("compile makes code for one architecture; write --arch sm_90 for {}", word_));
     } else {
-      throw BadUsage(
-          text("compile has no option {}; see --help. If NVRTC's manual has it, write --flag {}",
-               word_, word_));
+      throw BadUsage(text("compile has no option {}. If NVRTC's manual has it, write --flag {}",
+                          word_, word_));
     }
   }
 

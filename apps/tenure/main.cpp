@@ -9,34 +9,37 @@
 #include "apps/tenure/commands.hpp"
 #include "modules/support/text.hpp"
 
+import tenure;
+
 namespace {
 
 struct Command {
   std::string_view name;
+  /// The first line is a summary.
   std::string_view help;
   int (*run)(cli::Words);
 };
 
 constexpr std::array commands{
-    Command{"compile", "compile and link device code; see tenure compile --help", cli::compile},
+    Command{"compile", "compile and link device code", cli::compile},
     Command{"cache", R"(info or clear: describe or empty the cache of compiled code
-              tenure cache info    show its state, folder and size, or why it is unusable
-              tenure cache clear   remove every entry
-            TENURE_CACHE_DIR chooses the folder, and TENURE_CACHE=0 turns the cache off.)",
+  tenure cache info    show its state, folder and size, or why it is unusable
+  tenure cache clear   remove every entry
+TENURE_CACHE_DIR chooses the folder, and TENURE_CACHE=0 turns the cache off.)",
             cli::cache},
     Command{"doctor", R"(check the installation, and give the fixes
-            Checks the plugins, the three compilers, the driver and the compile cache, and
-            compiles and runs a kernel on each GPU. Each finding is ok, a warning or a PROBLEM.
-            The last two come with a fix. The exit status is 1 if there is a PROBLEM.
-            These are problems:
-              - a plugin fails to load, NVRTC is missing, or a GPU cannot run a kernel
-              - there is no driver for CUDA 12.4 or later
-              - NVRTC or nvJitLink has a newer major version than the driver
-              - nvJitLink is older than NVRTC
-            These are warnings:
-              - NVRTC or nvJitLink has a newer minor version than the driver, which can then
-                load its cubins but not its PTX
-              - NVVM or nvJitLink is missing, or the cache's folder cannot be used)",
+Checks the plugins, the three compilers, the driver and the compile cache, and
+compiles and runs a kernel on each GPU. Each finding is ok, a warning or a PROBLEM.
+The last two come with a fix. The exit status is 1 if there is a PROBLEM.
+These are problems:
+  - a plugin fails to load, NVRTC is missing, or a GPU cannot run a kernel
+  - there is no driver for CUDA 12.4 or later
+  - NVRTC or nvJitLink has a newer major version than the driver
+  - nvJitLink is older than NVRTC
+These are warnings:
+  - NVRTC or nvJitLink has a newer minor version than the driver, which can then
+    load its cubins but not its PTX
+  - NVVM or nvJitLink is missing, or the cache's folder cannot be used)",
             cli::doctor},
     Command{"plugins", "list each plugin with its path and, if it is unusable, the reason",
             cli::plugins},
@@ -44,7 +47,9 @@ constexpr std::array commands{
 
 void print_usage(std::FILE* to) {
   std::string usage = "usage: tenure COMMAND | --help | --version\n\n";
-  for (const Command& command : commands) usage += text("  {:9} {}\n", command.name, command.help);
+  for (const Command& command : commands)
+    usage += text("  {:9} {}\n", command.name, command.help.substr(0, command.help.find('\n')));
+  usage += "\nFor more about a command, run tenure COMMAND --help.\n";
   std::fputs(usage.c_str(), to);
 }
 
@@ -58,7 +63,7 @@ int run(cli::Words words) {
     return 0;
   }
   if (words[0] == "--version") {
-    std::puts("tenure " TENURE_VERSION);
+    std::puts(text("tenure {}", tenure::version()).c_str());
     return 0;
   }
   const auto* command = std::ranges::find(commands, words[0], &Command::name);

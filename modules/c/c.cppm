@@ -1,6 +1,7 @@
 /// Converts between the modules' handles and those of `<tenure/tenure.h>` and `<tenure/cu.hpp>`.
 module;
 #include <concepts>
+#include <string_view>
 export module tenure.c;
 
 import tenure.compile;
@@ -12,6 +13,9 @@ struct tenure_object;  // NOLINT(readability-identifier-naming): C's name.
 }
 
 namespace tenure {
+
+/// Returns the version of the library, such as "0.2.0".
+export [[nodiscard]] std::string_view version() noexcept;
 
 template <class T, class... Any>
 concept OneOf = (std::same_as<T, Any> || ...);

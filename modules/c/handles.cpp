@@ -12,6 +12,7 @@ module;
 #include <memory>
 #include <new>
 #include <span>
+#include <string_view>
 #include <tenure/cu/library_support.hpp>
 #include <utility>
 #include <variant>
@@ -176,10 +177,14 @@ TENURE_CROSSES(Executable);
 
 }  // namespace tenure
 
+std::string_view tenure::version() noexcept { return TENURE_PROJECT_VERSION; }
+
 using namespace tenure;
 using namespace tenure::c;
 
 extern "C" {
+
+const char* tenure_version() { return TENURE_PROJECT_VERSION; }
 
 const char* tenure_error_message() { return c::latest_failure().message; }
 int tenure_error_code() { return c::latest_failure().code; }

@@ -76,7 +76,9 @@ GraphPosition Graph::after(std::span<const Node> nodes) const {
   return positioned;
 }
 
-Node GraphPosition::join() const { return retain({}); }
+Node GraphPosition::join() const {
+  return with_sink([](backend::Sink& sink) { sink.submit({backend::Nothing{}, {}}); });
+}
 
 Node GraphPosition::embed(const Graph& child) const {
   return node(get("embed a graph").embed(position(), child.get("embed a graph")));

@@ -62,6 +62,8 @@ bool Background::start(void (Background::*job)(), const char* name) noexcept {
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);
+  // A fault whose signal is blocked ends the process without running its crash handler.
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   bool started = true;
   try {

@@ -147,8 +147,8 @@ class Tensor : public Handle {
     if (this->owner()->memory_range().address == nullptr) note_adopted();
   }
 
-  /// Makes a tensor whose memory another library keeps alive. This is only for Tenure's own
-  /// bindings. `stand_in` is any handle that is not empty, and is not taken to own the memory.
+  /// Makes a tensor whose memory another library keeps alive. For Tenure only.
+  /// `stand_in` is any handle that is not empty, and is not taken to own the memory.
   inline Tensor(detail::KeptElsewhere /*tag*/, Handle stand_in, void* data, Layout&& layout,
                 Place place) noexcept
       : Handle(std::move(stand_in)), data_(data), layout_(std::move(layout)), options_{place} {}

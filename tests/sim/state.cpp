@@ -51,7 +51,7 @@ void run_callbacks() {
 }
 
 /// On a GPU, beside a long kernel or a thread that loads one: see the table in
-/// docs/design-notes.md.
+/// docs/design.md.
 bool can_wait(std::string_view name) {
   constexpr std::array<std::string_view, 21> calls{
       "cuEventCreate",        "cuEventDestroy",

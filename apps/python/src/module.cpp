@@ -94,7 +94,7 @@ NB_MODULE(_tenure, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);
   (void)detail::state();
   share_sys_path();  // For an extension that compiles from C++.
-  module.attr("__version__") = TENURE_VERSION;
+  module.attr("__version__") = std::string(tenure::version());
   bind_core(module);
   bind_tensor(module);
   bind_dlpack(module);

@@ -15,6 +15,9 @@ namespace tenure::detail {
 /// device. It also counts, for the whole process, the scarce resources that they hold: pools and
 /// descriptors.
 ///
+/// A backlog grows without end only through memory that no work has used before. So only an enqueue
+/// that brings such memory waits, and only on its own device's budget.
+///
 /// `remove` takes off exactly the `Charge` that `add` returned, whatever the owner reports by then.
 /// Overlaps are looked for only when the plain sum of the sizes is over the limit, or when the
 /// exact figure is asked for. The collector's lock guards the budget.

@@ -303,7 +303,7 @@ class Owned : public Handle {
  public:
   /// Makes an empty handle.
   Owned() noexcept = default;
-  /// Wraps the owner that `own` has made. Call `own` instead of this constructor.
+  /// Wraps the owner that `own` has made. For Tenure only.
   template <class Action>
   explicit Owned(Ref<detail::Value<T, Action>> owner) noexcept
       : Handle(std::move(owner)),

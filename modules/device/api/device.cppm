@@ -291,7 +291,8 @@ class Partition : public Handle {
 /// std::printf("%f s\n", end.since(start).count());
 /// ```
 ///
-/// An event that was never recorded counts as done. The native handle is a `CUevent`.
+/// An event that was never recorded counts as done. The native handle is a `CUevent`. Do not wait
+/// for an event while another thread records it in a capture.
 class Event : public Handle {
  public:
   Event() noexcept = default;

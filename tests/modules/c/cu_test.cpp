@@ -15,6 +15,16 @@ class Wrapper : public CudaTest {
   }
 };
 
+TEST_F(Wrapper, RefusesAnEmptyHostCallAtOnce) {
+  EXPECT_THROW(cu::Stream(to_c(stream)).call({}), cu::Error);
+}
+
+TEST_F(Wrapper, HasTheVersionOfTheLibraryAndTheModules) {
+  EXPECT_EQ(tenure_version(), version());
+  EXPECT_EQ(version(),
+            text("{}.{}.{}", TENURE_VERSION_MAJOR, TENURE_VERSION_MINOR, TENURE_VERSION_PATCH));
+}
+
 TEST_F(Wrapper, LaunchesInBatchesAndGraphsOnTheModulesObjects) {
   const cu::Stream queue(to_c(stream));
   const auto kernel = add();

@@ -17,6 +17,19 @@ extern "C" {
 
 struct DLManagedTensorVersioned;
 
+/* The version. CMake and pip read these three numbers. */
+
+/// The first number of the headers' version.
+#define TENURE_VERSION_MAJOR 0
+/// The second number of the headers' version.
+#define TENURE_VERSION_MINOR 2
+/// The third number of the headers' version.
+#define TENURE_VERSION_PATCH 0
+
+/// Returns the version of the library that is loaded, such as "0.2.0". The library may be newer
+/// than the headers that the program was built with.
+const char* tenure_version(void);
+
 /* Errors. */
 
 /// The result of a call: `TENURE_OK`, which is zero, or the kind of failure.

@@ -1,4 +1,6 @@
 #include "modules/support/background.hpp"
+
+#include <csignal>
 // Last, because it imports.
 #include "tests/support/test.hpp"
 
@@ -25,6 +27,21 @@ TEST(Background, PollsUntilNothingIsLeftAndAgainWhenRoused) {
   EXPECT_LE(polls, before + 2) << "it sleeps";
   background.stop();
   EXPECT_FALSE(background.rouse());
+}
+
+TEST(Background, BlocksTheProgramsSignalsButNotFaults) {
+  static sigset_t blocked;
+  static std::atomic<bool> has_rung;
+  has_rung = false;
+  Background background([] { return Background::Backlog::none; }, [] { return false; }, [] {});
+  EXPECT_TRUE(background.set_alarm({}, [] {
+    pthread_sigmask(SIG_SETMASK, nullptr, &blocked);
+    has_rung = true;
+  }));
+  ASSERT_TRUE(eventually([] { return has_rung.load(); }));
+  EXPECT_EQ(sigismember(&blocked, SIGINT), 1);
+  EXPECT_EQ(sigismember(&blocked, SIGSEGV), 0);
+  background.stop();
 }
 
 TEST(Background, RingsEachAlarmOnceWhenItIsDue) {

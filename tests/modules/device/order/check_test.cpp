@@ -223,6 +223,12 @@ TEST_F(Check, ReportsAnEmptyHandleThatIsRetained) {
   EXPECT_TRUE(reported({"enqueue", "empty"}));
 }
 
+TEST_F(Check, TakesAnEmptyNodeForNoEmptyHandle) {
+  const Graph graph(device);
+  EXPECT_EQ(graph.join().type(), NodeType::empty);
+  EXPECT_FALSE(reported({"empty"}));
+}
+
 /// Fills and copies on four streams, with all the waits that they need but for a few.
 class RandomRaces : public CheckedTest {
  protected:

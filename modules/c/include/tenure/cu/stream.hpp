@@ -533,8 +533,7 @@ class Stream : public Handle {
   }
 #endif
   /// Turns a launch that no other overload accepts into a compile error that says how to fix it.
-  ///
-  /// Throws nothing.
+  /// For Tenure only.
   template <class Unused = void>
   auto launch(detail::AnyName /*kernel*/, const LaunchOptions& /*options*/,
               ...) const {  // NOLINT(*-avoid-variadic-functions)
@@ -617,9 +616,8 @@ class Stream : public Handle {
     auto* const kept = new std::function<void()>(std::move(function));
     const Handle owner = detail::own_pointer(kept);
     const Handle both = retain ? Group{owner, retain} : owner;
-    check(tenure_call(
-        get(), [](void* context) { (*static_cast<std::function<void()>*>(context))(); }, kept,
-        both.get()));
+    const auto run = [](void* context) { (*static_cast<std::function<void()>*>(context))(); };
+    check(tenure_call(get(), *kept ? +run : nullptr, kept, both.get()));
   }
 
   /// Calls `work` now, so that it can queue another library's work on the native stream. `uses` are
