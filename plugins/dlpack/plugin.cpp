@@ -91,6 +91,9 @@ class Export final : public Owner {
     }
   }
 
+  /// Fences only the consumer's stream. `cuCtxRecordEvent` would cover every stream, but it
+  /// invalidates any open capture of the context, and the driver cannot be asked whether there is
+  /// one.
   ~Export() override {
     try {
       if (context_.consumer && !context_.fenced) detail::fence_export(context_);

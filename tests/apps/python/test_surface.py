@@ -51,6 +51,7 @@ SPELT = {
     "to_json": "Snapshot.to_json",
     "to_legacy_dlpack": "Tensor.__dlpack__",
     "to_text": "Snapshot.__str__",
+    "version": "__version__",
 }
 
 LACKED = {

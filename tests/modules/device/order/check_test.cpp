@@ -226,7 +226,7 @@ TEST_F(Check, ReportsAnEmptyHandleThatIsRetained) {
 TEST_F(Check, TakesAnEmptyNodeForNoEmptyHandle) {
   const Graph graph(device);
   EXPECT_EQ(graph.join().type(), NodeType::empty);
-  EXPECT_FALSE(reported({"empty"}));
+  EXPECT_TRUE(take_errors().empty());
 }
 
 /// Fills and copies on four streams, with all the waits that they need but for a few.

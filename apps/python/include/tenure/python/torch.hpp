@@ -191,7 +191,7 @@ class Storage final : public AnchoredOwner {
   /// The tensor of PyTorch's that `owner` is the import of, or null.
   [[nodiscard]] static PyObject* tensor_of(const Owner* owner) noexcept {
     // Unlike a type, a kind is one object in every extension module.
-    const bool is_import = owner != nullptr && &owner->kind().name() == &storage_kind().name();
+    const bool is_import = owner != nullptr && owner->kind() == storage_kind();
     return is_import ? static_cast<const Storage*>(owner)->tensor_.get() : nullptr;
   }
 
