@@ -114,7 +114,7 @@ void bind_wait(nb::module_& module) {
   module.def(
       "synchronize",
       [] {
-        watch_thread(reclaim);
+        watch_thread(tenure::detail::reclaim);
         without_gil(synchronize);
       },
       doc::synchronize);

@@ -106,7 +106,7 @@ inline std::optional<std::size_t> kept_by_sharing(PyObject* storage, PyObject* /
 inline Object replace_held(PyObject* storage, std::size_t bytes, const Original& method) {
   Handover handover(storage, bytes);
   if (handover.keeper() == nullptr) {
-    without_gil(reclaim);
+    without_gil(tenure::detail::reclaim);
     if (!Hold::any_of(storage)) return checked(method());
     PyErr_SetString(PyExc_BufferError,
                     "replace a storage's memory: a tensor or graph of Tenure's still uses it, and "
