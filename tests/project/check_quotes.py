@@ -20,7 +20,8 @@ def is_current(is_excerpt, path, text):
 
 
 root = Path(sys.argv[1])
-quotes = [quote for page in root.glob("docs/*.md") for quote in QUOTE.findall(page.read_text())]
+pages = [root / "README.md", *root.glob("docs/**/*.md")]
+quotes = [quote for page in pages for quote in QUOTE.findall(page.read_text())]
 assert quotes
 stale = [quote[1] for quote in quotes if not is_current(*quote)]
 assert not stale, f"the manual's copies of {stale} are out of date"
