@@ -144,7 +144,7 @@ class Interfaces:
         self._write("index", "doxygenindex", list(self.index))
 
     def _group_overloads(self, name: str) -> Element:
-        """Breathe can pick one overload out of a namespace only by its signature, so use a group."""
+        """Breathe can pick overloads out of a namespace only by signature, so use a group."""
         scope, _, short_name = name.rpartition("::")
         members = list(self.compounds.get(name, Element("none")).iter("memberdef")) or [
             member

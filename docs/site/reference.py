@@ -11,6 +11,8 @@ from sphinx.util import logging
 ROOT = Path(__file__).resolve().parents[2]
 PLUGIN_NAMES = """backend::Manifest backend::Registrar backend::Service backend::ServiceLookup
 backend::Lease backend::abi_version DeferralScope"""
+ON_SIGNATURES = """In signatures, a ``backend::Region`` takes a ``Buffer`` or a ``Tensor``, and you \
+never write a ``detail::`` type yourself."""
 DIRECTIVE_OPTIONS = {
     "class": "   :members:\n   :protected-members:\n",
     "struct": "   :members:\n",
@@ -58,7 +60,7 @@ def write_pages(app: Sphinx) -> None:
     pages = {title: "modules/" + title.lower().replace(" ", "-") for title in topics}
     for title, names in topics.items():
         module = "tenure.plugin" if "backend" in names[0] else "tenure"
-        write(pages[title], title, f"These names need ``import {module};``.", names)
+        write(pages[title], title, f"These names need ``import {module};``. {ON_SIGNATURES}", names)
     contents = ".. toctree::\n\n" + "".join(f"   {page}\n" for page in pages.values())
     write("modules", "C++ modules", contents, [])
 

@@ -16,7 +16,7 @@ def is_current(is_excerpt, path, text):
     source = (root / path).read_text()
     if not is_excerpt:
         return source == text
-    return any("\n" + indent(text, " " * width) in source for width in (0, 4, 8))
+    return any("\n" + indent(text, " " * width) in source for width in (0, 2, 4, 8))
 
 
 root = Path(sys.argv[1])

@@ -58,6 +58,8 @@ def examples(file, language):
         is_global = block[1] == "<!-- global -->\n" or block[2].startswith("// At namespace scope.")
         if is_global or not block[1]:
             code = re.sub(r"(?m)^(import tenure|#include).*", "", block[2])
+            # Two examples may each define a plugin's entry point, in namespaces of their own.
+            code = re.sub(r'(?m)^extern "C" (?!__global__)', "", code)
             yield text.count("\n", 0, block.start(2)) + 1, code, is_global
 
 

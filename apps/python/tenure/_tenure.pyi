@@ -1211,7 +1211,8 @@ class Stream(Handle):
 
         - Use the native stream only in the block, and begin no capture on it.
         - The block may call Tenure. The thread's CUDA context is left as it is.
-        - The block ends a batch's run. For work that a batch should replay, use `invoke`.
+        - The block ends a batch's run, and no command in the block is held back. For work that a
+          batch should replay, use `invoke`.
 
         Raises:
             TypeError: As the block begins, if a use is neither a tensor nor a handle.
@@ -1293,7 +1294,7 @@ class Stream(Handle):
         Use it where small kernels are bound by their launches. In the `with` block, this thread's
         launches, copies, fills and `invoke` calls go to the driver in runs of up to 64. A run that
         has been seen before is replayed, with only its differences patched in. Arguments, grids and
-        the sequence itself may change at every turn. A batch changes when work starts, and never
+        the sequence itself may change at every turn. A batch affects the timing of work, and never
         its results.
 
         - Batches nest, and an exception still submits what the block has queued.
@@ -1834,9 +1835,10 @@ def check_races(on: bool = True) -> bool:
     Turns the race check on or off, and returns whether it was on.
 
     `TENURE_CHECK=1` turns it on from the start. When two streams' commands conflict and nothing
-    orders them, the check tells the error handler, whatever the timing. A report gives the
-    Python line of each command, and the line that called it. With no error handler the report
-    is printed, and a process that would exit with status 0 exits with 66.
+    orders them, the check gives the error handler an `Error`, whatever the timing. The handler
+    runs inside the call that queues the second command. A report gives the Python line of each
+    command, and the line that called it. With no error handler the report is printed, and a
+    process that would exit with status 0 exits with 66.
 
     - Both sides of a race must be Tenure's commands. The frameworks' own operators are not
       checked, nor is memory behind `unmanaged` or behind pointers in memory.
@@ -3049,7 +3051,7 @@ class Graph(GraphPosition):
         """
         Takes over a `CUgraph`. You must keep alive what its existing nodes use.
 
-        A GPU's graph is taken over even if the call raises.
+        A GPU's graph is taken over even if the call raises, unless the `graph` plugin is missing.
 
         Raises:
             UsageError: If the handle is null, or `device` is the host.

@@ -13,7 +13,7 @@ Returns a context manager in which the stream replays recurring commands as grap
 Use it where small kernels are bound by their launches. In the `with` block, this thread's
 launches, copies, fills and `invoke` calls go to the driver in runs of up to 64. A run that
 has been seen before is replayed, with only its differences patched in. Arguments, grids and
-the sequence itself may change at every turn. A batch changes when work starts, and never
+the sequence itself may change at every turn. A batch affects the timing of work, and never
 its results.
 
 - Batches nest, and an exception still submits what the block has queued.

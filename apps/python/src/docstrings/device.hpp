@@ -148,7 +148,8 @@ the stream is being captured, the graph retains them.
 
 - Use the native stream only in the block, and begin no capture on it.
 - The block may call Tenure. The thread's CUDA context is left as it is.
-- The block ends a batch's run. For work that a batch should replay, use `invoke`.
+- The block ends a batch's run, and no command in the block is held back. For work that a
+  batch should replay, use `invoke`.
 
 Raises:
     TypeError: As the block begins, if a use is neither a tensor nor a handle.

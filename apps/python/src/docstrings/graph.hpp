@@ -354,7 +354,7 @@ Raises:
 constexpr const char* adopt = R"doc(
 Takes over a `CUgraph`. You must keep alive what its existing nodes use.
 
-A GPU's graph is taken over even if the call raises.
+A GPU's graph is taken over even if the call raises, unless the `graph` plugin is missing.
 
 Raises:
     UsageError: If the handle is null, or `device` is the host.

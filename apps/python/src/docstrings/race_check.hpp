@@ -7,9 +7,10 @@ constexpr const char* check_races = R"doc(
 Turns the race check on or off, and returns whether it was on.
 
 `TENURE_CHECK=1` turns it on from the start. When two streams' commands conflict and nothing
-orders them, the check tells the error handler, whatever the timing. A report gives the
-Python line of each command, and the line that called it. With no error handler the report
-is printed, and a process that would exit with status 0 exits with 66.
+orders them, the check gives the error handler an `Error`, whatever the timing. The handler
+runs inside the call that queues the second command. A report gives the Python line of each
+command, and the line that called it. With no error handler the report is printed, and a
+process that would exit with status 0 exits with 66.
 
 - Both sides of a race must be Tenure's commands. The frameworks' own operators are not
   checked, nor is memory behind `unmanaged` or behind pointers in memory.

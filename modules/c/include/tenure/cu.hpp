@@ -8,4 +8,5 @@
 // has one. GCC makes such a variable a unique symbol, and its shared object can then never unload.
 
 #include <tenure/cu/allocator.hpp>
+#include <tenure/cu/device.hpp>
 #include <tenure/cu/stream.hpp>

@@ -799,8 +799,9 @@ typedef struct tenure_launch_options {
 ///   const tenure_argument arguments[] = {
 ///       {.form = TENURE_FORM_MEMORY, .memory = x},
 ///       {.form = TENURE_FORM_FLOATING, .value = &v, .bytes = sizeof v}};
-///   const tenure_launch_options sizes = {.struct_size = sizeof sizes, .grid = {1}, .block =
-///   {256}}; if (tenure_launch(stream, kernel, &sizes, arguments, 2)) puts(tenure_error_message());
+///   const tenure_launch_options sizes = {
+///       .struct_size = sizeof sizes, .grid = {1}, .block = {256}};
+///   if (tenure_launch(stream, kernel, &sizes, arguments, 2)) puts(tenure_error_message());
 /// }
 /// const tenure_handle all[] = {x, kernel, code, stream, device};
 /// for (int i = 0; i < 5; ++i) tenure_drop(all[i]);  // The kernel may still be running.
@@ -1094,7 +1095,7 @@ typedef struct tenure_capture_options {
 /// Begins a batch, which replays the calling thread's commands on `stream` as CUDA graphs, to save
 /// the cost of launching them one by one.
 ///
-/// A batch changes when work starts, never its results. Commands are checked as they are given, and
+/// A batch affects the timing of work, not its results. Commands are checked as they are given, and
 /// go to the driver in runs of up to 64. A run is replayed from the second time that its shape is
 /// seen, with any changed arguments, grids and addresses patched in.
 ///

@@ -6,6 +6,7 @@
 #include <cuda/stream_ref>
 #include <memory>
 #include <tenure/cu/allocator.hpp>
+#include <tenure/cu/device.hpp>
 #include <utility>
 
 namespace tenure::cu {
