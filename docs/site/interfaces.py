@@ -17,8 +17,6 @@ class Entry:
 
     name: str
     kind: str
-    file: str
-    line: int
 
 
 def text_of(element: Element, path: str) -> str:
@@ -41,8 +39,7 @@ def is_public(member: Element) -> bool:
         return False
     if re.search(r"= *delete", signature) or "For Tenure only." in comment_of(member):
         return False
-    is_special = re.search(r"= *default|\boverride\b", signature) or name.startswith("~")
-    is_special = is_special or re.search(r"^operator(=|==|!=)$", name)
+    is_special = re.search(r"^(~|operator[=!]?=\()|= *default|\boverride\b", name + signature)
     return bool(comment_of(member)) or not is_special
 
 
@@ -136,9 +133,9 @@ class Interfaces:
         for hidden in compound.findall("derivedcompoundref") + compound.findall("innerclass"):
             compound.remove(hidden)
         self._write(compound.attrib["id"], "doxygen", [compound])
-        located = compound.find(".//memberdef") if compound.get("kind") == "group" else compound
-        assert located is not None, f"{name} is not public"
-        return Entry(name, compound.attrib["kind"], *location_of(located))
+        if compound.get("kind") == "group" and compound.find(".//memberdef") is None:
+            self.problems.append(f"{name} is exported, but Doxygen found no public declaration")
+        return Entry(name, compound.attrib["kind"])
 
     def save_index(self) -> None:
         self._write("index", "doxygenindex", list(self.index))
@@ -155,9 +152,8 @@ class Interfaces:
         group = Element("compounddef", id=identifier, kind="group")
         SubElement(group, "compoundname").text = name
         SubElement(group, "sectiondef", kind="func").extend(members)
-        SubElement(
-            SubElement(self.index, "compound", refid=identifier, kind="group"), "name"
-        ).text = name
+        listed = SubElement(self.index, "compound", refid=identifier, kind="group")
+        SubElement(listed, "name").text = name
         return group
 
     def _read(self, identifier: str) -> Element:

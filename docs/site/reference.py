@@ -11,8 +11,10 @@ from sphinx.util import logging
 ROOT = Path(__file__).resolve().parents[2]
 PLUGIN_NAMES = """backend::Manifest backend::Registrar backend::Service backend::ServiceLookup
 backend::Lease backend::abi_version DeferralScope"""
-ON_SIGNATURES = """In signatures, a ``backend::Region`` takes a ``Buffer`` or a ``Tensor``, and you \
-never write a ``detail::`` type yourself."""
+ON_SIGNATURES = (
+    "In signatures, a ``backend::Region`` takes a ``Buffer`` or a ``Tensor``, "
+    "and you never write a ``detail::`` type yourself."
+)
 DIRECTIVE_OPTIONS = {
     "class": "   :members:\n   :protected-members:\n",
     "struct": "   :members:\n",

@@ -296,7 +296,7 @@ export struct CompileOptions {
   /// - The option has no effect before sm_90, in a cooperative launch, or on code that launches
   ///   kernels. Nor does it affect a kernel that has its own `griddepcontrol`, reads a texture, or
   ///   calls a function that is linked in later.
-  /// - On a stream that other libraries can use, the option pays only in an exclusive batch.
+  /// - On an exposed stream (see `Stream`), the option saves time only in an exclusive batch.
   ///   Elsewhere on such a stream each kernel is followed by a fill of one byte, which costs as
   ///   much as a launch.
   bool early_start = false;

@@ -159,6 +159,13 @@ export class Handle {
   /// Returns the native handle of the nearest owner of the named kind, among this handle's owner
   /// and all that it holds: `kernel.native<CUlibrary>("cuda.library")`.
   ///
+  /// Later releases keep the names of these kinds:
+  ///
+  /// - `cuda.context`, `cuda.library` and `cuda.partition` give a `CUcontext`, a `CUlibrary` and a
+  ///   `CUgreenCtx`.
+  /// - `buffer` gives the start of the allocation, and `allocator` a pool's `CUmemoryPool`.
+  /// - `dlpack.import` gives the producer's `DLManagedTensorVersioned*` or `DLManagedTensor*`.
+  ///
   /// @throws UsageError if the handle is empty, the kind is not registered, no such owner is found,
   /// or that owner has no native handle.
   template <class T = void*>

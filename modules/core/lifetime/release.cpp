@@ -107,6 +107,10 @@ bool Disposal::park_if_in_use() noexcept {
       if (owner_.observed_) tell_observers([this](Observer& each) { each.recycling(owner_); });
       if (try_recycle(use)) return false;
     }
+    // An owner that other timelines use waits until the host has seen them finish. A private queue
+    // could wait for them and then free the memory. But the host could then run ahead while the
+    // pool reuses nothing, so the peak would grow with the loop. The pool could also make a user's
+    // stream wait on a late fence.
     const bool in_order = rule == Release::in_order && use.alone && use.on_producer;
     if (in_order && try_release_in_order(use)) return false;
     const collector::Parking how{.in_order = in_order, .only = use.timelines == 1};

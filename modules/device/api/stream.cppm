@@ -297,7 +297,7 @@ class Stream : public Handle, public Vocabulary<Stream> {
 /// }
 /// ```
 ///
-/// A batch changes when work starts, never its results. Arguments, grids, addresses and the
+/// A batch affects the timing of work, not its results. Arguments, grids, addresses and the
 /// sequence of commands may differ each time. Batches nest. Launches, copies, fills and `invoke`
 /// calls are checked and retained as they are given, and go to the driver in *runs* of up to 64
 /// commands. A run ends where the sequence repeats, such as at a model's next layer. A batch's

@@ -279,15 +279,15 @@ struct BatchOptions {
 /// Counts of the batched commands that went to the driver one by one, by cause.
 struct DirectCauses {
   /// Commands on an exposed stream in a batch that is not `BatchOptions::exclusive`, or on a stream
-  /// that was lent to another library at the time. For Thrust, use `cu::lend_briefly` in place of
-  /// `cu::lend`.
+  /// that was lent to another library at the time. For Thrust, use `cu::Stream::lend_briefly` in
+  /// place of `cu::Stream::lend`.
   std::size_t exposed_stream = 0;
   /// Commands that were alone in their run. `Batch` lists what ends a run.
   std::size_t short_run = 0;
   /// Commands whose run had no executable, because its shape was new or the cache had no room.
   std::size_t new_run = 0;
-  /// Work that was queued by `Stream::enqueue`, `cu::lend` or a collective. Use `invoke` for work
-  /// that should be replayed.
+  /// Work that was queued by `Stream::enqueue`, `cu::Stream::lend` or a collective. Use `invoke`
+  /// for work that should be replayed.
   std::size_t enqueued = 0;
   /// `invoke` calls whose function could not be captured, and so was called on the stream itself.
   std::size_t not_captured = 0;
