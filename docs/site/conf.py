@@ -26,7 +26,6 @@ myst_heading_anchors = 3
 breathe_projects = {"tenure": str(root / "build/docs/doxygen/xml")}
 breathe_default_project = "tenure"
 breathe_show_include = False
-breathe_order_parameters_first = False
 cpp_maximum_signature_line_length = 110
 
 autoapi_dirs = [root / "apps/python/tenure"]

@@ -53,7 +53,7 @@ def examples(file, language):
     """Yields the line, the code, and whether the code is at namespace scope."""
     text = file.read_text()
     if file.suffix != ".md":
-        text = re.sub(r"(?m)^ *(/// ?| \* ?)", "", text)
+        text = re.sub(r"(?m)^ */// ?", "", text)
     for block in re.finditer(rf"(?ms)^(<!-- [^\n]* -->\n)?```{language}\n(.*?)^```", text):
         is_global = block[1] == "<!-- global -->\n" or block[2].startswith("// At namespace scope.")
         if is_global or not block[1]:

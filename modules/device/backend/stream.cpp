@@ -92,8 +92,8 @@ bool Stream::try_submit(const Command& command, OrderedCommand* order) {
   // stamped, and the graph holds the owners instead.
   if (work.capturing()) return add_to_capture(command, order);
   if (name != 0 && command.as<Nothing>() == nullptr && batcher_.ends_run(name)) {
-    detail::WorkSteps::flush(
-        work);  // The next try can then record the fences and frees that waited for the run.
+    // After the flush, the next try can record the fences and frees that waited for the run.
+    detail::WorkSteps::flush(work);
     return false;
   }
   if (may_join_capture(command) || (order != nullptr && !order->admit())) return false;
